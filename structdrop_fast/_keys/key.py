@@ -1,0 +1,80 @@
+"""Keys: which part of the random stream a mask comes from. docs/mask-stream.md gives the format."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .checks import check_choice, check_int
+
+# How many values each field of the Philox counter holds.
+SEEDS = 1 << 64
+POSITIONS = 1 << 32
+EXAMPLES = 1 << 32
+SAMPLES = 1 << 24
+SITES = 1 << 16
+CALLS = 1 << 16
+
+MASK_MODES = ("independent", "shared")
+
+
+@dataclass(frozen=True)
+class Key:
+    """Names one mask. The same key, rate and shape give the same mask on every backend.
+
+    Args:
+        seed: from 0 to 2**64 - 1.
+        site: the layer's index among the model's stochastic modules.
+        call: how often that layer has already run in this pass.
+        sample: the number of the Monte Carlo sample.
+        first_example: the number of the input's first row; the others count up from it.
+        masks: "independent" gives each example its own mask, "shared" gives all the same one.
+    """
+
+    seed: int
+    _: KW_ONLY
+    site: int = 0
+    call: int = 0
+    sample: int = 0
+    first_example: int = 0
+    masks: str = "independent"
+
+    def __post_init__(self) -> None:
+        limits = {"seed": SEEDS, "site": SITES, "call": CALLS, "sample": SAMPLES, "first_example": EXAMPLES}
+        for name, limit in limits.items():
+            object.__setattr__(self, name, check_int(name, getattr(self, name), 0, limit - 1))
+        check_choice("masks", self.masks, MASK_MODES)
+
+
+class Draw(NamedTuple):
+    """A key in the form that kernels take.
+
+    What changes from call to call is in a tensor on the input's device, so compiled and captured graphs can be reused.
+    """
+
+    state: Tensor  # int64: the seed, the first sample, the first example
+    site: int  # the counter's last word
+    shared: bool
+
+    @staticmethod
+    def of(key: Key | None, rows: int, device: torch.device) -> "Draw":
+        """The draw that `key` names for `rows` examples or, without a key, a new one from torch's generator."""
+        if key is None:
+            # Kernels keep only the low bits of the sample and the example, so one call can fill all three.
+            return Draw(torch.randint(1 << 62, (3,), dtype=torch.int64, device=device), 0, False)
+        if not isinstance(key, Key):
+            raise TypeError(f"key must be a structdrop_fast.Key or None, got {key!r}")
+        check_examples(key.first_example, rows)
+        signed_seed = key.seed - SEEDS if key.seed >= SEEDS // 2 else key.seed
+        state = torch.tensor([signed_seed, key.sample, key.first_example], dtype=torch.int64, device=device)
+        return Draw(state, site_word(key.site, key.call), key.masks == "shared")
+
+
+def site_word(site: int, call: int) -> int:
+    return check_int("site", site, 0, SITES - 1) * CALLS + check_int("call", call, 0, CALLS - 1)
+
+
+def check_examples(first_example: int, rows: int) -> None:
+    if first_example + rows > EXAMPLES:
+        raise ValueError(f"first_example={first_example} and {rows} rows run past the last example number, 2**32 - 1")

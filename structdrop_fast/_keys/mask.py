@@ -1,0 +1,79 @@
+"""One mask for one shape, described in the same terms for all four kinds."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .checks import check_probability
+from .key import EXAMPLES, POSITIONS, Draw
+from .rates import Extent, threshold_and_scale
+from .spec import MaskSpec
+
+
+class Mask(NamedTuple):
+    """Boxes of `block` cells, dropped from a tensor of (samples * examples, channels, *size).
+
+    A box can start wherever it fits, and each such origin fires independently. Element dropout has boxes of one cell.
+    Channel dropout has one box, the whole map. Layer dropout is channel dropout with the channels coupled.
+    Rows are sample-major: row r is example r % examples of sample r // examples.
+    """
+
+    samples: int
+    examples: int
+    channels: int
+    size: Extent
+    block: Extent
+    coupled: bool  # all channels take channel 0's boxes
+    threshold: int
+    scale: float
+    eps: float | None  # if set, each sample is scaled by cells / (eps + kept cells) in place of `scale`
+    draw: Draw
+
+    @staticmethod
+    def of(spec: MaskSpec, p: float, draw: Draw, shape: Sequence[int], samples: int = 1) -> "Mask":
+        """The mask for `samples` consecutive samples, each of the non-empty `shape` (examples, channels, *space)."""
+        examples, channels, *space = shape
+        d, h, w = (1, 1, math.prod(space)) if len(space) > 3 else (1, 1, 1, *space)[-3:]
+        if spec.kind in ("channel", "layer"):
+            block = (d, h, w)
+        else:
+            block = (min(spec.block_size, d), min(spec.block_size, h), min(spec.block_size, w))
+        threshold, scale = threshold_and_scale(check_probability(p), (d, h, w), block, spec.exact_rate)
+        if spec.whole_batch:
+            draw = draw._replace(shared=True)
+        eps = spec.eps if spec.count_kept else None
+        mask = Mask(samples, examples, channels, (d, h, w), block, spec.couple_channels, threshold, scale, eps, draw)
+        if examples > EXAMPLES or mask.groups * math.prod(mask.origins) > POSITIONS:
+            raise ValueError(
+                f"input of shape {tuple(shape)} is too large for the mask stream, "
+                "which numbers 2**32 rows and 2**32 words of 32 channels in a row"
+            )
+        return mask
+
+    @property
+    def rows(self) -> int:
+        return self.samples * self.examples
+
+    @property
+    def origins(self) -> Extent:
+        (d, h, w), (bd, bh, bw) = self.size, self.block
+        return d - bd + 1, h - bh + 1, w - bw + 1
+
+    @property
+    def drawn_channels(self) -> int:
+        return 1 if self.coupled else self.channels
+
+    @property
+    def groups(self) -> int:
+        """Words at each origin: a word holds 32 channels."""
+        return (self.drawn_channels + 31) // 32
+
+    def counted_scales(self, dropped: Tensor) -> Tensor:
+        """Each sample's scale in float64, from how many of its examples * drawn_channels * size cells are dropped."""
+        assert self.eps is not None
+        cells = self.examples * self.channels * math.prod(self.size)
+        kept = (cells - dropped * (self.channels // self.drawn_channels)).double()
+        return torch.where(kept > 0, torch.full_like(kept, cells) / (kept + self.eps), 0.0)

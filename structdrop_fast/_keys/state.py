@@ -1,0 +1,44 @@
+"""The context-local state behind `sampling`: which layers sample, and with which keys."""
+
+import contextvars
+import dataclasses
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from .key import Draw, Key
+from .spec import MaskSpec
+
+
+@dataclasses.dataclass
+class Sampling:
+    sites: dict[int, int]  # from a layer's id() to its site
+    key: Key | None  # None draws every mask from torch's generator
+    shared: bool
+    outer: "Sampling | None"
+    calls: Counter[int] = dataclasses.field(default_factory=Counter)  # by site, in this pass
+
+    def draw(self, layer: object, spec: MaskSpec, x: Tensor) -> Draw:
+        """The draw for the next call of `layer`."""
+        site = self.sites[id(layer)]
+        key = None if self.key is None else dataclasses.replace(self.key, site=site, call=self.calls[site])
+        if key is not None and torch.compiler.is_exporting():
+            raise RuntimeError("a model cannot be exported under sampling(seed=...): one mask would be frozen into it")
+        if key is not None and torch._C._current_graph_task_id() != -1:
+            raise RuntimeError("activation checkpointing cannot replay masks under sampling(seed=...); use seed=None")
+        self.calls[site] += 1
+        return Draw.of(key, spec.rows(x), x.device)._replace(shared=self.shared)
+
+
+current: contextvars.ContextVar[Sampling | None] = contextvars.ContextVar("structdrop_sampling", default=None)
+
+
+def sampling_of(layer: object) -> Sampling | None:
+    """The innermost `sampling` context whose model holds `layer`."""
+    if torch.compiler.is_dynamo_compiling():  # compiled code runs eagerly while a context is open
+        return None
+    state = current.get()
+    while state is not None and id(layer) not in state.sites:
+        state = state.outer
+    return state

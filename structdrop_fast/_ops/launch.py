@@ -1,0 +1,71 @@
+"""The checked way into the mask kernels. Nothing reaches native code without passing through here."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .. import _backends
+from .._keys import NO_ACTIVATION, Activation, Mask
+from .._keys.spec import DTYPES
+
+
+def drop(x: Tensor, out: Tensor, mask: Mask | None, activation: Activation = NO_ACTIVATION) -> Tensor:
+    """Write `reference._masks.drop(x, mask, activation)` to `out`, which may be `x`. Any strides will do."""
+    check_operands(x, mask, activation)
+    shape = (len(x) if mask is None else mask.rows, *x.shape[1:])
+    if (out.shape, out.dtype, out.device) != (shape, x.dtype, x.device):
+        raise ValueError(f"out must be {x.dtype} of shape {shape} on {x.device}, got {_describe(out)}")
+    backend = _backends.choose(x.device)
+
+    # Kernels know two layouts. Any other input is first copied to where the result will be.
+    channels_last = not out.is_contiguous() and is_channels_last(out)
+    target = out if channels_last or out.is_contiguous() else out.new_empty(shape)
+    if x.is_neg() or not (is_channels_last(x) if channels_last else x.is_contiguous()):
+        target.unflatten(0, (-1, len(x))).copy_(x)
+        x = target
+    backend.drop(x, target, channels_last, mask, activation, counted_scales(mask))
+    return out if target is out else out.copy_(target)
+
+
+def counted_scales(mask: Mask | None) -> Tensor | None:
+    if mask is None or mask.eps is None:
+        return None
+    return mask.counted_scales(_backends.choose(mask.draw.state.device).count_dropped(mask))
+
+
+def is_channels_last(x: Tensor) -> bool:
+    return x.movedim(1, -1).is_contiguous()
+
+
+def check_operands(x: Tensor, mask: Mask | None, activation: Activation) -> None:
+    if x.dtype not in DTYPES or x.dim() < 2 or not x.numel():
+        raise ValueError(f"input must be a non-empty floating-point batch, got {_describe(x)}")
+    check_storage("input", x)
+    if mask is not None:
+        fits = len(x) in (mask.rows, mask.examples) and x.shape[1] == mask.channels
+        if not fits or math.prod(x.shape[2:]) != math.prod(mask.size):
+            raise ValueError(f"the mask was not made for input of shape {tuple(x.shape)}")
+        check_vector("state", mask.draw.state, 3, torch.int64, x.device)
+    if activation.scale is not None or activation.shift is not None:
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        check_vector("BatchNorm's scale", activation.scale, x.shape[1], dtype, x.device)
+        check_vector("BatchNorm's shift", activation.shift, x.shape[1], dtype, x.device)
+
+
+def check_vector(name: str, vector: Tensor | None, length: int, dtype: torch.dtype, device: torch.device) -> None:
+    wanted = ((length,), dtype, device)
+    if vector is None or (vector.shape, vector.dtype, vector.device) != wanted or not vector.is_contiguous():
+        raise ValueError(f"{name} must be {length} contiguous values of {dtype} on {device}, got {_describe(vector)}")
+    check_storage(name, vector)
+
+
+def check_storage(name: str, x: Tensor) -> None:
+    """Refuse a tensor whose memory was freed under it, as sharded training does to parameters."""
+    last = x.storage_offset() + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    if x.untyped_storage().nbytes() < (last + 1) * x.element_size():
+        raise ValueError(f"{name} of shape {tuple(x.shape)} reaches past the end of its storage")
+
+
+def _describe(x: Tensor | None) -> str:
+    return "None" if x is None else f"{x.dtype} of shape {tuple(x.shape)} on {x.device}"

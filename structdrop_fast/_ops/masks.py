@@ -1,0 +1,115 @@
+"""The registered mask ops. A mask is linear in its input, so each derivative is the same op with the same key."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._keys import Draw, Mask, MaskSpec, check_choice, check_int
+from .._keys.spec import KINDS
+from . import launch
+from .transforms import loop_vmap, transforms_active
+
+# A mask as op arguments: the rate, then the fields of Draw and of MaskSpec.
+MASK_SCHEMA = (
+    "Tensor p, Tensor state, int site, bool shared, str kind, int dims, int block_size, bool exact_rate, "
+    "bool count_kept, float eps, bool couple_channels, bool whole_batch"
+)
+
+
+def rate_tensor(p: float) -> Tensor:
+    """The rate as an op takes it: a tensor, so that a new value does not recompile, and on the host."""
+    return torch.tensor(p, dtype=torch.float64, device="cpu")
+
+
+def drop(x: Tensor, spec: MaskSpec, p: Tensor, draw: Draw, inplace: bool = False) -> Tensor:
+    """Mask `x`, differentiably."""
+    arguments = (p, *draw, *spec)
+    if torch.compiler.is_compiling():
+        y = _drop(x, *arguments)
+    elif transforms_active():
+        y = _Drop.apply(x, *arguments)
+    elif not inplace:
+        y = _drop(x, *arguments)
+    elif not (torch.is_grad_enabled() and x.requires_grad):
+        _drop_(x, *arguments)
+        return x
+    elif x.is_leaf or x._is_view():  # autograd may refuse these, and copy_ does so before anything is overwritten
+        y = _drop(x, *arguments)
+    else:
+        return _DropInPlace.apply(x, *arguments)
+    return x.copy_(y) if inplace else y
+
+
+def parse_mask(x: Tensor, p: Tensor, state: Tensor, site: int, shared: bool, *fields: Any) -> tuple[MaskSpec, Mask]:
+    """From op arguments, which anyone can pass, to the mask for a non-empty `x`."""
+    spec = MaskSpec(*fields)
+    check_choice("kind", spec.kind, KINDS)
+    check_int("block_size", spec.block_size, 1)
+    spec.check_input(x)
+    draw = Draw(state.contiguous(), check_int("site", site, 0, 2**32 - 1), shared)
+    return spec, Mask.of(spec, p.item(), draw, spec.as_batch(x).shape)
+
+
+def _write(x: Tensor, out: Tensor, arguments: tuple) -> Tensor:
+    if x.numel():
+        spec, mask = parse_mask(x, *arguments)
+        launch.drop(spec.as_batch(x), spec.as_batch(out), mask)
+    return out
+
+
+@torch.library.custom_op("structdrop::drop", mutates_args=(), schema=f"(Tensor x, {MASK_SCHEMA}) -> Tensor")
+def _drop(x: Tensor, *arguments: Any) -> Tensor:
+    return _write(x, torch.empty_like(x), arguments)
+
+
+@torch.library.custom_op("structdrop::drop_", mutates_args=("x",), schema=f"(Tensor(a!) x, {MASK_SCHEMA}) -> ()")
+def _drop_(x: Tensor, *arguments: Any) -> None:
+    _write(x, x, arguments)
+
+
+@_drop.register_fake
+def _(x: Tensor, *arguments: Any) -> Tensor:
+    return torch.empty_like(x)
+
+
+class _Drop(torch.autograd.Function):
+    """The op's derivatives. An op alone gets no forward mode and no torch.func, so those go through this class."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*inputs: Any) -> Tensor:
+        return _drop(*inputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        _, p, state, *ctx.fields = inputs
+        ctx.save_for_backward(p, state)
+        ctx.save_for_forward(p, state)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple:
+        return _Drop.jvp(ctx, *gradients), None, None, *[None] * len(ctx.fields)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        p, state = ctx.saved_tensors
+        site, shared, *spec = ctx.fields
+        return drop(tangents[0], MaskSpec(*spec), p, Draw(state, site, shared))
+
+
+class _DropInPlace(_Drop):
+    @staticmethod
+    def forward(*inputs: Any) -> Tensor:
+        _drop_(*inputs)
+        return inputs[0]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+        _Drop.setup_context(ctx, inputs, output)
+        ctx.mark_dirty(inputs[0])
+
+
+_drop.register_autograd(_Drop.backward, setup_context=_Drop.setup_context)
+_drop.register_vmap(loop_vmap(_drop))

@@ -1,0 +1,162 @@
+"""The mask layers."""
+
+from torch import Tensor
+from torch.nn.modules.dropout import _DropoutNd
+
+from .. import _ops
+from .._keys import Draw, MaskSpec, check_probability
+from .._keys.state import sampling_of
+
+
+class MaskLayer(_DropoutNd):
+    """Masks its input in training mode and under `sampling`; otherwise returns it.
+
+    The base is `_DropoutNd`, by which torch-uncertainty finds layers to switch on. It is not `nn.Dropout`, which baal
+    replaces with its own plain dropout.
+    """
+
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
+        super().__init__(check_probability(p), inplace)
+
+    @property  # type: ignore[override]
+    def p(self) -> float:
+        return self._p
+
+    @p.setter
+    def p(self, value: float) -> None:
+        # forward reads only _rate and _drops, so a compiled model follows a changing p without recompiling.
+        self._p = check_probability(value)
+        self._rate = _ops.rate_tensor(self._p)
+        self._drops = self._p > 0
+
+    def _spec(self) -> MaskSpec:
+        raise NotImplementedError
+
+    def _draw(self, x: Tensor) -> Draw | None:
+        """The draw for this call, or None if the layer is off."""
+        if not self._drops:
+            return None
+        sampling = sampling_of(self)
+        if sampling is None and not self.training:
+            return None
+        spec = self._spec()
+        spec.check_input(x)
+        return Draw.of(None, 0, x.device) if sampling is None else sampling.draw(self, spec, x)
+
+    def forward(self, input: Tensor) -> Tensor:
+        draw = self._draw(input)
+        return input if draw is None else _ops.drop(input, self._spec(), self._rate, draw, self.inplace)
+
+
+class Dropout(MaskLayer):
+    """Zeroes each element with probability `p`, and divides the rest by 1 - p."""
+
+    def _spec(self) -> MaskSpec:
+        return MaskSpec("element")
+
+
+class _DropChannel(MaskLayer):
+    _dims: int
+
+    def _spec(self) -> MaskSpec:
+        return MaskSpec("channel", self._dims)
+
+
+class DropChannel1d(_DropChannel):
+    """`DropChannel2d` for (N, C, L) or (C, L)."""
+
+    _dims = 1
+
+
+class DropChannel2d(_DropChannel):
+    """Zeroes each channel of (N, C, H, W) or (C, H, W) with probability `p`, and divides the rest by 1 - p."""
+
+    _dims = 2
+
+
+class DropChannel3d(_DropChannel):
+    """`DropChannel2d` for (N, C, D, H, W) or (C, D, H, W)."""
+
+    _dims = 3
+
+
+class _DropBlock(MaskLayer):
+    _dims: int
+
+    def __init__(
+        self,
+        p: float,
+        block_size: int,
+        inplace: bool = False,
+        eps: float = 1e-6,
+        *,
+        exact_rate: bool = False,
+        normalize: str = "expected",
+        couple_channels: bool = False,
+    ) -> None:
+        super().__init__(p, inplace)
+        self.block_size = MaskSpec.block(self._dims, block_size, eps, exact_rate, normalize, couple_channels).block_size
+        self.eps = eps
+        self.exact_rate = exact_rate
+        self.normalize = normalize
+        self.couple_channels = couple_channels
+
+    def _spec(self) -> MaskSpec:
+        return MaskSpec.block(
+            self._dims, self.block_size, self.eps, self.exact_rate, self.normalize, self.couple_channels
+        )
+
+    def extra_repr(self) -> str:
+        defaults = {
+            "inplace": False,
+            "eps": 1e-6,
+            "exact_rate": False,
+            "normalize": "expected",
+            "couple_channels": False,
+        }
+        changed = [f"{name}={getattr(self, name)!r}" for name in defaults if getattr(self, name) != defaults[name]]
+        return ", ".join([f"p={self.p}", f"block_size={self.block_size}", *changed])
+
+
+class DropBlock1d(_DropBlock):
+    """`DropBlock2d` for (N, C, L) or (C, L)."""
+
+    _dims = 1
+
+
+class DropBlock2d(_DropBlock):
+    """Zeroes square blocks of (N, C, H, W) or (C, H, W), and scales up the rest.
+
+    Args:
+        p: the nominal dropped fraction. Blocks overlap, so somewhat less is dropped.
+        block_size: the side of a block, odd or even. It is clipped to the map on each axis.
+        inplace: overwrite the input.
+        eps: added to the count of kept cells under normalize="batch".
+        exact_rate: place as many blocks as it takes to drop the fraction `p` on average.
+        normalize: "expected" divides by the expected kept fraction. "batch" divides by the fraction kept in this
+            batch, as torchvision does, which makes an image's result depend on its batch.
+        couple_channels: drop the same blocks in every channel.
+    """
+
+    _dims = 2
+
+
+class DropBlock3d(_DropBlock):
+    """`DropBlock2d` for (N, C, D, H, W) or (C, D, H, W)."""
+
+    _dims = 3
+
+
+class StochasticDepth(MaskLayer):
+    """Zeroes each row (mode "row") or the whole input ("batch") with probability `p`; divides the rest by 1 - p."""
+
+    def __init__(self, p: float, mode: str = "row") -> None:
+        super().__init__(p)
+        MaskSpec.layer(mode)
+        self.mode = mode
+
+    def _spec(self) -> MaskSpec:
+        return MaskSpec.layer(self.mode)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}, mode={self.mode!r}"

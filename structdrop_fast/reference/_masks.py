@@ -1,0 +1,93 @@
+"""The definition of every mask, and of applying one."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._keys import NO_ACTIVATION, Activation, Mask
+from .._keys.key import EXAMPLES, SAMPLES
+from .._keys.rates import CERTAIN
+from ._philox import WORD, philox
+
+
+def drop(x: Tensor, mask: Mask | None, activation: Activation = NO_ACTIVATION) -> Tensor:
+    """Activate `x`, zero what the mask drops and scale the rest. Half types are computed in float32.
+
+    `x` is (rows, channels, *space). If it has the rows of one sample only, every sample starts from those.
+    """
+    y = activate(x.to(torch.promote_types(x.dtype, torch.float32)), activation)
+    if mask is None:
+        return y.to(x.dtype)
+    dropped = dropped_cells(mask).unflatten(0, (mask.samples, mask.examples))
+    scale: Tensor | float = mask.scale
+    if mask.eps is not None:
+        scale = mask.counted_scales(dropped.flatten(1).sum(1)).to(y.dtype).view(-1, 1, 1, 1, 1, 1)
+    y = torch.where(dropped, 0.0, y.reshape(-1, mask.examples, mask.channels, *mask.size)) * scale
+    return y.reshape(mask.rows, *x.shape[1:]).to(x.dtype)
+
+
+def activate(x: Tensor, activation: Activation) -> Tensor:
+    if activation.scale is not None and activation.shift is not None:
+        x = x * by_channel(activation.scale, x) + by_channel(activation.shift, x)
+    return x.relu() if activation.relu else x
+
+
+def by_channel(vector: Tensor, like: Tensor) -> Tensor:
+    return vector.view(-1, *[1] * (like.dim() - 2))
+
+
+def dropped_cells(mask: Mask) -> Tensor:
+    """Booleans of (rows, drawn channels, *size): a cell is dropped if the box of any fired origin covers it."""
+    cells = fired_origins(mask)
+    for axis, extent in enumerate(mask.block, start=2):
+        cells = _spread(cells, axis, extent)
+    return cells
+
+
+def _spread(origins: Tensor, axis: int, extent: int) -> Tensor:
+    """Along one axis, let origin i cover the cells i to i + extent - 1."""
+    count = origins.shape[axis]
+    shape = (*origins.shape[:axis], count + extent - 1, *origins.shape[axis + 1 :])
+    if count == 1:
+        return origins.expand(shape)
+    cells = origins.new_zeros(shape)
+    for offset in range(extent):
+        cells.narrow(axis, offset, count).logical_or_(origins)
+    return cells
+
+
+def fired_origins(mask: Mask) -> Tensor:
+    """Booleans of (rows, drawn channels, *origins), each true with probability threshold / 2**32."""
+    words = _fired_words(mask).view(mask.rows, mask.groups, 1, *mask.origins)
+    bits = [(words >> bit) & 1 == 1 for bit in range(min(32, mask.drawn_channels))]
+    return torch.cat(bits, dim=2).flatten(1, 2)[:, : mask.drawn_channels]
+
+
+def _fired_words(mask: Mask) -> Tensor:
+    """Words of (samples, examples, positions). Bit j is set where channel 32 * group + j fires.
+
+    A position has 32 random words, from 8 Philox calls. Bit j of each, first word first, spells the 32-bit number of
+    channel j, which fires if that number is under the threshold. All 32 comparisons run at once, a bit at a time.
+    """
+    seed, first_sample, first_example = mask.draw.state.unbind()
+    device = seed.device
+    position = torch.arange(mask.groups * math.prod(mask.origins), device=device)
+    example = (first_example + torch.arange(mask.examples, device=device).view(-1, 1)) % EXAMPLES
+    sample = (first_sample + torch.arange(mask.samples, device=device).view(-1, 1, 1)) % SAMPLES
+    if mask.draw.shared:
+        example = torch.zeros_like(example)
+    site = torch.full((), mask.draw.site, device=device)
+
+    tied = torch.full((mask.samples, mask.examples, len(position)), WORD, device=device)
+    if mask.threshold == CERTAIN:
+        return tied
+    under = torch.zeros_like(tied)
+    for call in range(8):
+        for index, random in enumerate(philox((position, example, sample + call * SAMPLES, site), seed)):
+            if (mask.threshold >> (31 - 4 * call - index)) & 1:
+                under = under | (tied & ~random)
+                tied = tied & random
+            else:
+                tied = tied & ~random
+    return under
