@@ -1,0 +1,71 @@
+// A mask as Python passes it, and where its words lie in the stream. structdrop_fast/_keys/mask.py explains the fields.
+#pragma once
+
+#include "philox.h"
+
+namespace structdrop {
+
+enum Dtype : int64_t { kFloat32, kFloat64, kFloat16, kBFloat16 };
+
+struct Mask {
+  int64_t samples, examples, channels;
+  int64_t size[3], block[3];
+  int64_t coupled, shared, site, threshold;
+  double scale;
+  const double* scales;  // if set, replaces `scale` for each sample
+  const int64_t* state;  // the seed, the first sample, the first example
+
+  SD_INLINE int64_t origins(int axis) const { return size[axis] - block[axis] + 1; }
+  SD_INLINE int64_t cells() const { return size[0] * size[1] * size[2]; }
+  SD_INLINE int64_t drawn_channels() const { return coupled ? 1 : channels; }
+  SD_INLINE int64_t groups() const { return (drawn_channels() + 31) / 32; }
+  SD_INLINE bool single_cells() const { return block[0] * block[1] * block[2] == 1; }
+  SD_INLINE bool whole_map() const { return origins(0) * origins(1) * origins(2) == 1; }
+  SD_INLINE double scale_of(int64_t row) const { return scales ? scales[row / examples] : scale; }
+
+  // The same words in the shape that is cheapest to draw: one cell if the whole map shares it, one line if cells are
+  // independent.
+  SD_INLINE Mask flattened() const {
+    if (!whole_map() && !single_cells()) return *this;
+    Mask flat = *this;
+    for (int axis = 0; axis < 3; ++axis) flat.size[axis] = flat.block[axis] = 1;
+    if (!whole_map()) flat.size[2] = cells();
+    return flat;
+  }
+
+  // The bits of a group's word that stand for a channel.
+  SD_INLINE uint32_t bits_of(int64_t group) const {
+    const int64_t left = drawn_channels() - 32 * group;
+    return left >= 32 ? ~0u : (1u << left) - 1;
+  }
+
+  SD_INLINE Stream stream() const { return {uint64_t(state[0]), uint64_t(threshold), uint32_t(site), bits_of(0)}; }
+
+  // The counter's first three words.
+  SD_INLINE uint32_t position(int64_t group, int64_t z, int64_t y, int64_t x) const {
+    return uint32_t(((group * origins(0) + z) * origins(1) + y) * origins(2) + x);
+  }
+  SD_INLINE uint32_t example(int64_t row) const { return shared ? 0 : uint32_t(state[2]) + uint32_t(row % examples); }
+  SD_INLINE uint32_t sample(int64_t row) const {
+    return (uint32_t(state[1]) + uint32_t(row / examples)) & ((1u << kSampleBits) - 1);
+  }
+};
+
+// relu(x * scale + shift) by channel. The vectors are double for double input, else float; both are set or neither.
+struct Activation {
+  const void* scale;
+  const void* shift;
+  int64_t relu;
+};
+
+// out = mask(activation(x)) on dense tensors of (rows, channels, cells) or (rows, cells, channels).
+struct Drop {
+  const void* x;
+  void* out;  // may be x
+  int64_t dtype, channels_last;
+  int64_t rows, in_rows, channels, cells;  // output row r comes from input row r % in_rows
+  Activation activation;
+  const Mask* mask;  // or null
+};
+
+}  // namespace structdrop

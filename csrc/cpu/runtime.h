@@ -1,0 +1,78 @@
+// Threads, scratch memory and the error codes of the exported functions.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <new>
+
+#define SD_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace structdrop {
+
+enum Status : int { kOk, kOutOfMemory };
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Runs `work`, and turns a failed allocation into a status: no exception may cross into Python or out of a thread.
+template <class Work>
+Status guarded(Work work) {
+  try {
+    return work();
+  } catch (const std::exception&) {
+    return kOutOfMemory;
+  }
+}
+
+// Calls work(item) for each item. Threads take the next one as they come free. With torch loaded first, they are its.
+template <class Work>
+Status parallel_for(int64_t items, int64_t threads, Work work) {
+  std::atomic<int64_t> next{0};
+  std::atomic<bool> failed{false};
+  const auto drain = [&] {
+    const Status status = guarded([&] {
+      for (int64_t item; (item = next.fetch_add(1, std::memory_order_relaxed)) < items;) work(item);
+      return kOk;
+    });
+    if (status != kOk) failed = true;
+  };
+  if (threads > 1 && items > 1) {
+    // Always the whole team: OpenMP would end the threads that a smaller one leaves out.
+#pragma omp parallel num_threads(int(threads))
+    drain();
+  } else {
+    drain();
+  }
+  return failed ? kOutOfMemory : kOk;
+}
+
+// An uninitialised buffer on a cache line, kept between calls so that its pages stay mapped.
+template <class T>
+class Scratch {
+ public:
+  T* get(int64_t count) {
+#ifdef __SANITIZE_ADDRESS__
+    capacity_ = -1;  // an exact fit each time, so that every overrun shows
+#endif
+    if (count > capacity_) {
+      capacity_ = -1;
+      data_.reset();
+      data_.reset(static_cast<T*>(::operator new(count * sizeof(T), kLine)));
+      capacity_ = count;
+    }
+    return data_.get();
+  }
+
+ private:
+  static constexpr std::align_val_t kLine{64};
+  struct Free {
+    void operator()(T* data) const { ::operator delete(data, kLine); }
+  };
+  std::unique_ptr<T, Free> data_;
+  int64_t capacity_ = -1;
+};
+
+}  // namespace structdrop

@@ -1,0 +1,120 @@
+// Convolution algorithms along one axis; applying one along both axes gives the 2-D algorithm.
+//
+// Each turns kIn inputs and kTaps weights into kPoints factors each, and the kPoints products into kOut outputs.
+// Neighbouring tiles start kStep inputs apart. Summed over channels, each point's products are a matrix product.
+#pragma once
+
+#include "simd.h"
+
+namespace structdrop {
+
+// Winograd F(4, 3): 36 products in 2-D, where the direct sum has 144. It interpolates at 0, +-a, +-b and infinity;
+// these a and b lose less precision than the usual 1 and 2, and their powers are exact in float.
+struct Winograd3 {
+  static constexpr int kTaps = 3, kIn = 6, kPoints = 6, kOut = 4, kStep = 4;
+  static constexpr float a = 0.625f, b = 1.5f, aa = a * a, bb = b * b;
+
+  static SD_INLINE void input(const Floats* d, Floats* t) {
+    const Floats even_a = d[4] - bb * d[2], odd_a = d[3] - bb * d[1];
+    const Floats even_b = d[4] - aa * d[2], odd_b = d[3] - aa * d[1];
+    t[0] = d[4] - (aa + bb) * d[2] + aa * bb * d[0];
+    t[1] = even_a + a * odd_a;
+    t[2] = even_a - a * odd_a;
+    t[3] = even_b + b * odd_b;
+    t[4] = even_b - b * odd_b;
+    t[5] = d[5] - (aa + bb) * d[3] + aa * bb * d[1];
+  }
+
+  static SD_INLINE void weight(const Floats* g, Floats* u) {
+    constexpr float over_a = 1 / (2.0 * aa * (aa - bb)), over_b = 1 / (2.0 * bb * (bb - aa));
+    const Floats even_a = g[0] + aa * g[2], even_b = g[0] + bb * g[2];
+    u[0] = g[0] * (1 / (aa * bb));
+    u[1] = (even_a + a * g[1]) * over_a;
+    u[2] = (even_a - a * g[1]) * over_a;
+    u[3] = (even_b + b * g[1]) * over_b;
+    u[4] = (even_b - b * g[1]) * over_b;
+    u[5] = g[2];
+  }
+
+  static SD_INLINE void output(const Floats* m, Floats* y) {
+    const Floats sum_a = m[1] + m[2], gap_a = m[1] - m[2], sum_b = m[3] + m[4], gap_b = m[3] - m[4];
+    y[0] = m[0] + sum_a + sum_b;
+    y[1] = a * gap_a + b * gap_b;
+    y[2] = aa * sum_a + bb * sum_b;
+    y[3] = m[5] + a * aa * gap_a + b * bb * gap_b;
+  }
+};
+
+// Three taps at stride 2, split by phase: 81 products in 2-D, where the direct sum has 144. The outer taps meet the
+// even inputs, in Winograd F(4, 2) at 0, 1, -1, c and infinity. The middle tap meets the odd inputs as they are.
+struct Winograd3Stride2 {
+  static constexpr int kTaps = 3, kIn = 9, kPoints = 9, kOut = 4, kStep = 8;
+  static constexpr float c = 0.5f;
+
+  static SD_INLINE void input(const Floats* d, Floats* t) {
+    const Floats gap = d[6] - d[2], lower = d[4] - c * d[2], upper = d[6] - c * d[4];
+    t[0] = gap + c * (d[0] - d[4]);
+    t[1] = upper + lower;
+    t[2] = upper - lower;
+    t[3] = gap;
+    t[4] = d[8] - d[4] - c * gap;
+    for (int i = 0; i < 4; ++i) t[5 + i] = d[2 * i + 1];
+  }
+
+  static SD_INLINE void weight(const Floats* g, Floats* u) {
+    u[0] = g[0] * (1 / c);
+    u[1] = (g[0] + g[2]) * (1 / (2 * (1 - c)));
+    u[2] = (g[2] - g[0]) * (1 / (2 * (1 + c)));
+    u[3] = (g[0] + c * g[2]) * (1 / (c * c * c - c));
+    u[4] = g[2];
+    for (int i = 0; i < 4; ++i) u[5 + i] = g[1];
+  }
+
+  static SD_INLINE void output(const Floats* m, Floats* y) {
+    const Floats sum = m[1] + m[2], gap = m[1] - m[2];
+    y[0] = m[5] + m[0] + sum + m[3];
+    y[1] = m[6] + gap + c * m[3];
+    y[2] = m[7] + sum + c * c * m[3];
+    y[3] = m[8] + m[4] + gap + c * c * c * m[3];
+  }
+};
+
+// One tap: nothing to transform.
+template <int kStride>
+struct Pointwise {
+  static constexpr int kTaps = 1, kIn = 1, kPoints = 1, kOut = 1, kStep = kStride;
+  static SD_INLINE void input(const Floats* d, Floats* t) { t[0] = d[0]; }
+  static SD_INLINE void weight(const Floats* g, Floats* u) { u[0] = g[0]; }
+  static SD_INLINE void output(const Floats* m, Floats* y) { y[0] = m[0]; }
+};
+
+// Applies a 1-D transform down the columns of a square tile, then along its rows.
+template <int kFrom, int kTo, void (*kTransform)(const Floats*, Floats*), class Read, class Write>
+SD_INLINE void transform_tile(Read read, Write write) {
+  Floats half[kTo][kFrom];
+  SD_UNROLL
+  for (int x = 0; x < kFrom; ++x) {
+    Floats column[kFrom], result[kTo];
+    SD_UNROLL
+    for (int y = 0; y < kFrom; ++y) column[y] = read(y, x);
+    kTransform(column, result);
+    SD_UNROLL
+    for (int y = 0; y < kTo; ++y) half[y][x] = result[y];
+  }
+  SD_UNROLL
+  for (int y = 0; y < kTo; ++y) {
+    Floats result[kTo];
+    kTransform(half[y], result);
+    SD_UNROLL
+    for (int x = 0; x < kTo; ++x) write(y, x, result[x]);
+  }
+}
+
+// Calls `use` with the algorithm for 1 or 3 taps at stride 1 or 2.
+template <class Use>
+auto with_algorithm(int64_t taps, int64_t stride, Use use) {
+  if (taps == 3) return stride == 1 ? use(Winograd3{}) : use(Winograd3Stride2{});
+  return stride == 1 ? use(Pointwise<1>{}) : use(Pointwise<2>{});
+}
+
+}  // namespace structdrop

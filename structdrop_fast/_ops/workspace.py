@@ -1,0 +1,102 @@
+"""Memory that outlives one convolution: output buffers and packed weights."""
+
+import contextlib
+import math
+import mmap
+import threading
+import weakref
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._backends.cpu import conv as cpu_conv
+from .._backends.cpu import library
+
+_LEAST_POOLED = 1 << 19  # bytes; malloc reuses smaller blocks well
+
+
+class BufferPool:
+    """Reuses large CPU buffers. malloc hands them back to the system, and mapping them again costs more than a mask.
+
+    A buffer returns to the pool when its last tensor or view dies, so it can be passed to any code.
+    """
+
+    def __init__(self) -> None:
+        self._free: list[mmap.mmap] = []
+        self._lock = threading.Lock()
+
+    def empty(self, count: int, dtype: torch.dtype) -> Tensor:
+        size = count * dtype.itemsize
+        with self._lock:
+            block = min((block for block in self._free if len(block) >= size), key=len, default=None)
+            if block is None:
+                self._free.clear()  # all too small: keeping them would let the pool grow with every new shape
+                block = _map(size)
+            else:
+                self._free.remove(block)
+        lease = memoryview(block)
+        weakref.finalize(lease, self._free.append, block).atexit = False
+        return torch.frombuffer(lease, dtype=dtype, count=count)
+
+
+def _map(size: int) -> mmap.mmap:
+    try:
+        block = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {size} bytes: {error}") from error
+    with contextlib.suppress(AttributeError, OSError):
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+class WeightCache:
+    """Packed weights, valid while the weight equals a snapshot of it.
+
+    A version counter would not do: fused optimisers and edits through `.data` leave it alone.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, tuple[Tensor, cpu_conv.PackedWeights]] = {}
+
+    def packed(self, name: Hashable, weight: Tensor, stride: int) -> cpu_conv.PackedWeights:
+        if not weight.is_contiguous(memory_format=torch.channels_last):
+            weight = weight.contiguous()
+        if (name, stride) in self._entries:
+            snapshot, packed = self._entries[name, stride]
+            alike = snapshot.shape == weight.shape and snapshot.stride() == weight.stride()
+            if alike and packed.library is library.current() and cpu_conv.same_bytes(snapshot, weight):
+                return packed
+        snapshot = weight.detach().clone()
+        packed = cpu_conv.PackedWeights(snapshot, stride)
+        self._entries[name, stride] = snapshot, packed
+        return packed
+
+
+class Workspace:
+    """One call's view of a pool and a cache, both optional. Weights are taken not to change during the call."""
+
+    def __init__(self, pool: BufferPool | None = None, weights: WeightCache | None = None) -> None:
+        self._pool = pool
+        self._weights = weights
+        self._checked: dict[Hashable, cpu_conv.PackedWeights] = {}
+
+    @property
+    def keeps_weights(self) -> bool:
+        return self._weights is not None
+
+    def empty(self, shape: Sequence[int], like: Tensor, channels_last: bool) -> Tensor:
+        """An uninitialised tensor of (rows, channels, *space)."""
+        count = math.prod(shape)
+        if self._pool is not None and like.is_cpu and count * like.element_size() >= _LEAST_POOLED:
+            flat = self._pool.empty(count, like.dtype)
+        else:
+            flat = like.new_empty(count)
+        return flat.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if channels_last else flat.view(*shape)
+
+    def packed(self, name: Hashable, weight: Tensor, stride: int) -> cpu_conv.PackedWeights:
+        if self._weights is None:
+            return cpu_conv.PackedWeights(weight, stride)
+        if (name, stride) not in self._checked:
+            self._checked[name, stride] = self._weights.packed(name, weight, stride)
+        return self._checked[name, stride]
