@@ -1,9 +1,10 @@
 """Fast structured dropout and Monte Carlo uncertainty for PyTorch."""
 
-from . import functional, reference
+from . import functional, metrics, models, reference
 from ._backends import use_backend
 from ._keys import Key
 from ._version import __version__
+from .mc import MonteCarlo, Prediction
 from .nn import (
     DropBlock1d,
     DropBlock2d,
@@ -35,9 +36,13 @@ __all__ = [
     "Dropout2d",
     "Dropout3d",
     "Key",
+    "MonteCarlo",
+    "Prediction",
     "StochasticDepth",
     "__version__",
     "functional",
+    "metrics",
+    "models",
     "reference",
     "sampling",
     "use_backend",

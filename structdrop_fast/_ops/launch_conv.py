@@ -30,7 +30,9 @@ class Conv(NamedTuple):
         return rows if self.mask is None else self.mask.rows, channels, height, width
 
 
-def geometry_of(x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: Any) -> ConvGeometry | None:
+def geometry_of(
+    x: Tensor, weight: Tensor, stride: Any, padding: Any, dilation: Any, groups: Any
+) -> ConvGeometry | None:
     """conv2d's options as pairs, or None for a call to leave to PyTorch: an odd one, an empty one or a wrong one."""
     if x.dim() != 4 or weight.dim() != 4 or x.numel() == 0 or weight.numel() == 0 or x.device != weight.device:
         return None

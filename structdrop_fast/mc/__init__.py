@@ -1,0 +1,6 @@
+"""Monte Carlo inference: capture a model, plan it, run the plan in chunks, and reduce the samples."""
+
+from ._monte_carlo import MonteCarlo
+from ._prediction import Prediction
+
+__all__ = ["MonteCarlo", "Prediction"]

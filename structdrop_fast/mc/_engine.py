@@ -1,0 +1,214 @@
+"""Produces a model's samples chunk by chunk: by a plan that has passed its check, or else as plain passes."""
+
+import dataclasses
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+from .._keys import Key
+from .._ops.workspace import BufferPool, WeightCache, Workspace
+from . import _tree
+from ._capture import Unplannable, describe
+from ._plain import PlainPasses, disagreement, generator_states
+from ._plan import Plan
+from ._run import Run
+from ._structure import fingerprint
+
+_MOST_ROUTES = 8
+_MOST_SHAPES = 256
+_OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
+
+
+@dataclasses.dataclass
+class Route:
+    """How the model runs on one kind of input."""
+
+    signature: list[Any]
+    plan: Plan | None = None
+    reason: str = ""  # why there is no plan
+    checked: bool = False
+    sample_bytes: dict[tuple, int] = dataclasses.field(default_factory=dict)  # by the input's shapes
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    samples: int
+    chunk_size: int | None
+    memory_budget: int | None
+
+
+class Engine:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._fingerprint: list[Any] = []
+        self._routes: list[Route] = []
+        self._pool = BufferPool()
+        self._weights = WeightCache()
+
+    def __reduce__(self) -> tuple:
+        return Engine, ()  # all that it holds is a cache
+
+    def new_seed(self) -> int:
+        with self._lock:  # not while another thread watches the generator
+            return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+    def chunks(self, model: nn.Module, inputs: Any, key: Key, limits: Limits) -> Iterator[Any]:
+        """Yield the model's output for consecutive chunks of samples, each tensor as (chunk, *shape)."""
+        route, start = self.prepare(model, inputs, key)
+        done, failure = 0, None
+        plan = route.plan
+        if plan is not None and start is not None:
+            size = chunk_size(route, inputs, limits)
+            while done < limits.samples:
+                count = min(size, limits.samples - done)
+                try:
+                    output = plan.chunk(start, done, count)
+                except _OUT_OF_MEMORY:
+                    if count == 1:
+                        raise
+                    size = count // 2
+                    continue
+                except Exception as error:
+                    failure = error
+                    break
+                yield output
+                del output
+                done += count
+            if failure is None:
+                if not plan.sampled:
+                    _warn_identical(plan.switched_off)
+                return
+
+        del start
+        before = generator_states(inputs)
+        plain = PlainPasses(model, inputs, key)
+        for sample in range(done, limits.samples):
+            yield plain.chunk(sample)
+        if failure is not None:  # only now: had the plain passes raised too, the input would be at fault
+            _give_up(route, failure)
+        if not plain.masked and generator_states(inputs) == before:
+            _warn_identical([])
+
+    def prepare(
+        self, model: nn.Module, inputs: Any, key: Key, notes: dict[Any, str] | None = None
+    ) -> tuple[Route, Run | None]:
+        """The route for these inputs and, if it has a plan, a run with the shared steps done."""
+        with self._lock:
+            route = self._route(model, inputs)
+            plan = route.plan
+            if plan is not None and not (route.checked and _shapes(inputs) in route.sample_bytes):
+                return route, self._try(route, plan, model, inputs, key, notes)
+        if plan is None:
+            return route, None
+        try:
+            return route, plan.start(inputs, key, Workspace(self._pool, self._weights), notes)
+        except _OUT_OF_MEMORY:
+            raise
+        except Exception:
+            return route, None  # a plain pass raises the model's own error
+
+    def _route(self, model: nn.Module, inputs: Any) -> Route:
+        marks = fingerprint(model)
+        if marks != self._fingerprint:
+            self._fingerprint, self._routes = marks, []
+        signature = _signature(inputs)
+        for route in self._routes:
+            if route.signature == signature:
+                return route
+
+        route = Route(signature)
+        before = generator_states(inputs)
+        try:
+            route.plan = Plan(model, inputs)
+            _refuse_randomness(before, inputs)
+        except Exception as error:
+            _give_up(route, error)
+        self._routes = [route, *self._routes[: _MOST_ROUTES - 1]]
+        return route
+
+    def _try(
+        self, route: Route, plan: Plan, model: nn.Module, inputs: Any, key: Key, notes: dict[Any, str] | None
+    ) -> Run | None:
+        """Run one sample, to measure its memory and, the first time, to compare it with a plain pass.
+
+        Tracing can go wrong in silence (`isinstance` on a tensor, say), so no plan is trusted unchecked.
+        """
+        live_bytes: list[int] = []
+        before = generator_states(inputs)
+        try:
+            start = plan.start(inputs, key, Workspace(self._pool, self._weights), notes)
+            output = plan.chunk(start, 0, 1, live_bytes)
+            _refuse_randomness(before, inputs)
+        except _OUT_OF_MEMORY:
+            raise
+        except Exception as error:
+            PlainPasses(model, inputs, key).chunk(0)  # if this raises too, the input is at fault and not the plan
+            _give_up(route, error)
+            return None
+
+        tensors = _tree.leaves(output, Tensor)
+        if not route.checked and all(y.numel() and not y.isnan().any() for y in tensors):
+            reason = disagreement(output, PlainPasses(model, inputs, key).chunk(0))
+            if reason is not None:
+                _give_up(route, Unplannable(reason))
+                return None
+            route.checked = True
+        if len(route.sample_bytes) >= _MOST_SHAPES:
+            del route.sample_bytes[next(iter(route.sample_bytes))]
+        # Reducing an output takes a few copies of it, in up to float64.
+        route.sample_bytes[_shapes(inputs)] = max([1, 24 * sum(y.numel() for y in tensors), *live_bytes])
+        return start
+
+
+def chunk_size(route: Route, inputs: Any, limits: Limits) -> int:
+    if limits.chunk_size is not None:
+        return min(limits.chunk_size, limits.samples)
+    budget = limits.memory_budget or _default_budget(_tree.leaves(inputs, Tensor))
+    most = max(1, budget // route.sample_bytes.get(_shapes(inputs), budget))
+    chunks = -(-limits.samples // most)
+    return -(-limits.samples // chunks)
+
+
+def _default_budget(tensors: list[Tensor]) -> int:
+    # A share of the whole memory and not of the free, so that chunks are the same from call to call.
+    totals = [torch.cuda.get_device_properties(x.device).total_memory for x in tensors if x.is_cuda]
+    return totals[0] // 8 if totals else 256 << 20
+
+
+def _shapes(inputs: Any) -> tuple:
+    return tuple(x.shape for x in _tree.leaves(inputs, Tensor))
+
+
+def _signature(inputs: Any) -> list[Any]:
+    """All that a trace may depend on, but for sizes."""
+    kinds = [
+        (leaf.dim(), leaf.dtype, leaf.device, torch.is_autocast_enabled(leaf.device.type))
+        if isinstance(leaf, Tensor)
+        else (type(leaf), fingerprint(leaf))
+        for leaf in _tree.leaves(inputs)
+    ]
+    return [_pytree.tree_structure(inputs), kinds]
+
+
+def _refuse_randomness(before: list[Any], inputs: Any) -> None:
+    if generator_states(inputs) != before:
+        raise Unplannable("it draws random numbers of its own")
+
+
+def _give_up(route: Route, error: Exception) -> None:
+    route.plan = None
+    route.reason = str(error) if isinstance(error, Unplannable) else f"its traced graph failed ({describe(error)})"
+
+
+def _warn_identical(switched_off: list[str]) -> None:
+    where = f" (here in {switched_off[0]})" if switched_off else ""
+    warnings.warn(
+        "no stochastic layer with p > 0 ran, so all Monte Carlo samples are identical. Only dropout modules sample; "
+        f"F.dropout(training=self.training){where} is off in eval mode.",
+        stacklevel=5,
+    )
