@@ -1,0 +1,1 @@
+"""The `structdrop` command. Nothing here is imported with the package."""
