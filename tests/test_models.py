@@ -131,7 +131,7 @@ def test_downsampling_blocks_drop_in_training_only(depth):
 
 @pytest.mark.parametrize("dropout", SETTINGS)
 def test_every_parameter_gets_a_gradient(dropout):
-    model = small(18, dropout)
+    model = preact_resnet(18, 5, dropout=dropout, width=8)
     F.cross_entropy(model(torch.randn(8, 3, 16, 16)), torch.arange(8) % 5).backward()
     assert all(p.grad.isfinite().all() and p.grad.any() for p in model.parameters())
 
