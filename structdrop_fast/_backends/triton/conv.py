@@ -1,0 +1,150 @@
+"""Launchers of the masked convolution and its gradients.
+
+Maps are dense and channels-last, and `conv_plan.unsupported` has passed. Weights may have any strides. `scales`, in
+float64, replaces `mask.scale` for each sample.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._keys import Activation, ConvGeometry, Epilogue, Mask
+from .apply import Stored
+from .conv_kernels import conv_kernel, finish_kernel
+from .conv_plan import Filter, Maps, count, plan_finish, plan_gather, plan_weight_gradient, weight_tiles
+from .gradient_kernels import input_gradient_kernel, weight_gradient_kernel
+
+
+class _Prologue(NamedTuple):
+    affine: tuple[Tensor, Tensor | None] | None
+    stored: Stored | None
+    scale: float
+    scales: Tensor | None
+
+    @staticmethod
+    def of(mask: Mask | None, scales: Tensor | None, activation: Activation | None = None) -> "_Prologue":
+        affine = None if activation is None or activation.scale is None else (activation.scale, activation.shift)
+        if mask is None:
+            return _Prologue(affine, None, 1.0, None)
+        return _Prologue(affine, Stored.of(mask), mask.scale, scales)
+
+
+class _Epilogue(NamedTuple):
+    scale: Tensor | None
+    shift: Tensor | None
+    rows: Stored | None
+    row_scale: float
+    residual: Tensor | None
+
+    @staticmethod
+    def of(epilogue: Epilogue) -> "_Epilogue":
+        scale, shift, row_mask, residual, _ = epilogue
+        if row_mask is None:
+            return _Epilogue(scale, shift, None, 1.0, residual)
+        rows = Stored.of(row_mask._replace(channels=1, size=(1, 1, 1), block=(1, 1, 1)))
+        return _Epilogue(scale, shift, rows, row_mask.scale, residual)
+
+
+def conv2d(
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    geometry: ConvGeometry,
+    mask: Mask | None,
+    activation: Activation,
+    epilogue: Epilogue,
+    scales: Tensor | None,
+) -> None:
+    """Write `reference._conv.drop_conv2d` to `out`. The activated input is rounded to the weight's dtype."""
+    filter, pixels = Filter.of(weight, geometry), out.numel() // out.shape[1]
+    tiles = plan_gather(pixels, filter.out_channels, filter.in_channels, weight.itemsize, filter.tf32, x.itemsize)
+    either_mask = mask or epilogue.row_mask
+    with torch.cuda.device_of(x):
+        conv_kernel[(count(pixels, tiles.m) * count(filter.out_channels, tiles.n),)](
+            x,
+            weight.permute(0, 2, 3, 1).contiguous(),
+            out,
+            _Prologue.of(mask, scales, activation),
+            _Epilogue.of(epilogue),
+            Maps.of(x, out, geometry),
+            pixels,
+            len(x),
+            len(x) if either_mask is None else either_mask.examples,
+            len(out if epilogue.residual is None else epilogue.residual),
+            RELU_IN=activation.relu,
+            RELU_OUT=epilogue.relu,
+            FILTER=filter,
+            TILES=tiles,
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+        )
+
+
+def finish(y: Tensor, out: Tensor, epilogue: Epilogue) -> None:
+    """Write the epilogue of another convolution's result to `out`, which may be `y`."""
+    rows, channels, height, width = y.shape
+    tiles = plan_finish(channels)
+    with torch.cuda.device_of(y):
+        finish_kernel[(count(rows * height * width, tiles.m) * count(channels, tiles.n),)](
+            y,
+            out,
+            _Epilogue.of(epilogue),
+            rows * height * width,
+            height * width,
+            rows if epilogue.row_mask is None else epilogue.row_mask.examples,
+            rows if epilogue.residual is None else len(epilogue.residual),
+            RELU=epilogue.relu,
+            CHANNELS=channels,
+            TILES=tiles,
+            num_warps=tiles.warps,
+        )
+
+
+def input_gradient(
+    gradient: Tensor, weight: Tensor, out: Tensor, geometry: ConvGeometry, mask: Mask, scales: Tensor | None
+) -> None:
+    """Write the gradient of conv2d(mask(x), weight) with respect to x to `out`. The mask has one sample."""
+    filter, maps = Filter.of(weight, geometry), Maps.of(out, gradient, geometry)
+    pixels = gradient.numel() // filter.out_channels
+    tiles = plan_gather(pixels, filter.in_channels, filter.out_channels, weight.itemsize, filter.tf32, weight.itemsize)
+    in_phase = len(out) * count(maps.height, filter.stride) * count(maps.width, filter.stride)
+    with torch.cuda.device_of(out):
+        input_gradient_kernel[(count(in_phase, tiles.m) * filter.stride**2 * count(filter.in_channels, tiles.n),)](
+            gradient,
+            weight.permute(1, 2, 3, 0).contiguous(),
+            out,
+            _Prologue.of(mask, scales),
+            maps,
+            len(out),
+            FILTER=filter,
+            TILES=tiles,
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+        )
+
+
+def weight_gradient(
+    gradient: Tensor, x: Tensor, out: Tensor, geometry: ConvGeometry, mask: Mask, scales: Tensor | None
+) -> None:
+    """Write the gradient of conv2d(mask(x), weight) with respect to the weight to `out`. The mask has one sample."""
+    filter = Filter.of(out, geometry)
+    pixels = gradient.numel() // filter.out_channels
+    tiles, span = plan_weight_gradient(filter, pixels, x.itemsize)
+    target = out.permute(0, 2, 3, 1)
+    parts = x.new_empty((count(pixels, span), *target.shape), dtype=torch.float32)
+    with torch.cuda.device_of(x):
+        weight_gradient_kernel[(len(parts) * weight_tiles(filter, tiles),)](
+            gradient,
+            x,
+            parts,
+            _Prologue.of(mask, scales),
+            Maps.of(x, gradient, geometry),
+            len(x),
+            span,
+            FILTER=filter,
+            TILES=tiles,
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+        )
+    target.copy_(parts[0] if len(parts) == 1 else parts.sum(0))

@@ -1,0 +1,150 @@
+"""The masked convolution as an implicit matrix product, and its epilogue as a kernel of its own."""
+
+import triton
+import triton.language as tl
+
+from .apply_kernels import narrow, widen
+from .gemm import accumulate, dropped_bits, load_operand, mask_scale, quotient, split_pixels, trips, within, word_places
+
+
+@triton.jit(do_not_specialize=["pixels", "x_rows", "examples", "residual_rows"])
+def conv_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    prologue: tl.tuple,
+    epilogue: tl.tuple,
+    maps: tl.tuple,
+    pixels: tl.int32,
+    x_rows: tl.int32,
+    examples: tl.int32,
+    residual_rows: tl.int32,
+    RELU_IN: tl.constexpr,
+    RELU_OUT: tl.constexpr,
+    FILTER: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """out[row, y, x, n] = epilogue(sum over dy, dx, c of prologue(x)[row, y', x', c] * weight[n, dy, dx, c]).
+
+    Here y' = y * stride - pad_y + dy, and likewise x'. Output row r reads input row r % x_rows.
+    """
+    C: tl.constexpr = FILTER.in_channels
+    TAPS: tl.constexpr = FILTER.taps * FILTER.taps
+    pixel, exists, channel = _program_tile(pixels, FILTER.out_channels, TILES)
+    row, out_y, out_x = split_pixels(pixel, maps.out_height, maps.out_width)
+    top = out_y * FILTER.stride - maps.pad_y
+    left = out_x * FILTER.stride - maps.pad_x
+    corner = top * maps.width + left
+    x += ((row - quotient(row, x_rows) * x_rows) * maps.height * maps.width + corner).to(tl.int64) * C
+    weight += channel * (TAPS * C)
+    if prologue.stored is not None:
+        place = word_places(prologue.stored, examples, row, corner)
+
+    steps = tl.full((), TAPS * ((C + TILES.k - 1) // TILES.k), tl.int32)
+    row_dropped = _row_dropped(epilogue, examples, row)
+    if epilogue.rows is not None:
+        steps = tl.where(tl.min(row_dropped.to(tl.int32)) == 0, steps, 0)
+
+    lane = tl.arange(0, TILES.k)
+    total = tl.zeros((TILES.m, TILES.n), tl.float32)
+    for step in range(trips(steps)):  # taps vary fastest, as they read the same cache lines
+        first = step // TAPS * TILES.k
+        dy = step % TAPS // FILTER.taps
+        dx = step % FILTER.taps
+        inside = within(top + dy, left + dx, maps.height, maps.width)
+        moved = tl.cast(dy * maps.width + dx, tl.int64)
+        summed = first + lane
+        a = load_operand(x + (moved * C + summed[None, :]), inside & (summed < C)[None, :])
+        if prologue.affine is not None:
+            scale = tl.load(prologue.affine[0] + summed[None, :], (summed < C)[None, :], 0.0)
+            shift = tl.load(prologue.affine[1] + summed[None, :], (summed < C)[None, :], 0.0)
+            a = a.to(tl.float32) * scale + shift
+        if RELU_IN:
+            a = _relu(a)
+        if prologue.stored is not None:
+            at = place + moved * prologue.stored.cell_stride
+            a = tl.where(dropped_bits(prologue.stored, at, inside, first, lane[None, :], C), 0.0, a)
+        elif prologue.affine is not None:
+            a = tl.where(inside, a, 0.0)  # padding comes after the activation
+        wanted = (summed < C)[:, None] & (channel < FILTER.out_channels)
+        b = load_operand(weight + (step % TAPS * C + summed[:, None]), wanted)
+        total = accumulate(total, a, b, weight.dtype.element_ty, FILTER.tf32)
+
+    if prologue.stored is not None:
+        total *= mask_scale(prologue.scale, prologue.scales, quotient(row, examples))
+    residual_pixels = residual_rows * maps.out_height * maps.out_width
+    _finish(total, out, epilogue, row_dropped, pixel, exists, channel, residual_pixels, FILTER.out_channels, RELU_OUT)
+
+
+@triton.jit(do_not_specialize=["pixels", "cells", "examples", "residual_rows"])
+def finish_kernel(
+    y: tl.tensor,
+    out: tl.tensor,
+    epilogue: tl.tuple,
+    pixels: tl.int32,
+    cells: tl.int32,
+    examples: tl.int32,
+    residual_rows: tl.int32,
+    RELU: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """The epilogue in one pass over another convolution's result `y`, which may be `out`."""
+    pixel, exists, channel = _program_tile(pixels, CHANNELS, TILES)
+    row_dropped = _row_dropped(epilogue, examples, quotient(pixel, cells))
+    values = widen(tl.load(y + pixel.to(tl.int64) * CHANNELS + channel, exists & (channel < CHANNELS)))
+    _finish(values, out, epilogue, row_dropped, pixel, exists, channel, residual_rows * cells, CHANNELS, RELU)
+
+
+@triton.jit
+def _program_tile(pixels: tl.tensor, CHANNELS: tl.constexpr, TILES: tl.constexpr) -> tl.tuple:
+    """This program's pixels as a column, which of them exist, and its channels as a row.
+
+    Pixels past the last one repeat it. Channels vary fastest, so programs with the same input run together.
+    """
+    ACROSS: tl.constexpr = (CHANNELS + TILES.n - 1) // TILES.n
+    pixel = tl.program_id(0) // ACROSS * TILES.m + tl.arange(0, TILES.m)[:, None]
+    channel = tl.program_id(0) % ACROSS * TILES.n + tl.arange(0, TILES.n)[None, :]
+    return tl.minimum(pixel, pixels - 1), pixel < pixels, channel
+
+
+@triton.jit
+def _row_dropped(epilogue: tl.tuple, examples: tl.tensor, row: tl.tensor) -> tl.tensor:
+    dropped = tl.zeros(row.shape, tl.int1)
+    if epilogue.rows is not None:
+        dropped = tl.load(epilogue.rows.words + word_places(epilogue.rows, examples, row, tl.zeros_like(row))) != 0
+    return dropped
+
+
+@triton.jit
+def _finish(
+    y: tl.tensor,
+    out: tl.tensor,
+    epilogue: tl.tuple,
+    row_dropped: tl.tensor,
+    pixel: tl.tensor,
+    exists: tl.tensor,
+    channel: tl.tensor,
+    residual_pixels: tl.tensor,
+    CHANNELS: tl.constexpr,
+    RELU: tl.constexpr,
+) -> None:
+    """Store relu(row_mask(y * scale + shift) + residual)."""
+    wanted = exists & (channel < CHANNELS)
+    if epilogue.scale is not None:
+        y *= tl.load(epilogue.scale + channel, channel < CHANNELS)
+    if epilogue.shift is not None:
+        y += tl.load(epilogue.shift + channel, channel < CHANNELS)
+    if epilogue.rows is not None:
+        y = tl.where(row_dropped, 0.0, y * epilogue.row_scale)
+    if epilogue.residual is not None:
+        source = pixel - quotient(pixel, residual_pixels) * residual_pixels
+        y += widen(tl.load(epilogue.residual + source.to(tl.int64) * CHANNELS + channel, wanted))
+    if RELU:
+        y = _relu(y)
+    tl.store(out + pixel.to(tl.int64) * CHANNELS + channel, narrow(y, out.dtype.element_ty), wanted)
+
+
+@triton.jit
+def _relu(y: tl.tensor) -> tl.tensor:
+    return tl.maximum(y, tl.zeros_like(y), propagate_nan=tl.PropagateNan.ALL).to(y.dtype)

@@ -1,0 +1,128 @@
+"""The convolutions that the Triton kernels take, and their tiles. This module imports without Triton.
+
+Each kernel is a matrix product of (m, k) by (k, n) whose first operand is gathered from a channels-last map:
+
+    kernel             m                 n                  k
+    convolution        output pixels     output channels    taps x input channels
+    input gradient     input pixels      input channels     taps x output channels
+    weight gradient    input channels    output channels    output pixels, for one tap
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._keys import ConvGeometry
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+MOST_PIXELS = 1 << 30  # pixels are numbered in 32 bits, and the values in them in 64
+MANY_PIXELS = 1 << 14  # from here on, large tiles still fill a device
+SPLIT_PROGRAMS = 512  # a weight gradient's sum is split until there are about this many programs,
+LEAST_SPAN = 256  # but no further than this many pixels for each
+
+
+@dataclass(frozen=True)
+class Filter:
+    """What is compiled into a kernel. The size of the map and of the batch are not."""
+
+    in_channels: int
+    out_channels: int
+    taps: int  # along each axis
+    stride: int
+    tf32: bool
+
+    @staticmethod
+    def of(weight: Tensor, geometry: ConvGeometry) -> "Filter":
+        tf32 = weight.dtype == torch.float32 and allows_tf32(weight.device)
+        return Filter(weight.shape[1], weight.shape[0], weight.shape[2], geometry.stride[0], tf32)
+
+
+class Maps(NamedTuple):
+    height: int
+    width: int
+    out_height: int
+    out_width: int
+    pad_y: int
+    pad_x: int
+
+    @staticmethod
+    def of(x: Tensor, y: Tensor, geometry: ConvGeometry) -> "Maps":
+        return Maps(x.shape[2], x.shape[3], y.shape[2], y.shape[3], *geometry.padding)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+
+
+def allows_tf32(device: torch.device) -> bool:
+    """Whether PyTorch's own float32 convolutions may use TF32. The older `allow_tf32` sets this flag too."""
+    return device.type != "cpu" and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
+def unsupported(x: Tensor, weight: Tensor, geometry: ConvGeometry, rows: int) -> str | None:
+    """Why the kernels cannot compute this convolution for `rows` output rows, or None if they can."""
+    for operand in (x, weight):
+        if operand.dtype not in DTYPES:
+            return f"it is {operand.dtype}"
+    if weight.shape[2:] not in ((1, 1), (3, 3)):
+        return f"its kernel is {weight.shape[2]}x{weight.shape[3]}"
+    if geometry.stride not in ((1, 1), (2, 2)):
+        return f"its stride is {geometry.stride}"
+    if geometry.dilation != (1, 1):
+        return "it is dilated"
+    if geometry.groups != 1:
+        return "it has groups"
+    if rows * (x.shape[2] + 2 * geometry.padding[0]) * (x.shape[3] + 2 * geometry.padding[1]) > MOST_PIXELS:
+        return "it has more than 2**30 pixels"
+    return "it has more than 2**31 weights" if weight.numel() >= 1 << 31 else None
+
+
+def plan_gather(pixels: int, channels: int, summed_channels: int, itemsize: int, tf32: bool, loaded: int) -> Tiles:
+    """Tiles for the convolution and its input gradient. The weight has `itemsize` bytes a value, the map `loaded`."""
+    if channels % 8 or summed_channels % 8:  # without vector accesses, every value needs an address of its own
+        return Tiles(64, _fit(channels, 32), 16, 4, 2)
+    if itemsize == 4 and not tf32:  # no tensor core multiplies float32 exactly
+        return Tiles(64, _fit(channels, 64), 16, 4, 2)
+    k = _fit(summed_channels, 128 // loaded)
+    if pixels < MANY_PIXELS:
+        return Tiles(64, _fit(channels, 64), k, 4, 3)
+    # Each program along n activates and masks the same input again, so n is as wide as registers allow.
+    return Tiles(128, _fit(channels, 128), k, 8, 3)
+
+
+def plan_weight_gradient(filter: Filter, pixels: int, itemsize: int) -> tuple[Tiles, int]:
+    """The tiles, and the span of output pixels that one program sums."""
+    if filter.in_channels % 8 or filter.out_channels % 8:
+        tiles = Tiles(_fit(filter.in_channels, 32), _fit(filter.out_channels, 32), 16, 4, 2)
+    elif itemsize == 4 and not filter.tf32:
+        tiles = Tiles(_fit(filter.in_channels, 64), _fit(filter.out_channels, 64), 16, 4, 2)
+    else:
+        tiles = Tiles(_fit(filter.in_channels, 64), _fit(filter.out_channels, 128), 128 // itemsize, 4, 3)
+    splits = count(SPLIT_PROGRAMS, weight_tiles(filter, tiles))
+    return tiles, count(max(count(pixels, splits), LEAST_SPAN), tiles.k) * tiles.k
+
+
+def plan_finish(channels: int) -> Tiles:
+    """Tiles of (pixels, channels) for the epilogue on its own."""
+    n = _fit(channels, 128)
+    return Tiles((1024 if channels % 8 else 4096) // n, n, 0, 4, 1)
+
+
+def weight_tiles(filter: Filter, tiles: Tiles) -> int:
+    return filter.taps**2 * count(filter.in_channels, tiles.m) * count(filter.out_channels, tiles.n)
+
+
+def count(length: int, tile: int) -> int:
+    return -(-length // tile)
+
+
+def _fit(length: int, most: int) -> int:
+    """The power of two that covers `length`, from the least that a tensor core takes up to `most`."""
+    return min(most, max(16, 1 << (length - 1).bit_length()))

@@ -1,0 +1,136 @@
+"""Device code for the mask stream: from a key and a place to a word of 32 mask bits. Any kernel may call these."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def philox(c0: tl.tensor, c1: tl.tensor, c2: tl.tensor, c3: tl.tensor, seed: tl.tensor) -> tl.tuple:
+    """Philox4x32-10 for a counter of four uint32 and an int64 seed."""
+    k0 = seed.to(tl.uint32)
+    k1 = (seed >> 32).to(tl.uint32)
+    for _ in tl.static_range(10):
+        # One widening multiplication gives both halves.
+        product0 = c0.to(tl.uint64) * 0xD2511F53
+        product1 = c2.to(tl.uint64) * 0xCD9E8D57
+        c0 = (product1 >> 32).to(tl.uint32) ^ c1 ^ k0
+        c2 = (product0 >> 32).to(tl.uint32) ^ c3 ^ k1
+        c1 = product1.to(tl.uint32)
+        c3 = product0.to(tl.uint32)
+        k0 = tl.add(k0, 0x9E3779B9, sanitize_overflow=False)
+        k1 = tl.add(k1, 0xBB67AE85, sanitize_overflow=False)
+    return c0, c1, c2, c3
+
+
+@triton.jit
+def fired_words(
+    draw: tl.tuple, sample: tl.tensor, example: tl.tensor, position: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    """The bits of `wanted` (uint32) that are set in `reference._masks._fired_words`.
+
+    `draw` is (state, site, shared, threshold). `sample` and `example` count from the state's first ones.
+    """
+    state, site, shared, threshold = draw
+    seed = tl.load(state)
+    c0 = position.to(tl.uint32)
+    c1 = tl.where(shared != 0, 0, tl.load(state + 2) + example).to(tl.uint32)
+    c2 = ((tl.load(state + 1) + sample) & 0xFFFFFF).to(tl.uint32)
+    c3 = site.to(tl.uint32)
+
+    under = tl.where(threshold.to(tl.uint64) >> 32 != 0, wanted, 0)
+    tied = wanted
+    # A tied number cannot fall under the threshold once only zeros remain of it, as is so after eight calls.
+    remaining = threshold.to(tl.uint32)
+    while remaining != 0:
+        randoms = philox(c0, c1, c2, c3, seed)
+        for index in tl.static_range(4):
+            bit = (remaining.to(tl.int32, bitcast=True) >> 31).to(tl.uint32, bitcast=True)  # in all 32 places
+            decided = tied & (randoms[index] ^ bit)
+            under |= decided & bit
+            tied ^= decided
+            remaining <<= 1
+        c2 += 1 << 24
+        remaining = tl.where(tl.max(tied) != 0, remaining, 0)
+    return under
+
+
+@triton.jit
+def locate(first: tl.tensor, offset: tl.tensor, cells: tl.tensor, WIDE: tl.constexpr) -> tl.tuple:
+    """The example (int64) and the cell of the pixels first + offset, with only one division in 64 bits."""
+    INDEX: tl.constexpr = tl.uint64 if WIDE else tl.uint32
+    example = first // cells
+    cell = (first - example * cells).to(INDEX) + offset.to(INDEX)
+    further = cell // tl.cast(cells, INDEX)
+    return example + further.to(tl.int64), cell - further * tl.cast(cells, INDEX)
+
+
+@triton.jit
+def halo_of(shape: tl.tuple, WINDOW: tl.constexpr) -> tl.tensor:
+    """The pixels of a window that come before its span."""
+    halo = 0
+    if WINDOW.spreads:
+        planes = (shape.block_depth - 1) * shape.height
+        halo = tl.cast((planes + shape.block_height - 1) * shape.width + shape.block_width - 1, tl.int32)
+    return halo
+
+
+@triton.jit
+def window_words(
+    draw: tl.tuple, shape: tl.tuple, sample: tl.tensor, first: tl.tensor, first_group: tl.tensor, WINDOW: tl.constexpr
+) -> tl.tensor:
+    """Flat words of (WINDOW.pixels, WINDOW.groups), in which pixel `first` comes after the halo.
+
+    If the window spreads, the bits past the halo are the dropped cells. If not, they are the fired origins.
+    """
+    index = tl.arange(0, WINDOW.pixels * WINDOW.groups)
+    group = first_group + index % WINDOW.groups
+    # Counting from one example earlier keeps the halo's pixels positive.
+    start = first + shape.cells - halo_of(shape, WINDOW)
+    example, cell = locate(start, index // WINDOW.groups, shape.cells, WINDOW.wide)
+
+    height = tl.cast(shape.height, cell.dtype)
+    width = tl.cast(shape.width, cell.dtype)
+    origins_z = tl.cast(shape.cells, cell.dtype) // (height * width) - tl.cast(shape.block_depth - 1, cell.dtype)
+    origins_y = height - tl.cast(shape.block_height - 1, cell.dtype)
+    origins_x = width - tl.cast(shape.block_width - 1, cell.dtype)
+    line = cell // width
+    z = line // height
+    y = line - z * height
+    x = cell - line * width
+    position = ((group.to(tl.int64) * origins_z + z) * origins_y + y) * origins_x + x
+
+    absent = 32 - tl.minimum(shape.channels - 32 * group.to(tl.int64), 32)
+    channels = tl.full((), 0xFFFFFFFF, tl.uint32) >> absent.to(tl.uint32)
+    wanted = tl.where((z < origins_z) & (y < origins_y) & (x < origins_x), channels, 0)
+    words = fired_words(draw, sample, example - 1, position, wanted)
+
+    if WINDOW.spreads:
+        # Origins lie only where their box fits, so no shift carries a bit over the edge of a line, plane or example.
+        words = _spread(words, shape.block_width, WINDOW.groups)
+        words = _spread(words, shape.block_height, WINDOW.groups * shape.width)
+        words = _spread(words, shape.block_depth, WINDOW.groups * shape.width * tl.cast(shape.height, tl.int64))
+    return words
+
+
+@triton.jit
+def _spread(words: tl.tensor, extent: tl.tensor, stride: tl.tensor) -> tl.tensor:
+    """OR each word with the extent - 1 that lie `stride` apart before it, doubling the reach at each step."""
+    index = tl.arange(0, words.shape[0])
+    reach = 1
+    while reach < extent:
+        step = tl.minimum(reach, extent - reach)
+        words |= tl.gather(words, tl.maximum(index - tl.cast(step * stride, tl.int32), 0), 0)
+        reach += step
+    return words
+
+
+@triton.jit
+def program_place(shape: tl.tuple, samples: tl.tensor, span: tl.tensor, WINDOW: tl.constexpr) -> tl.tuple:
+    """This program's sample, first pixel and first group, in a launch over `Window.grid`.
+
+    Groups vary fastest and samples next, so programs that share a cache line or an input run at about the same time.
+    """
+    program = tl.program_id(0)
+    group_tiles = tl.cast((tl.cast(shape.channels, tl.int64) + 31) // (32 * WINDOW.groups), tl.int32)
+    rest = program // group_tiles
+    return (rest % samples).to(tl.int64), (rest // samples).to(tl.int64) * span, program % group_tiles * WINDOW.groups
