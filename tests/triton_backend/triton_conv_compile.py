@@ -1,0 +1,122 @@
+"""Compile the convolution's kernels as their launchers would, for a GPU that need not exist, and print JSON.
+
+Run as `python triton_conv_compile.py 80 90` without TRITON_INTERPRET. The variants cover every branch of the tile
+heuristic and of the kernels. `--sweep` crosses the dtypes, widths and jobs in their place, which takes minutes.
+"""
+
+import itertools
+import json
+import re
+import sys
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+import triton
+from triton.runtime.jit import JITFunction
+from triton_compile import Driver, access_bits, inspect
+
+from structdrop_fast._backends.triton import conv
+from structdrop_fast._keys import Activation, ConvGeometry, Draw, Epilogue, Mask, MaskSpec
+
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+BLOCK, CHANNEL = MaskSpec("block", 2, 3), MaskSpec("channel", 2)
+KERNELS = ("conv_kernel", "finish_kernel", "input_gradient_kernel", "weight_gradient_kernel")
+
+
+class Variant(NamedTuple):
+    job: str
+    dtype: torch.dtype
+    channels: tuple[int, int]
+    taps: int = 3
+    stride: int = 1
+    size: int = 32  # 64 rows of this take large tiles, and of 4 small ones
+    spec: MaskSpec | None = BLOCK
+    tf32: bool = True
+    x_dtype: torch.dtype | None = None
+    bare: bool = False  # no activation and no epilogue
+
+
+VARIANTS = {
+    "bf16": Variant("conv", BF16, (128, 128)),
+    "fp16-small": Variant("conv", FP16, (256, 512), taps=1, stride=2, size=4, spec=CHANNEL, bare=True),
+    "tf32": Variant("conv", FP32, (64, 128), stride=2, spec=None),
+    "ieee": Variant("conv", FP32, (64, 64), tf32=False, spec=BLOCK._replace(count_kept=True)),
+    "autocast-odd": Variant("conv", BF16, (3, 21), x_dtype=FP32),
+    "finish": Variant("finish", BF16, (64, 64)),
+    "input-bf16": Variant("input", BF16, (128, 256), stride=2),
+    "input-tf32-small": Variant("input", FP32, (64, 64), size=4, spec=CHANNEL),
+    "weight-fp16": Variant("weight", FP16, (128, 128)),
+    "weight-tf32": Variant("weight", FP32, (64, 64), taps=1, stride=2, spec=CHANNEL),
+}
+
+
+def sweep() -> dict[str, Variant]:
+    precisions = {"bf16": (BF16, True), "fp16": (FP16, True), "tf32": (FP32, True), "ieee": (FP32, False)}
+    widths = {"wide": (256, 256), "64": (64, 64), "narrow": (16, 24), "odd": (35, 70)}
+    variants = {"autocast": Variant("conv", BF16, (256, 256), x_dtype=FP32)}
+    for job, precision, width in itertools.product(("conv", "input", "weight"), precisions, widths):
+        dtype, tf32 = precisions[precision]
+        variants[f"{job}-{precision}-{width}"] = Variant(job, dtype, widths[width], tf32=tf32)
+        if job != "weight" and width == "wide" and tf32:
+            variants[f"{job}-{precision}-small"] = Variant(job, dtype, widths[width], size=4)
+    return variants
+
+
+def launch(variant: Variant, examples: int, samples: int, p: float) -> None:
+    (in_channels, out_channels), x_dtype = variant.channels, variant.x_dtype or variant.dtype
+    geometry = ConvGeometry((variant.stride,) * 2, (variant.taps // 2,) * 2)
+    x = torch.empty(examples, in_channels, variant.size, variant.size, dtype=x_dtype)
+    weight = torch.empty(out_channels, in_channels, variant.taps, variant.taps, dtype=variant.dtype)
+    y = torch.empty(samples * examples, *geometry.output_shape(x, weight)[1:], dtype=x_dtype)
+    draw, vector = Draw(torch.empty(3, dtype=torch.int64), 0, False), torch.empty(max(variant.channels))
+    mask = variant.spec and Mask.of(variant.spec, p, draw, x.shape, samples)
+    scales = None if mask is None or mask.eps is None else torch.empty(samples, dtype=torch.float64)
+    row_mask = Mask.of(MaskSpec.layer("row"), p, draw, (examples, 1), samples)
+    activation = Activation() if variant.bare else Activation(vector, vector, True)
+    epilogue = Epilogue() if variant.bare else Epilogue(vector, vector, row_mask, y[:examples], True)
+    if variant.job == "conv":
+        conv.conv2d(x, weight, y, geometry, mask, activation, epilogue, scales)
+    elif variant.job == "finish":
+        conv.finish(y, y, epilogue)
+    elif variant.job == "input":
+        conv.input_gradient(y[:examples], weight, x, geometry, mask, scales)
+    else:
+        conv.weight_gradient(y[:examples], x, weight, geometry, mask, scales)
+
+
+def compiled(variant: Variant, examples: int = 64, samples: int = 1, p: float = 0.1) -> triton.compiler.CompiledKernel:
+    """The kernel that one call would run, after those that draw its masks."""
+    kernels, run = [], JITFunction.run
+
+    def compile_only(self: JITFunction, *args: object, warmup: bool, **options: object) -> None:
+        if self.__name__ in KERNELS:
+            kernels.append(run(self, *args, warmup=True, **options))
+
+    torch.backends.cudnn.conv.fp32_precision = "tf32" if variant.tf32 else "ieee"
+    with mock.patch.object(JITFunction, "run", compile_only), torch.device("meta"):
+        launch(variant, examples, samples, p)
+    (kernel,) = kernels
+    return kernel
+
+
+def report(variant: Variant) -> dict[str, object]:
+    kernel = compiled(variant)
+    ptx = kernel.asm["ptx"]
+    copies = [8 * int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global\S* .*?\], \[.*?\], (\w+)", ptx)]
+    return inspect(kernel) | {
+        "loads": access_bits(ptx, "ld") + copies,
+        "pipelined": 128 in copies,
+        "tensor_cores": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)\.", ptx))),
+        "tf32": "tf32" in "".join(re.findall(r"mma\S*", ptx)),
+        "reused": compiled(variant, 67, 3, 1.0) is kernel and compiled(variant, 80, 1, 0.0) is kernel,
+    }
+
+
+if __name__ == "__main__":
+    variants = sweep() if "--sweep" in sys.argv else VARIANTS
+    reports = {}
+    for capability in filter(str.isdigit, sys.argv[1:]):
+        triton.runtime.driver.set_active(Driver(int(capability)))
+        reports[capability] = {name: report(variant) for name, variant in variants.items()}
+    print(json.dumps(reports))
