@@ -78,6 +78,7 @@ def conv2d(
             TILES=tiles,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
+            maxnreg=tiles.registers,
         )
 
 
@@ -121,6 +122,7 @@ def input_gradient(
             TILES=tiles,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
+            maxnreg=tiles.registers,
         )
 
 
@@ -146,5 +148,6 @@ def weight_gradient(
             TILES=tiles,
             num_warps=tiles.warps,
             num_stages=tiles.stages,
+            maxnreg=tiles.registers,
         )
     target.copy_(parts[0] if len(parts) == 1 else parts.sum(0))

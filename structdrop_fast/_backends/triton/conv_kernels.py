@@ -4,7 +4,18 @@ import triton
 import triton.language as tl
 
 from .apply_kernels import narrow, widen
-from .gemm import accumulate, dropped_bits, load_operand, mask_scale, quotient, split_pixels, trips, within, word_places
+from .gemm import (
+    accumulate,
+    by_channel,
+    dropped_bits,
+    load_operand,
+    mask_scale,
+    quotient,
+    split_pixels,
+    trips,
+    within,
+    word_places,
+)
 
 
 @triton.jit(do_not_specialize=["pixels", "x_rows", "examples", "residual_rows"])
@@ -35,8 +46,8 @@ def conv_kernel(
     top = out_y * FILTER.stride - maps.pad_y
     left = out_x * FILTER.stride - maps.pad_x
     corner = top * maps.width + left
-    x += ((row - quotient(row, x_rows) * x_rows) * maps.height * maps.width + corner).to(tl.int64) * C
-    weight += channel * (TAPS * C)
+    x += ((row - quotient(row, x_rows) * x_rows) * maps.height * maps.width + corner)[:, None].to(tl.int64) * C
+    weight += channel[None, :] * (TAPS * C)
     if prologue.stored is not None:
         place = word_places(prologue.stored, examples, row, corner)
 
@@ -45,7 +56,6 @@ def conv_kernel(
     if epilogue.rows is not None:
         steps = tl.where(tl.min(row_dropped.to(tl.int32)) == 0, steps, 0)
 
-    lane = tl.arange(0, TILES.k)
     total = tl.zeros((TILES.m, TILES.n), tl.float32)
     for step in range(trips(steps)):  # taps vary fastest, as they read the same cache lines
         first = step // TAPS * TILES.k
@@ -53,25 +63,23 @@ def conv_kernel(
         dx = step % FILTER.taps
         inside = within(top + dy, left + dx, maps.height, maps.width)
         moved = tl.cast(dy * maps.width + dx, tl.int64)
-        summed = first + lane
-        a = load_operand(x + (moved * C + summed[None, :]), inside & (summed < C)[None, :])
+        summed = first + tl.arange(0, TILES.k)
+        a = load_operand(x + (moved * C + summed[None, :]), inside[:, None] & (summed < C)[None, :])
         if prologue.affine is not None:
-            scale = tl.load(prologue.affine[0] + summed[None, :], (summed < C)[None, :], 0.0)
-            shift = tl.load(prologue.affine[1] + summed[None, :], (summed < C)[None, :], 0.0)
-            a = a.to(tl.float32) * scale + shift
+            a = a.to(tl.float32) * by_channel(prologue.affine[0], summed, C) + by_channel(prologue.affine[1], summed, C)
         if RELU_IN:
             a = _relu(a)
         if prologue.stored is not None:
             at = place + moved * prologue.stored.cell_stride
-            a = tl.where(dropped_bits(prologue.stored, at, inside, first, lane[None, :], C), 0.0, a)
+            a = tl.where(dropped_bits(prologue.stored, at, inside, first, C, TILES.k, 1), 0.0, a)
         elif prologue.affine is not None:
-            a = tl.where(inside, a, 0.0)  # padding comes after the activation
-        wanted = (summed < C)[:, None] & (channel < FILTER.out_channels)
+            a = tl.where(inside[:, None], a, 0.0)  # padding comes after the activation
+        wanted = (summed < C)[:, None] & (channel < FILTER.out_channels)[None, :]
         b = load_operand(weight + (step % TAPS * C + summed[:, None]), wanted)
         total = accumulate(total, a, b, weight.dtype.element_ty, FILTER.tf32)
 
     if prologue.stored is not None:
-        total *= mask_scale(prologue.scale, prologue.scales, quotient(row, examples))
+        total *= mask_scale(prologue.scale, prologue.scales, quotient(row, examples)[:, None])
     residual_pixels = residual_rows * maps.out_height * maps.out_width
     _finish(total, out, epilogue, row_dropped, pixel, exists, channel, residual_pixels, FILTER.out_channels, RELU_OUT)
 
@@ -92,19 +100,19 @@ def finish_kernel(
     """The epilogue in one pass over another convolution's result `y`, which may be `out`."""
     pixel, exists, channel = _program_tile(pixels, CHANNELS, TILES)
     row_dropped = _row_dropped(epilogue, examples, quotient(pixel, cells))
-    values = widen(tl.load(y + pixel.to(tl.int64) * CHANNELS + channel, exists & (channel < CHANNELS)))
+    values = widen(tl.load(y + _places(pixel, channel, CHANNELS), (channel < CHANNELS)[None, :]))
     _finish(values, out, epilogue, row_dropped, pixel, exists, channel, residual_rows * cells, CHANNELS, RELU)
 
 
 @triton.jit
 def _program_tile(pixels: tl.tensor, CHANNELS: tl.constexpr, TILES: tl.constexpr) -> tl.tuple:
-    """This program's pixels as a column, which of them exist, and its channels as a row.
+    """This program's pixels, which of them exist, and its channels.
 
     Pixels past the last one repeat it. Channels vary fastest, so programs with the same input run together.
     """
     ACROSS: tl.constexpr = (CHANNELS + TILES.n - 1) // TILES.n
-    pixel = tl.program_id(0) // ACROSS * TILES.m + tl.arange(0, TILES.m)[:, None]
-    channel = tl.program_id(0) % ACROSS * TILES.n + tl.arange(0, TILES.n)[None, :]
+    pixel = tl.program_id(0) // ACROSS * TILES.m + tl.arange(0, TILES.m)
+    channel = tl.program_id(0) % ACROSS * TILES.n + tl.arange(0, TILES.n)
     return tl.minimum(pixel, pixels - 1), pixel < pixels, channel
 
 
@@ -130,19 +138,24 @@ def _finish(
     RELU: tl.constexpr,
 ) -> None:
     """Store relu(row_mask(y * scale + shift) + residual)."""
-    wanted = exists & (channel < CHANNELS)
+    wanted = exists[:, None] & (channel < CHANNELS)[None, :]
     if epilogue.scale is not None:
-        y *= tl.load(epilogue.scale + channel, channel < CHANNELS)
+        y *= by_channel(epilogue.scale, channel, CHANNELS)
     if epilogue.shift is not None:
-        y += tl.load(epilogue.shift + channel, channel < CHANNELS)
+        y += by_channel(epilogue.shift, channel, CHANNELS)
     if epilogue.rows is not None:
-        y = tl.where(row_dropped, 0.0, y * epilogue.row_scale)
+        y = tl.where(row_dropped[:, None], 0.0, y * epilogue.row_scale)
     if epilogue.residual is not None:
         source = pixel - quotient(pixel, residual_pixels) * residual_pixels
-        y += widen(tl.load(epilogue.residual + source.to(tl.int64) * CHANNELS + channel, wanted))
+        y += widen(tl.load(epilogue.residual + _places(source, channel, CHANNELS), wanted))
     if RELU:
         y = _relu(y)
-    tl.store(out + pixel.to(tl.int64) * CHANNELS + channel, narrow(y, out.dtype.element_ty), wanted)
+    tl.store(out + _places(pixel, channel, CHANNELS), narrow(y, out.dtype.element_ty), wanted)
+
+
+@triton.jit
+def _places(pixel: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+    return pixel[:, None].to(tl.int64) * CHANNELS + channel[None, :]
 
 
 @triton.jit

@@ -60,6 +60,11 @@ class Tiles:
     warps: int
     stages: int
 
+    @property
+    def registers(self) -> int | None:
+        """Left alone, the assembler may spill to fit one more small program in a multiprocessor. Two always fit."""
+        return 255 if self.warps == 4 else None
+
 
 def allows_tf32(device: torch.device) -> bool:
     """Whether PyTorch's own float32 convolutions may use TF32. The older `allow_tf32` sets this flag too."""

@@ -37,28 +37,43 @@ def trips(count: tl.tensor) -> tl.tensor:
 @triton.jit
 def word_places(stored: tl.tuple, examples: tl.tensor, row: tl.tensor, cell: tl.tensor) -> tl.tensor:
     """Where the first word of each pixel lies in an `apply.Stored`."""
-    row = tl.where(stored.shared, quotient(row, examples), row)
+    row = tl.where(stored.shared != 0, quotient(row, examples), row)
     return row.to(tl.int64) * stored.row_stride + cell.to(tl.int64) * stored.cell_stride
 
 
 @triton.jit
 def dropped_bits(
-    stored: tl.tuple, place: tl.tensor, wanted: tl.tensor, first: tl.tensor, lane: tl.tensor, CHANNELS: tl.constexpr
+    stored: tl.tuple,
+    place: tl.tensor,
+    wanted: tl.tensor,
+    first: tl.tensor,
+    CHANNELS: tl.constexpr,
+    LANES: tl.constexpr,
+    AXIS: tl.constexpr,
 ) -> tl.tensor:
-    """Booleans for the channels first + lane of the pixels at `place`: true if dropped, or if the pixel is not wanted.
+    """Booleans for the pixels at `place`, with LANES channels from `first` along AXIS: true if dropped or not wanted.
 
-    `place` and `wanted` lie along one axis of the result, and `lane` along the other. `first` is a multiple of the
-    number of lanes, so these fill whole words or lie inside one.
+    `first` is a multiple of LANES, so the channels fill whole words or lie inside one.
     """
-    words = tl.zeros(place.shape, tl.int32)
-    for index in tl.static_range((lane.numel + 31) // 32):
+    lane = tl.expand_dims(tl.arange(0, LANES), 1 - AXIS)
+    coupled = stored.coupled != 0
+    for index in tl.static_range((LANES + 31) // 32):
         group = first // 32 + index
-        word = tl.load(stored.words + place + tl.where(stored.coupled, 0, group), wanted & (32 * group < CHANNELS))
-        word = tl.where(wanted, tl.where(stored.coupled, -word, word), -1)  # a coupled word is 0 or 1
-        words = word if index == 0 else tl.where(lane >= 32 * index, word, words)
-    if lane.numel < 32:
-        words >>= first % 32
+        word = tl.load(stored.words + place + tl.where(coupled, 0, group), wanted & (32 * group < CHANNELS))
+        word = tl.where(wanted, tl.where(coupled, -word, word), -1)  # a coupled word is 0 or 1
+        if LANES < 32:
+            word >>= first % 32
+        if index == 0:
+            words = tl.expand_dims(word, AXIS)
+        else:
+            words = tl.where(lane >= 32 * index, tl.expand_dims(word, AXIS), words)
     return words & (1 << (lane % 32)) != 0
+
+
+@triton.jit
+def by_channel(vector: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+    """A vector's values as a row. The pixel axis is added after the load, so no thread repeats it."""
+    return tl.load(vector + channel, channel < CHANNELS, 0.0)[None, :]
 
 
 @triton.jit

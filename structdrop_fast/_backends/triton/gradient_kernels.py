@@ -31,7 +31,7 @@ def input_gradient_kernel(
     channel = first_channel + tl.arange(0, TILES.n)[None, :]
     phase_y = tl.program_id(0) // (ACROSS * S) % S
     phase_x = tl.program_id(0) // ACROSS % S
-    pixel = tl.program_id(0) // (ACROSS * S * S) * TILES.m + tl.arange(0, TILES.m)[:, None]
+    pixel = tl.program_id(0) // (ACROSS * S * S) * TILES.m + tl.arange(0, TILES.m)
     row, line, column = split_pixels(pixel, (maps.height + S - 1) // S, (maps.width + S - 1) // S)
 
     # The phase's taps are dy = first_dy + S * i, and they read y' = bottom - i.
@@ -41,7 +41,7 @@ def input_gradient_kernel(
     taps = (FILTER.taps - first_dy + S - 1) // S * taps_x
     bottom = line + (phase_y + maps.pad_y) // S
     right = column + (phase_x + maps.pad_x) // S
-    gradient += ((row.to(tl.int64) * maps.out_height + bottom) * maps.out_width + right) * N
+    gradient += ((row.to(tl.int64) * maps.out_height + bottom) * maps.out_width + right)[:, None] * N
     weight += channel * (FILTER.taps * FILTER.taps * N)
 
     total = tl.zeros((TILES.m, TILES.n), tl.float32)
@@ -51,7 +51,7 @@ def input_gradient_kernel(
         j = step % taps_x
         inside = (row < rows) & within(bottom - i, right - j, maps.out_height, maps.out_width)
         moved = tl.cast(i * maps.out_width + j, tl.int64)
-        a = load_operand(gradient + (summed[None, :] - moved * N), inside & (summed < N)[None, :])
+        a = load_operand(gradient + (summed[None, :] - moved * N), inside[:, None] & (summed < N)[None, :])
         tap = (first_dy + S * i) * FILTER.taps + first_dx + S * j
         b = load_operand(weight + (tap * N + summed[:, None]), (summed < N)[:, None] & (channel < C))
         total = accumulate(total, a, b, weight.dtype.element_ty, FILTER.tf32)
@@ -61,10 +61,10 @@ def input_gradient_kernel(
     exists = (row < rows) & (y < maps.height) & (x < maps.width)
     cell = y * maps.width + x
     place = word_places(mask.stored, rows, row, cell)
-    dropped = dropped_bits(mask.stored, place, exists, first_channel, tl.arange(0, TILES.n)[None, :], C)
+    dropped = dropped_bits(mask.stored, place, exists, first_channel, C, TILES.n, 1)
     total = tl.where(dropped, 0.0, total * mask_scale(mask.scale, mask.scales, 0))
-    out += (row.to(tl.int64) * maps.height * maps.width + cell) * C
-    tl.store(out + channel, narrow(total, out.dtype.element_ty), exists & (channel < C))
+    out += (row.to(tl.int64) * maps.height * maps.width + cell)[:, None] * C
+    tl.store(out + channel, narrow(total, out.dtype.element_ty), exists[:, None] & (channel < C))
 
 
 @triton.jit(do_not_specialize=["rows", "span"])
@@ -90,8 +90,7 @@ def weight_gradient_kernel(
     ACROSS: tl.constexpr = (N + TILES.n - 1) // TILES.n
     tap = tl.program_id(0) % TAPS
     first_channel = tl.program_id(0) // TAPS % DOWN * TILES.m
-    lane = tl.arange(0, TILES.m)[:, None]
-    channel = first_channel + lane
+    channel = first_channel + tl.arange(0, TILES.m)[:, None]
     out_channel = tl.program_id(0) // (TAPS * DOWN) % ACROSS * TILES.n + tl.arange(0, TILES.n)[None, :]
     part = tl.program_id(0) // (TAPS * DOWN * ACROSS)
     start = part * span
@@ -100,14 +99,15 @@ def weight_gradient_kernel(
     total = tl.zeros((TILES.m, TILES.n), tl.float32)
     for step in range(trips((end - start + TILES.k - 1) // TILES.k)):
         pixel = start + step * TILES.k + tl.arange(0, TILES.k)
-        row, out_y, out_x = split_pixels(pixel[None, :], maps.out_height, maps.out_width)
+        row, out_y, out_x = split_pixels(pixel, maps.out_height, maps.out_width)
         in_y = out_y * FILTER.stride - maps.pad_y + tap // FILTER.taps
         in_x = out_x * FILTER.stride - maps.pad_x + tap % FILTER.taps
-        inside = (pixel < end)[None, :] & within(in_y, in_x, maps.height, maps.width)
+        inside = (pixel < end) & within(in_y, in_x, maps.height, maps.width)
         cell = in_y * maps.width + in_x
-        a = load_operand(x + (row * maps.height * maps.width + cell).to(tl.int64) * C + channel, inside & (channel < C))
+        source = (row * maps.height * maps.width + cell)[None, :].to(tl.int64) * C + channel
+        a = load_operand(x + source, inside[None, :] & (channel < C))
         place = word_places(mask.stored, rows, row, cell)
-        a = tl.where(dropped_bits(mask.stored, place, inside, first_channel, lane, C), 0.0, a)
+        a = tl.where(dropped_bits(mask.stored, place, inside, first_channel, C, TILES.m, 0), 0.0, a)
         wanted = (pixel < end)[:, None] & (out_channel < N)
         b = load_operand(gradient + pixel[:, None].to(tl.int64) * N + out_channel, wanted)
         total = accumulate(total, a, b, gradient.dtype.element_ty, FILTER.tf32)
