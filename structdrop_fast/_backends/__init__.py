@@ -12,11 +12,13 @@ import torch
 from torch import Tensor
 
 from .._keys import Activation, Mask, check_choice
+from . import self_check
 
 NAMES = ("reference", "cpu", "triton", "cuda")
-_PREFERRED = {"cpu": ("cpu",), "cuda": ("triton",)}
+_PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 _forced: contextvars.ContextVar[str | None] = contextvars.ContextVar("structdrop_backend", default=None)
+_fastest: dict[torch.device, "Backend"] = {}
 
 
 class Backend(Protocol):
@@ -60,25 +62,52 @@ def choose(device: torch.device) -> Backend:
     """The backend for tensors on `device`: the one that `use_backend` names, or else the fastest."""
     name = _forced.get()
     if name is None:
-        return _fastest(device)
+        return _fastest.get(device) or _find_fastest(device)
     backend = load(name)
     if not backend.runs_on(device):
         raise RuntimeError(f"the {name} backend cannot run on {device.type} tensors ({backend.describe()})")
     return backend
 
 
-@functools.cache
-def _fastest(device: torch.device) -> Backend:
+def _find_fastest(device: torch.device) -> Backend:
+    """A GPU backend must first pass its self-check. That waits for the device, so a graph capture postpones it."""
+    postponed = device.type == "cuda" and _capturing(device)
     reasons = []
     for name in _PREFERRED.get(device.type, ()):
         backend = load(name)
         reason = backend.missing()
-        if reason is None and backend.runs_on(device):
-            return backend
-        reasons.append(reason or f"the {name} backend does not support {device}")
-    why = "; ".join(reasons) or "there are no kernels for this device"
-    warnings.warn(f"structdrop_fast runs on the slow reference for {device.type} tensors: {why}", stacklevel=2)
-    return load("reference")
+        if reason is None and not backend.runs_on(device):
+            reason = f"the {name} backend does not support {device}"
+        if reason is None and device.type == "cuda" and not postponed:
+            reason = failed_self_check(name, device)
+        if reason is None:
+            break
+        reasons.append(reason)
+    else:
+        why = "; ".join(reasons) or "there are no kernels for this device"
+        warnings.warn(f"structdrop_fast runs on the slow reference for {device.type} tensors: {why}", stacklevel=2)
+        backend = load("reference")
+    if not postponed:
+        _fastest[device] = backend
+    return backend
+
+
+@functools.cache
+def failed_self_check(name: str, device: torch.device) -> str | None:
+    """Compare a backend with the reference, once for each device. Warn of a failure, and return it."""
+    failure = self_check.failure(load(name), device)
+    if failure is None:
+        return None
+    reason = f"the {name} backend failed its self-check on {device}: {failure}"
+    warnings.warn(f"{reason}; structdrop_fast will not use it there", stacklevel=2)
+    return reason
+
+
+def _capturing(device: torch.device) -> bool:
+    if not torch.cuda.is_available():
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 @contextlib.contextmanager
