@@ -10,7 +10,9 @@
 #define SD_UNROLL _Pragma("unroll")
 #else
 #define SD_INLINE inline __attribute__((always_inline))
+#ifndef SD_UNROLL  // sanitizer builds define it away, to compile faster
 #define SD_UNROLL _Pragma("GCC unroll 16")
+#endif
 #endif
 
 namespace structdrop {

@@ -8,7 +8,7 @@ from typing import Any
 def check_probability(p: Any) -> float:
     if isinstance(p, bool) or not isinstance(p, (float, int, numbers.Real)):
         raise TypeError(f"p must be a number from 0 to 1, got {p!r}")
-    if not 0 <= p <= 1:
+    if not 0 <= float(p) <= 1:
         raise ValueError(f"p must be from 0 to 1, got {p}")
     return float(p)
 

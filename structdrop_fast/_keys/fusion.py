@@ -29,7 +29,7 @@ class Epilogue(NamedTuple):
 
     scale: Tensor | None = None
     shift: Tensor | None = None
-    row_mask: Mask | None = None  # layer dropout
+    row_mask: Mask | None = None  # layer dropout, made for the output's shape
     residual: Tensor | None = None  # has the output's rows, or one sample's
     relu: bool = False
 

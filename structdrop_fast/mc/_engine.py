@@ -2,7 +2,6 @@
 
 import dataclasses
 import threading
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch.utils import _pytree
 
 from .._keys import Key
 from .._ops.workspace import BufferPool, WeightCache, Workspace
+from .._warn import warn
 from . import _tree
 from ._capture import Unplannable, describe
 from ._plain import PlainPasses, disagreement, generator_states
@@ -36,10 +36,12 @@ class Route:
 
 
 @dataclasses.dataclass(frozen=True)
-class Limits:
+class Settings:
     samples: int
     chunk_size: int | None
     memory_budget: int | None
+    extra_layers: tuple[Any, ...] = ()
+    cuda_graphs: bool = True
 
 
 class Engine:
@@ -57,15 +59,15 @@ class Engine:
         with self._lock:  # not while another thread watches the generator
             return int(torch.randint(2**63 - 1, (), device="cpu"))
 
-    def chunks(self, model: nn.Module, inputs: Any, key: Key, limits: Limits) -> Iterator[Any]:
+    def chunks(self, model: nn.Module, inputs: Any, key: Key, settings: Settings) -> Iterator[Any]:
         """Yield the model's output for consecutive chunks of samples, each tensor as (chunk, *shape)."""
         route, start = self.prepare(model, inputs, key)
         done, failure = 0, None
         plan = route.plan
         if plan is not None and start is not None:
-            size = chunk_size(route, inputs, limits)
-            while done < limits.samples:
-                count = min(size, limits.samples - done)
+            size = chunk_size(route, inputs, settings)
+            while done < settings.samples:
+                count = min(size, settings.samples - done)
                 try:
                     output = plan.chunk(start, done, count)
                 except _OUT_OF_MEMORY:
@@ -87,7 +89,7 @@ class Engine:
         del start
         before = generator_states(inputs)
         plain = PlainPasses(model, inputs, key)
-        for sample in range(done, limits.samples):
+        for sample in range(done, settings.samples):
             yield plain.chunk(sample)
         if failure is not None:  # only now: had the plain passes raised too, the input would be at fault
             _give_up(route, failure)
@@ -165,13 +167,13 @@ class Engine:
         return start
 
 
-def chunk_size(route: Route, inputs: Any, limits: Limits) -> int:
-    if limits.chunk_size is not None:
-        return min(limits.chunk_size, limits.samples)
-    budget = limits.memory_budget or _default_budget(_tree.leaves(inputs, Tensor))
+def chunk_size(route: Route, inputs: Any, settings: Settings) -> int:
+    if settings.chunk_size is not None:
+        return min(settings.chunk_size, settings.samples)
+    budget = settings.memory_budget or _default_budget(_tree.leaves(inputs, Tensor))
     most = max(1, budget // route.sample_bytes.get(_shapes(inputs), budget))
-    chunks = -(-limits.samples // most)
-    return -(-limits.samples // chunks)
+    chunks = -(-settings.samples // most)
+    return -(-settings.samples // chunks)
 
 
 def _default_budget(tensors: list[Tensor]) -> int:
@@ -207,8 +209,7 @@ def _give_up(route: Route, error: Exception) -> None:
 
 def _warn_identical(switched_off: list[str]) -> None:
     where = f" (here in {switched_off[0]})" if switched_off else ""
-    warnings.warn(
+    warn(
         "no stochastic layer with p > 0 ran, so all Monte Carlo samples are identical. Only dropout modules sample; "
-        f"F.dropout(training=self.training){where} is off in eval mode.",
-        stacklevel=5,
+        f"F.dropout(training=self.training){where} is off in eval mode."
     )

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 from .. import _backends
 from .._keys import Key
 from . import _tree
-from ._engine import Engine, Limits, chunk_size
+from ._engine import Engine, Settings, chunk_size
 from ._steps import Step
 
 
-def explain(engine: Engine, model: nn.Module, inputs: Any, key: Key, limits: Limits) -> str:
+def explain(engine: Engine, model: nn.Module, inputs: Any, key: Key, settings: Settings) -> str:
     notes: dict[Any, str] = {}
     route, start = engine.prepare(model, inputs, key, notes)
     devices = dict.fromkeys(x.device for x in _tree.leaves(inputs, Tensor))
@@ -19,11 +19,11 @@ def explain(engine: Engine, model: nn.Module, inputs: Any, key: Key, limits: Lim
     plan = route.plan
     if plan is None or start is None:
         reason = route.reason or "its plan fails on this input"
-        return "\n".join([*lines, f"{limits.samples} plain passes, with nothing shared or fused, because {reason}"])
+        return "\n".join([*lines, f"{settings.samples} plain passes, with nothing shared or fused, because {reason}"])
 
-    size = chunk_size(route, inputs, limits)
+    size = chunk_size(route, inputs, settings)
     plan.chunk(start, 0, size)  # a convolution's route depends on its rows
-    lines.append(f"{limits.samples} samples, {size} in each pass")
+    lines.append(f"{settings.samples} samples, {size} in each pass")
     lines += _section("shared, computed once", plan.shared, notes)
     lines += _section("computed for each sample", plan.sampled, notes)
     if plan.switched_off:

@@ -1,6 +1,6 @@
 """The public face of the engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from .._keys import Key, check_choice, check_int
 from .._keys.key import SAMPLES
-from ..nn._sampling import check_model
+from ..nn._sampling import check_extra_layers, check_model
 from . import _tree
-from ._engine import Engine, Limits
+from ._engine import Engine, Settings
 from ._explain import explain
 from ._prediction import Moments
 
@@ -27,6 +27,9 @@ class MonteCarlo:
         chunk_size: samples in one pass. By default, as many as `memory_budget` allows.
         memory_budget: bytes for a chunk's activations; a chunk has at least one sample. By default 256 MiB on the
             CPU, and an eighth of a GPU's memory.
+        extra_layers: other stochastic layers, as classes or modules. They run in training mode, so they draw from
+            torch's generator and not from `seed`.
+        cuda_graphs: replay a CUDA graph when a shape repeats.
     """
 
     def __init__(
@@ -39,6 +42,8 @@ class MonteCarlo:
         task: str = "classification",
         chunk_size: int | None = None,
         memory_budget: int | None = None,
+        extra_layers: Iterable[type[nn.Module] | nn.Module] = (),
+        cuda_graphs: bool = True,
     ) -> None:
         self.model = model
         self.samples = samples
@@ -47,6 +52,8 @@ class MonteCarlo:
         self.task = task
         self.chunk_size = chunk_size
         self.memory_budget = memory_budget
+        self.extra_layers = check_extra_layers(extra_layers)
+        self.cuda_graphs = cuda_graphs
         self._engine = Engine()
         self._check()
 
@@ -71,24 +78,26 @@ class MonteCarlo:
             f"MonteCarlo({type(self.model).__name__}, samples={self.samples}, seed={self.seed}, masks={self.masks!r})"
         )
 
-    def _check(self) -> Limits:
+    def _check(self) -> Settings:
         check_model(self.model)
         Key(0 if self.seed is None else self.seed, masks=self.masks)
         check_choice("task", self.task, ("classification",))
-        return Limits(
+        return Settings(
             check_int("samples", self.samples, 1, SAMPLES),
             None if self.chunk_size is None else check_int("chunk_size", self.chunk_size, 1),
             None if self.memory_budget is None else check_int("memory_budget", self.memory_budget, 1),
+            check_extra_layers(self.extra_layers),
+            bool(self.cuda_graphs),
         )
 
     @torch.no_grad()
     def _reduce(self, make: Callable[[Tensor], "_Reducer"], inputs: Any, first_example: int) -> Any:
-        limits = self._check()
+        settings = self._check()
         seed = self._engine.new_seed() if self.seed is None else self.seed
         key = Key(seed, first_example=first_example, masks=self.masks)
         reducers: list[_Reducer] = []
         structure = None
-        for chunk in self._engine.chunks(self.model, inputs, key, limits):
+        for chunk in self._engine.chunks(self.model, inputs, key, settings):
             tensors = _tree.leaves(chunk, Tensor)
             if not tensors:
                 raise TypeError(

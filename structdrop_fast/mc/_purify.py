@@ -20,11 +20,12 @@ _SPELLINGS = {"relu": torch.relu, F.relu: torch.relu, "add": operator.add, torch
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
 
 # Nodes, by name, whose result is a new tensor or no tensor. Any other may be a view of its arguments.
-_FRESH = frozenset(
-    "add sub mul truediv floordiv div neg pow matmul cat concat stack clone mean sum size dim numel conv1d conv2d "
-    "conv3d linear batch_norm layer_norm group_norm relu relu6 leaky_relu hardtanh hardswish hardsigmoid silu gelu "
-    "elu sigmoid tanh softmax interpolate pad avg_pool2d max_pool2d adaptive_avg_pool2d mask".split()
-)
+_FRESH_NAMES = """
+    add sub mul truediv floordiv div neg pow matmul cat concat stack clone mean sum conv1d conv2d conv3d linear
+    batch_norm layer_norm group_norm relu relu6 leaky_relu hardtanh hardswish hardsigmoid silu gelu elu sigmoid tanh
+    softmax interpolate pad avg_pool2d max_pool2d adaptive_avg_pool2d mask
+"""
+_FRESH = frozenset(_FRESH_NAMES.split())
 _METADATA = ("shape", "ndim", "dtype", "device")
 
 

@@ -1,4 +1,4 @@
-"""The steps of a plan. A fused step checks its operands as it runs, and computes its nodes one by one if they are odd."""
+"""The steps of a plan. A fused step that meets odd operands computes its nodes one by one."""
 
 import inspect
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from .. import _backends
-from .._keys import Activation, Epilogue, Mask
+from .._keys import Activation, Epilogue
 from .._keys.spec import DTYPES
 from .._ops import launch_conv
 from ._capture import Site
@@ -116,7 +116,7 @@ class ConvStep(Step):
         self._arguments = arguments_of(conv)
         before = tail.row_mask or tail.norm or conv
         self.residual: Any = None if tail.add is None else tail.add.args[tail.add.args[0] is before]
-        if self.residual in self.nodes:  # as in y = relu(x); conv(y) + y
+        if isinstance(self.residual, fx.Node) and self.residual in self.nodes:  # as in y = relu(x); conv(y) + y
             self.inputs.append(self.residual)
 
     @property
@@ -132,12 +132,13 @@ class ConvStep(Step):
             raise _Unfusable
         sampled = isinstance(source, Samples) or site is not None
         mask = None if site is None else run.mask(site, tuple(x.shape), x.device)
-        epilogue = self._epilogue(run, a["bias"], x, geometry.output_shape(x, weight), sampled)
+        shape = geometry.output_shape(x, weight)
+        epilogue = self._epilogue(run, a["bias"], x, shape, sampled)
         conv = launch_conv.Conv(rows(source), weight, geometry, mask, _activation(run, self.prologue, x), epilogue)
 
         reason = launch_conv.why_not_fused(conv, run.workspace.keeps_weights)
         if sampled and self.needed_rows is not None and reason is None:
-            needed = _row_mask(run, self.needed_rows, x)._replace(scale=1.0)
+            needed = run.mask(self.needed_rows, shape, x.device)._replace(scale=1.0)
             conv = conv._replace(epilogue=epilogue._replace(row_mask=needed))
         if run.notes is not None:
             skips = ", skips dropped rows" if conv.epilogue.row_mask is not None else ""
@@ -160,12 +161,8 @@ class ConvStep(Step):
             if other.shape != shape or other.device != x.device or not typed:
                 raise _Unfusable
             residual = rows(residual)
-        dropped = None if row_mask is None else _row_mask(run, row_mask.meta["site"], x)
+        dropped = None if row_mask is None else run.mask(row_mask.meta["site"], shape, x.device)
         return Epilogue(scale, shift, dropped, residual, relu is not None)
-
-
-def _row_mask(run: Run, site: Site, x: Tensor) -> Mask:
-    return run.mask(site, (len(x), 1), x.device)
 
 
 def _plain_tensor(value: Any) -> Tensor:

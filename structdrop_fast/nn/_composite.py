@@ -36,8 +36,8 @@ class DropLayer(nn.Module):
             raise TypeError(f"branch must be an nn.Module, got {branch!r}")
         if not isinstance(shortcut, nn.Module | None):
             raise TypeError(f"shortcut must be an nn.Module or None, got {shortcut!r}")
-        self.branch = branch
         self.shortcut = shortcut
+        self.branch = branch
         self.dropout = StochasticDepth(p, mode)
         self.sample_at_test = sample_at_test
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -69,6 +69,14 @@ def check_model(model: nn.Module) -> None:
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("model is a TorchScript module, whose layers cannot be sampled; pass the Python module")
+
+
+def check_extra_layers(layers: Any) -> tuple[Any, ...]:
+    found = (layers,) if isinstance(layers, nn.Module) or not isinstance(layers, Iterable) else tuple(layers)
+    for layer in found:
+        if not (isinstance(layer, nn.Module) or (isinstance(layer, type) and issubclass(layer, nn.Module))):
+            raise TypeError(f"extra_layers must hold modules or module classes, got {layers!r}")
+    return found
 
 
 class _Eager:

@@ -65,7 +65,8 @@ class Functions:
             spec = MaskSpec.block(2, block_size, 0.0, False, "expected", False)
         else:
             spec = MaskSpec.layer("row")._replace(dims=2) if kind == "layer" else MaskSpec(kind, 2)
-        p, options = check_probability(p), (stride, padding, dilation, groups)
+        p = check_probability(p)
+        options: tuple = (stride, padding, dilation, groups)
         if not training or p == 0:
             return F.conv2d(input, weight, bias, *options)
         spec.check_input(input)

@@ -23,8 +23,8 @@ def missing() -> str | None:
 
 
 def describe() -> str:
-    threads = f"{torch.get_num_threads()} threads" if library.current().sd_is_threaded() else "one thread (no OpenMP)"
-    return f"C++ kernels, {library.instruction_set()}, {threads}"
+    threads = torch.get_num_threads() if library.current().sd_is_threaded() else "1 (built without OpenMP)"
+    return f"C++ kernels, {library.instruction_set()}, threads: {threads}"
 
 
 def runs_on(device: torch.device) -> bool:

@@ -42,7 +42,19 @@ def unsupported(weight: Tensor, geometry: ConvGeometry) -> str | None:
 
 def unprofitable(weight: Tensor, geometry: ConvGeometry, shape: tuple[int, ...], weights_kept: bool) -> str | None:
     """Why PyTorch computes an output of this shape faster than the kernel would, or None if it does not."""
-    return "it has few input channels" if weight.shape[1] < 8 else None
+    if weight.shape[1] < 8:
+        return "it has few input channels"
+    rows, _, height, width = shape
+    pixels = rows * height * width
+    # Costs are in multiplications for each pair of channels. Handling a weight counts as several: about 10 to check
+    # and read a packed one, 100 to pack it, and 25 for PyTorch to reorder its own.
+    if weight.shape[2] == 1:
+        faster = weights_kept or pixels >= 256
+    else:
+        tiles = rows * -(-height // 4) * -(-width // 4)
+        points = 36 if geometry.stride == (1, 1) else 81
+        faster = points * (1.15 * tiles + (10 if weights_kept else 100)) < 9 * (pixels + 25)
+    return None if faster else "its output is too small for Winograd's tiles and weights to pay"
 
 
 class PackedWeights:

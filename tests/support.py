@@ -1,0 +1,166 @@
+"""Inputs and comparisons that several test modules share."""
+
+import torch
+from hypothesis import strategies as st
+from torch import nn
+
+import structdrop_fast as sd
+from structdrop_fast._keys import Activation, ConvGeometry, Draw, Epilogue, Mask, MaskSpec
+from structdrop_fast._ops import launch, launch_conv
+from structdrop_fast._ops.workspace import Workspace
+from structdrop_fast.reference import _conv, _masks
+
+DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+CPU = torch.device("cpu")
+
+# The stated bound of the fused convolution: the largest error over the largest output, against float64.
+CONV_BOUND = 1e-5
+
+LAYERS = {
+    "element": lambda p, **options: sd.Dropout(p, **options),
+    "channel": lambda p, **options: sd.DropChannel2d(p, **options),
+    "block": lambda p, **options: sd.DropBlock2d(p, 3, **options),
+    "layer": lambda p: sd.StochasticDepth(p),
+}
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    return float((actual.double() - expected.double()).abs().max() / expected.abs().max().clamp_min(1e-30))
+
+
+def randomise_norms(model):
+    """Gives BatchNorm statistics that matter."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and module.track_running_stats:
+            module.running_mean.normal_(0, 0.2)
+            module.running_var.uniform_(0.7, 1.4)
+            if module.affine:
+                module.weight.data.uniform_(0.6, 1.3)
+                module.bias.data.normal_(0, 0.2)
+    return model
+
+
+def plain_pass(model, *args, sample, seed=0, first_example=0, masks="independent", **kwargs):
+    key = {"seed": seed, "sample": sample, "first_example": first_example, "masks": masks}
+    with torch.no_grad(), sd.use_backend("reference"), sd.sampling(model, **key):
+        return model(*[a.clone() if isinstance(a, torch.Tensor) else a for a in args], **kwargs)
+
+
+def assert_matches_plain_passes(model, x, samples=3, planned=True, **options):
+    """Checks the engine's contract, and that it was met by a plan, or by plain passes if not `planned`."""
+    mc = sd.MonteCarlo(model, samples, seed=0, **options)
+    before = x.clone()
+    result = mc.sample(x)
+    assert_same(x, before)
+    for t in range(samples):
+        expected = plain_pass(model, x, sample=t, masks=mc.masks)
+        assert relative_error(result[t], expected) < 1e-4
+    explanation = mc.explain(x)
+    assert ("plain passes" not in explanation) == planned, explanation
+    return explanation
+
+
+specs = st.one_of(
+    st.just(MaskSpec("element")),
+    st.just(MaskSpec("channel")),
+    st.sampled_from([MaskSpec.layer("row"), MaskSpec.layer("batch")]),
+    *[
+        st.builds(
+            MaskSpec.block,
+            st.just(0),
+            st.integers(1, 6),
+            st.just(1e-6),
+            st.booleans(),
+            st.sampled_from(["expected", "batch"]),
+            st.booleans(),
+        )
+    ]
+    * 2,
+)
+rates = st.sampled_from([0.1, 0.25, 0.37, 0.5, 0.9, 1.0, 1e-12])
+keys = st.builds(
+    sd.Key,
+    st.integers(0, 2**64 - 1),
+    site=st.integers(0, 2**16 - 1),
+    call=st.integers(0, 2**16 - 1),
+    sample=st.integers(0, 2**24 - 5),
+    first_example=st.integers(0, 2**32 - 99),
+    masks=st.sampled_from(["independent", "shared"]),
+)
+
+
+def make_mask(spec, p, key, shape, samples=1):
+    return Mask.of(spec, p, Draw.of(key, shape[0], CPU), shape, samples)
+
+
+def check_drop(shape, spec, p, key, dtype=torch.float32, last=False, samples=1, activate=False):
+    """The mask kernel against the reference, bit for bit. Input that is activated makes FMA and a product agree."""
+    x = torch.randn(shape).to(dtype)
+    activation = Activation()
+    if activate:
+        real = torch.promote_types(dtype, torch.float32)
+        activation = Activation(
+            2.0 ** torch.randint(-2, 3, shape[1:2]).to(real), torch.randn(shape[1], dtype=real), True
+        )
+    mask = make_mask(spec, p, key, shape, samples)
+    out = torch.full((samples * shape[0], *shape[1:]), torch.nan, dtype=dtype)
+    x, out = (channels_last(x), channels_last(out)) if last else (x, out)
+    assert_same(launch.drop(x, out, mask, activation), _masks.drop(x, mask, activation))
+
+
+@st.composite
+def drop_cases(draw):
+    space = draw(st.lists(st.sampled_from([1, 2, 3, 4, 7, 8, 9, 17]), max_size=3))
+    shape = (draw(st.integers(1, 4)), draw(st.sampled_from([1, 2, 3, 8, 31, 32, 33, 72, 129])), *space)
+    options = (st.sampled_from(DTYPES), st.booleans(), st.integers(1, 3), st.booleans())
+    return shape, draw(specs), draw(rates), draw(keys), *[draw(option) for option in options]
+
+
+@st.composite
+def conv_cases(draw):
+    """The arguments of `make_conv`."""
+    taps = draw(st.sampled_from([3, 3, 1]))
+    padding = (draw(st.integers(0, 3)), draw(st.integers(0, 2)))
+    size = [draw(st.integers(max(1, taps - 2 * pad), 19)) for pad in padding]
+    channels = [draw(st.sampled_from([1, 3, 8, 17, 32, 40, 67, 130])) for _ in range(2)]
+    extras = st.sets(st.sampled_from(["norm", "relu", "scale", "shift", "rows", "residual", "shared", "final relu"]))
+    shape = (draw(st.integers(1, 3)), channels[0], *size)
+    return shape, channels[1], taps, draw(st.integers(1, 2)), padding, draw(st.none() | specs), draw(keys), draw(extras)
+
+
+def make_conv(shape, out_channels, taps, stride, padding, spec, key, extras=()):
+    samples = 1 if spec is None else 2
+    rows = shape[0] * samples
+    x = channels_last(torch.randn(shape[0] if "shared" in extras else rows, *shape[1:]))
+    weight = torch.randn(out_channels, shape[1], taps, taps) / (taps * shape[1] ** 0.5)
+    geometry = ConvGeometry((stride, stride), padding)
+    norm = (torch.randn(shape[1]), torch.randn(shape[1])) if "norm" in extras else (None, None)
+    out_shape = (len(x), *geometry.output_shape(x, weight)[1:])
+    epilogue = Epilogue(
+        torch.randn(out_channels) if "scale" in extras else None,
+        torch.randn(out_channels) if "shift" in extras else None,
+        make_mask(MaskSpec.layer("row"), 0.4, key, (shape[0], *out_shape[1:]), samples) if "rows" in extras else None,
+        torch.randn(out_shape) if "residual" in extras else None,
+        "final relu" in extras,
+    )
+    mask = None if spec is None else make_mask(spec, 0.2, key, shape, samples)
+    return launch_conv.Conv(x, weight, geometry, mask, Activation(*norm, "relu" in extras), epilogue)
+
+
+def check_conv(conv, route=launch_conv.fused):
+    exact = conv._replace(x=conv.x.double(), weight=conv.weight.double())
+    expected = _conv.drop_conv2d(*exact)
+    # A final ReLU can leave only tiny outputs, whose error is that of the sums before it.
+    sums = _conv.drop_conv2d(*exact._replace(epilogue=conv.epilogue._replace(relu=False)))
+    actual = route(conv, Workspace())
+    assert actual.shape == expected.shape
+    assert (actual - expected).abs().max() <= CONV_BOUND * sums.abs().max()

@@ -1,0 +1,118 @@
+"""The fused CPU convolution, and the route through PyTorch, against the reference in float64."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from support import assert_same, check_conv, conv_cases, make_conv
+
+import structdrop_fast as sd
+from structdrop_fast._keys import ConvGeometry, MaskSpec
+from structdrop_fast._ops import launch_conv
+from structdrop_fast._ops.workspace import BufferPool, WeightCache, Workspace
+
+BLOCK = MaskSpec.block(2, 3, 0.0, False, "expected", False)
+EVERYTHING = {"norm", "relu", "scale", "shift", "rows", "residual"}
+
+
+@given(conv_cases())
+def test_random_cases(instruction_set, case):
+    check_conv(make_conv(*case))
+
+
+@given(conv_cases())
+def test_the_route_through_pytorch(case):
+    check_conv(make_conv(*case), launch_conv.unfused)
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(3, 1), (3, 2), (1, 1), (1, 2)])
+@pytest.mark.parametrize(
+    ("shape", "out_channels"), [((2, 40, 67, 151), 24), ((1, 512, 4, 4), 200), ((70, 16, 5, 3), 65)]
+)
+def test_blocks_and_threads_change_no_bit(instruction_set, threads, taps, stride, shape, out_channels):
+    conv = make_conv(shape, out_channels, taps, stride, (1, 1), BLOCK, sd.Key(1), EVERYTHING)
+    threads(1)
+    check_conv(conv)
+    alone = launch_conv.fused(conv, Workspace())
+    for count in (2, 5):
+        threads(count)
+        assert_same(launch_conv.fused(conv, Workspace()), alone)
+
+
+def test_a_dropped_nan_is_not_seen_and_a_kept_one_is(instruction_set):
+    conv = make_conv((2, 16, 8, 8), 16, 3, 1, (1, 1), BLOCK, sd.Key(1), {"relu"})
+    dropped = sd.reference._masks.dropped_cells(conv.mask).squeeze(2)
+    clean = launch_conv.fused(conv, Workspace())
+    assert_same(launch_conv.fused(conv._replace(x=conv.x.masked_fill(dropped, torch.nan)), Workspace()), clean)
+    assert launch_conv.fused(conv._replace(x=conv.x.masked_fill(~dropped, torch.nan)), Workspace()).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "reason"),
+    [
+        ((8, 32, 16, 16), {}, None),
+        ((8, 3, 16, 16), {}, "few input channels"),
+        ((8, 32, 1, 1), {}, "too small"),
+        ((8, 32, 16, 16), {"dilation": (2, 2)}, "dilated"),
+        ((8, 32, 16, 16), {"stride": (1, 2)}, "stride"),
+    ],
+)
+def test_routes(shape, options, reason):
+    conv = make_conv(shape, 32, 3, 1, (1, 1), BLOCK, sd.Key(0))
+    conv = conv._replace(geometry=ConvGeometry(padding=(1, 1), **options))
+    found = launch_conv.why_not_fused(conv, True)
+    assert found is None if reason is None else reason in found
+    check_conv(conv, launch_conv.conv2d)
+
+
+def test_operands_that_do_not_fit_never_reach_the_kernel():
+    conv = make_conv((2, 16, 8, 8), 16, 3, 1, (1, 1), BLOCK, sd.Key(1), EVERYTHING)
+    for wrong in (
+        conv._replace(weight=conv.weight[:, :8]),
+        conv._replace(weight=torch.ones(16, 16, 5, 5)),
+        conv._replace(x=conv.x.reshape(4, 16, 4, 16)),
+        conv._replace(epilogue=conv.epilogue._replace(shift=torch.ones(3))),
+        conv._replace(epilogue=conv.epilogue._replace(residual=torch.ones(4, 16, 8, 7))),
+    ):
+        with pytest.raises(ValueError, match=r"fit|must be|cannot take"):
+            launch_conv.fused(wrong, Workspace())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
+def test_scratch_memory_does_not_grow_with_the_image():
+    script = """
+import re, torch, structdrop_fast as sd
+from structdrop_fast._keys import *
+from structdrop_fast._ops import launch_conv, workspace
+peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+torch.set_num_threads(2)
+x = torch.ones(1, 700, 3000, 32).permute(0, 3, 1, 2)
+mask = Mask.of(MaskSpec("block", 2, 3), 0.1, Draw.of(sd.Key(0), 1, x.device), x.shape)
+before = peak()
+conv = launch_conv.Conv(x, torch.ones(8, 32, 3, 3), ConvGeometry(), mask)
+out = launch_conv.fused(conv, workspace.Workspace())
+print(peak() - before - out.nbytes)
+"""
+    extra = int(subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout)
+    assert extra < 8_000_000  # the mask's bits alone would be 8.4 MB, a masked copy 269 MB
+
+
+def test_packed_weights_follow_the_weights_content():
+    cache, weight = WeightCache(), torch.randn(16, 16, 3, 3)
+    first = cache.packed("w", weight, 1)
+    assert cache.packed("w", weight.clone(), 1) is first
+    weight.data[-1, -1, -1, -1] += 1
+    assert cache.packed("w", weight, 1) is not first
+
+
+def test_a_pooled_buffer_is_reused_only_when_its_last_view_is_gone():
+    pool = BufferPool()
+    first = pool.empty(1000, torch.float32)
+    address, view = first.data_ptr(), first[10:].view(torch.int32)
+    del first
+    second = pool.empty(1000, torch.float32)
+    assert second.data_ptr() != address
+    del view
+    assert pool.empty(900, torch.float32).data_ptr() == address
