@@ -88,8 +88,12 @@ class BuildLibraries(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         return str(Path(*fullname.split("."))) + ".so"
 
-    def get_export_symbols(self, ext: Extension) -> list[str]:
+    def get_export_symbols(self, ext: object) -> list[str]:
         return []
+
+    def run(self) -> None:
+        self.copies_to_tree = self.inplace  # setuptools clears `inplace` while it builds
+        super().run()
 
     def build_extensions(self) -> None:
         self.parallel = None  # the libraries share object file names
@@ -115,7 +119,7 @@ class BuildLibraries(build_ext):
         digest = "build_" + hashlib.sha256(b"\0".join(inputs)).hexdigest()
 
         fresh = [path for path in (target, in_tree) if path.exists() and digest.encode() in path.read_bytes()]
-        for path in {target, in_tree} if self.editable_mode else {target}:
+        for path in {target, in_tree} if self.copies_to_tree else {target}:
             if self.force or path not in fresh:
                 path.unlink(missing_ok=True)  # if the build fails, a stale library must not be taken for its result
         target.parent.mkdir(parents=True, exist_ok=True)

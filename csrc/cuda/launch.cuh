@@ -25,7 +25,7 @@ template <class Job>
 cudaError_t launch(void (*kernel)(Job), int64_t blocks, Job job, cudaStream_t stream) {
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   void* arguments[] = {&job};
-  return cudaLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(kThreads), arguments, 0, stream);
+  return cudaLaunchKernel<void(Job)>(kernel, dim3(unsigned(blocks)), dim3(kThreads), arguments, 0, stream);
 }
 
 }  // namespace structdrop

@@ -8,13 +8,14 @@
 
 namespace structdrop {
 
-constexpr int kWindowWords = 4096;           // the most that a block holds, halo included
+constexpr int kWindowWords = 4096;              // the most that a block holds, halo included
 constexpr int kLongestHalo = kWindowWords / 4;  // two blocks draw a halo, so it must be a small part of the window
-constexpr int kSpanStep = 8;                 // spans start on a multiple of every vector width
+constexpr int kSpanStep = 8;                    // spans start on a multiple of every vector width
 
 // An axis of any length, along which a tile's offsets are divided up with one 32-bit multiplication.
 struct Axis {
-  static constexpr int64_t kLongest = 1 << 15;  // offsets are smaller, so they pass the end of a longer axis once at most
+  // Offsets are smaller than this, so they pass the end of a longer axis once at most.
+  static constexpr int64_t kLongest = 1 << 15;
 
   int64_t length;
   uint32_t reciprocal;  // of the length cut to kLongest, in 31 bits

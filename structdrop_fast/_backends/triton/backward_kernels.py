@@ -32,6 +32,8 @@ def backward_kernel(
     """
     COMPUTE: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     VECTOR: tl.constexpr = TILE.vector
+    PIXELS: tl.constexpr = TILE.pixels
+    LANES: tl.constexpr = TILE.lanes
     channels = tl.cast(channels, tl.int64)
     cells = tl.cast(cells, tl.int64)
     if TILE.channels_last:  # dividing and multiplying shows the compiler that vectors are whole
@@ -42,10 +44,10 @@ def backward_kernel(
     group = (tl.program_id(0) % groups).to(tl.int64)
     part = tl.program_id(0) // groups
     sample = (part % samples).to(tl.int64)
-    first = (part // samples).to(tl.int64) * TILE.pixels
+    first = (part // samples).to(tl.int64) * PIXELS
 
-    offset = tl.arange(0, TILE.pixels)
-    lane = tl.arange(0, TILE.lanes)
+    offset = tl.arange(0, PIXELS)
+    lane = tl.arange(0, LANES)
     channel = 32 * group + lane
     pixels = examples.to(tl.int64) * cells
     example, cell = locate(first, offset, cells, TILE.wide)
@@ -60,7 +62,7 @@ def backward_kernel(
     per_sample = pixels * channels
 
     # g = the sum over samples of (dropped ? 0 : gradient * gain)
-    g = tl.zeros((TILE.pixels, TILE.lanes), COMPUTE)
+    g = tl.zeros((PIXELS, LANES), COMPUTE)
     source = sample
     while source < sample + fan_out:
         gain = (tl.full((), scale, tl.float64) if scales is None else tl.load(scales + source)).to(COMPUTE)
