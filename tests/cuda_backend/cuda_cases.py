@@ -1,0 +1,213 @@
+"""Cases for the GPU mask kernels, and their comparison with the reference on the CPU. All comparisons are exact."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from structdrop_fast import _backends, use_backend
+from structdrop_fast._backends import gradients
+from structdrop_fast._keys import Activation, Draw, Mask, MaskSpec
+from structdrop_fast._ops import launch
+from structdrop_fast.reference import _masks
+
+DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+ELEMENT, CHANNEL, LAYER = MaskSpec("element"), MaskSpec("channel"), MaskSpec.layer("row")
+STATE = (-0x123456789ABCDEF, (1 << 24) - 2, (1 << 32) - 2)  # the sample and the example both wrap
+GUARD = 64
+SENTINEL = 77
+
+
+def block(size, **options):
+    return MaskSpec("block", block_size=size, **options)
+
+
+class Case(NamedTuple):
+    spec: MaskSpec | None
+    shape: tuple[int, ...]  # of one sample
+    channels_last: bool
+    dtype: torch.dtype = torch.bfloat16
+    samples: int = 1
+    fan_out: bool = True
+    p: float = 0.3
+    shared: bool = False
+    affine: bool = True
+    relu: bool = True
+    offset: int = 0  # values from an aligned address
+    inplace: bool = False
+
+    def mask(self, device="cpu", state=STATE):
+        draw = Draw(torch.tensor(state, device=device), 0x90000003, self.shared)
+        return self.spec and Mask.of(self.spec, self.p, draw, self.shape, self.samples)
+
+    def rows(self, of_input):
+        return self.shape[0] * (1 if of_input and self.fan_out else self.samples)
+
+
+def _cases():
+    for last in (False, True):
+        yield f"{last=}", {
+            "element": Case(ELEMENT, (3, 72, 5, 8), last, samples=3),
+            "element-no-activation": Case(ELEMENT, (2, 33, 7), last, affine=False, relu=False, inplace=True),
+            "element-unshared-input": Case(ELEMENT, (2, 16, 8), last, samples=3, fan_out=False, relu=False),
+            "element-shared-mask": Case(ELEMENT, (3, 8, 8), last, samples=2, shared=True, affine=False),
+            "element-never": Case(ELEMENT, (2, 8, 8), last, p=0.0),
+            "element-always": Case(ELEMENT, (2, 8, 8), last, p=1.0),
+            "element-unaligned": Case(ELEMENT, (2, 32, 8), last, offset=1),
+            "element-half-aligned": Case(ELEMENT, (2, 32, 8), last, offset=4),
+            "element-many-groups": Case(ELEMENT, (1, 2200, 2), last, torch.float64),
+            "channel": Case(CHANNEL, (9, 168, 3, 4), last, samples=2),
+            "channel-large-map": Case(CHANNEL, (2, 8, 20, 20), last, inplace=True),
+            "layer": Case(LAYER, (7, 40, 6), last, samples=2, p=0.5),
+            "layer-batch": Case(MaskSpec.layer("batch"), (2, 8, 8), last, samples=4, p=0.5),
+            "block": Case(block(3), (3, 160, 8, 9), last, samples=2),
+            "block-even": Case(block(6), (2, 8, 14, 14), last),
+            "block-1d": Case(block(19), (3, 5, 151), last),
+            "block-3d": Case(block(3), (2, 40, 5, 4, 6), last),
+            "block-clipped": Case(block(5), (3, 8, 3, 16), last),
+            "block-coupled": Case(block(2, couple_channels=True), (2, 72, 8, 8), last, samples=2),
+            "block-counted": Case(block(2, count_kept=True, eps=1e-6), (2, 40, 6, 8), last, samples=3),
+            "no-mask": Case(None, (3, 40, 8), last),
+        }  # fmt: skip
+        for dtype in DTYPES:
+            yield f"{last=}-{dtype}", {
+                "vectors": Case(block(2), (2, 40, 4, 6), last, dtype, samples=2),
+                "odd": Case(block(2), (2, 35, 3, 7), last, dtype, samples=2),
+                "by-four": Case(ELEMENT, (2, 12, 20), last, dtype),
+            }  # fmt: skip
+    yield "once", {
+        "one-value": Case(ELEMENT, (1, 1), False),
+        "one-channel": Case(ELEMENT, (301, 1), False),
+        "flat": Case(ELEMENT, (5, 136), False, samples=2),
+        "longest-halo": Case(block(2), (1, 8, 2, 1023), True),
+        "stored": Case(block(2), (1, 40, 2, 1027), True, samples=2),
+        "stored-3d": Case(block(5, couple_channels=True, count_kept=True), (1, 3, 6, 16, 17), False, p=0.6),
+        "long-axis": Case(block(3), (2, 1, (1 << 15) + 8), False),
+    }  # fmt: skip
+
+
+CASES = {f"{name}-{group}": case for group, cases in _cases() for name, case in cases.items()}
+
+
+def placed(case, values, device):
+    """`values` in the case's layout inside a larger tensor, and the bands on either side of them."""
+    start, end = GUARD + case.offset, GUARD + case.offset + values.numel()
+    memory = torch.full((end + GUARD,), SENTINEL, dtype=values.dtype, device=device)
+    inner = laid_out(memory[start:end], values.shape, case.channels_last)
+    return inner.copy_(values), (memory[:start], memory[end:])
+
+
+def laid_out(memory, shape, channels_last):
+    return memory.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if channels_last else memory.view(shape)
+
+
+def awkward_values(shape, dtype, generator):
+    """Normal values, with every seventh one special."""
+    x = torch.randn(math.prod(shape), dtype=torch.float64, generator=generator).to(dtype)
+    limits = torch.finfo(dtype)
+    for index, value in enumerate([math.nan, math.inf, -math.inf, -0.0, limits.max, limits.tiny / 4]):
+        x[7 * index + 3 :: 42] = value
+    return x.view(shape)
+
+
+def whole_values(shape, dtype, generator):
+    """Small integers, whose sums are exact in any order."""
+    return torch.randint(-3, 4, shape, generator=generator).to(dtype)
+
+
+def activation_of(case, values):
+    scale, shift = values.to(torch.promote_types(case.dtype, torch.float32)) if case.affine else (None, None)
+    return Activation(*[None if vector is None else vector.clone() for vector in (scale, shift)], case.relu)
+
+
+def moved(activation, device):
+    return Activation(*[None if vector is None else vector.to(device) for vector in activation[:2]], activation.relu)
+
+
+def assert_same_bits(actual, expected):
+    """Equal to the bit, the sign of zero included, except that any NaN stands for another."""
+    actual = actual.cpu()
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    assert torch.equal(actual.isnan(), expected.isnan()), "NaNs differ"
+    integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.element_size()]
+    actual, expected = (y.masked_fill(y.isnan(), 0).view(integer) for y in (actual, expected))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def check_forward(case, name, device):
+    generator = torch.Generator().manual_seed(0)
+    x = awkward_values((case.rows(True), *case.shape[1:]), case.dtype, generator)
+    activation = activation_of(case, torch.randn(2, case.shape[1], dtype=torch.float64, generator=generator))
+    expected = _masks.drop(x, case.mask(), activation)
+    source, bands = placed(case, x, device)
+    out, bands = (source, bands) if case.inplace else placed(case, torch.full_like(expected, SENTINEL), device)
+    with use_backend(name):
+        launch.drop(source, out, case.mask(device), moved(activation, device))
+    assert_same_bits(out, expected)
+    assert all((band == SENTINEL).all() for band in bands)
+    if not case.inplace:
+        assert_same_bits(source, x)
+
+
+def check_count(case, name, device):
+    expected = _masks.dropped_cells(case.mask()).reshape(case.samples, -1).sum(1)
+    torch.testing.assert_close(_backends.load(name).count_dropped(case.mask(device)).cpu(), expected, rtol=0, atol=0)
+
+
+def check_backward(case, name, device):
+    """Against autograd through the reference. Each sample of a counted mask gets its own power of two as its scale."""
+    generator = torch.Generator().manual_seed(1)
+    x, gradient = (whole_values((case.rows(i), *case.shape[1:]), case.dtype, generator) for i in (True, False))
+    activation = activation_of(case, whole_values((2, case.shape[1]), torch.float64, generator))
+    counted = case.spec is not None and case.spec.count_kept
+    scales = 2.0 ** torch.arange(case.samples, dtype=torch.float64) if counted else None
+
+    def mask(device):
+        return case.spec and case.mask(device)._replace(scale=1.0 if counted else 2.0, eps=None)
+
+    leaves = [t.detach().double().requires_grad_() for t in (x, *activation[:2]) if t is not None]
+    y = _masks.drop(leaves[0], mask("cpu"), Activation(*leaves[1:], relu=case.relu))
+    if counted:
+        y = (y.reshape(case.samples, -1) * scales[:, None]).view(y.shape)
+    expected = torch.autograd.grad(y, leaves, gradient.double())
+
+    to_x, bands = placed(case, torch.full_like(x, SENTINEL), device)
+    tensors = (placed(case, gradient, device)[0], placed(case, x, device)[0], to_x)
+    work = (mask(device), moved(activation, device), scales.to(device) if counted else None)
+    sums = gradients.drop_backward(_backends.load(name), *tensors, case.channels_last, *work)
+    torch.testing.assert_close(to_x.cpu(), expected[0].to(case.dtype), rtol=0, atol=0)
+    assert all((band == SENTINEL).all() for band in bands)
+    if case.affine:
+        torch.testing.assert_close(sums.cpu(), torch.stack(expected[1:]).to(activation.scale.dtype), rtol=0, atol=0)
+    else:
+        assert sums is None
+
+
+# Past 2**31 values, where tiles have their full size. The last examples are compared.
+LARGE = {
+    "element": Case(ELEMENT, ((1 << 19) + 9, 64, 8, 8), True),
+    "channel": Case(CHANNEL, ((1 << 19) + 9, 64, 8, 8), False),
+    "block": Case(block(7), (10_703, 64, 56, 56), True),
+    "block-widest-window": Case(block(5), (13_315, 32, 20, 252), False),
+}
+
+
+def check_large(case, name, device, allocate):
+    examples, *rest = case.shape
+    tail = case._replace(shape=(-(-1500 // math.prod(rest[1:])), *rest))
+    generator = torch.Generator().manual_seed(2)
+    values = whole_values(tail.shape, case.dtype, generator)
+    tail_mask = tail.mask(state=(*STATE[:2], STATE[2] + examples - len(values)))._replace(scale=2.0)
+    mask, activation = case.mask(device)._replace(scale=2.0), Activation(relu=True)
+    x, out = (laid_out(allocate(math.prod(case.shape), case.dtype), case.shape, case.channels_last) for _ in range(2))
+    x[-len(values) :] = values.to(device)
+    backend = _backends.load(name)
+
+    backend.drop(x, out, case.channels_last, mask, activation, None)
+    expected = _masks.drop(values, tail_mask, activation)
+    assert_same_bits(out[-len(values) :], expected)
+
+    # With x as its own gradient, the gradient to x equals the result.
+    out[-len(values) :] = SENTINEL
+    gradients.drop_backward(backend, x, x, out, case.channels_last, mask, activation, None)
+    torch.testing.assert_close(out[-len(values) :].cpu(), expected, rtol=0, atol=0)
