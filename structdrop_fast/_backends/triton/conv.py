@@ -16,34 +16,27 @@ from .conv_plan import Filter, Maps, count, plan_finish, plan_gather, plan_weigh
 from .gradient_kernels import input_gradient_kernel, weight_gradient_kernel
 
 
-class _Prologue(NamedTuple):
-    affine: tuple[Tensor, Tensor | None] | None
-    stored: Stored | None
+class _Gain(NamedTuple):
+    """The factor for kept values. No tuple here holds another, since Triton 3.6 loses the types of nested ones."""
+
     scale: float
     scales: Tensor | None
-
-    @staticmethod
-    def of(mask: Mask | None, scales: Tensor | None, activation: Activation | None = None) -> "_Prologue":
-        affine = None if activation is None or activation.scale is None else (activation.scale, activation.shift)
-        if mask is None:
-            return _Prologue(affine, None, 1.0, None)
-        return _Prologue(affine, Stored.of(mask), mask.scale, scales)
 
 
 class _Epilogue(NamedTuple):
     scale: Tensor | None
     shift: Tensor | None
-    rows: Stored | None
     row_scale: float
     residual: Tensor | None
 
     @staticmethod
     def of(epilogue: Epilogue) -> "_Epilogue":
         scale, shift, row_mask, residual, _ = epilogue
-        if row_mask is None:
-            return _Epilogue(scale, shift, None, 1.0, residual)
-        rows = Stored.of(row_mask._replace(channels=1, size=(1, 1, 1), block=(1, 1, 1)))
-        return _Epilogue(scale, shift, rows, row_mask.scale, residual)
+        return _Epilogue(scale, shift, 1.0 if row_mask is None else row_mask.scale, residual)
+
+
+def _stored_rows(row_mask: Mask | None) -> Stored | None:
+    return None if row_mask is None else Stored.of(row_mask._replace(channels=1, size=(1, 1, 1), block=(1, 1, 1)))
 
 
 def conv2d(
@@ -65,7 +58,10 @@ def conv2d(
             x,
             weight.permute(0, 2, 3, 1).contiguous(),
             out,
-            _Prologue.of(mask, scales, activation),
+            None if activation.scale is None else (activation.scale, activation.shift),
+            None if mask is None else Stored.of(mask),
+            None if mask is None else _Gain(mask.scale, scales),
+            _stored_rows(epilogue.row_mask),
             _Epilogue.of(epilogue),
             Maps.of(x, out, geometry),
             pixels,
@@ -90,6 +86,7 @@ def finish(y: Tensor, out: Tensor, epilogue: Epilogue) -> None:
         finish_kernel[(count(rows * height * width, tiles.m) * count(channels, tiles.n),)](
             y,
             out,
+            _stored_rows(epilogue.row_mask),
             _Epilogue.of(epilogue),
             rows * height * width,
             height * width,
@@ -115,7 +112,8 @@ def input_gradient(
             gradient,
             weight.permute(1, 2, 3, 0).contiguous(),
             out,
-            _Prologue.of(mask, scales),
+            Stored.of(mask),
+            _Gain(mask.scale, scales),
             maps,
             len(out),
             FILTER=filter,
@@ -140,7 +138,8 @@ def weight_gradient(
             gradient,
             x,
             parts,
-            _Prologue.of(mask, scales),
+            Stored.of(mask),
+            _Gain(mask.scale, scales),
             Maps.of(x, gradient, geometry),
             len(x),
             span,

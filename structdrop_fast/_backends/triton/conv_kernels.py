@@ -23,7 +23,10 @@ def conv_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
-    prologue: tl.tuple,
+    affine: tl.tuple,
+    stored: tl.tuple,
+    gain: tl.tuple,
+    row_mask: tl.tuple,
     epilogue: tl.tuple,
     maps: tl.tuple,
     pixels: tl.int32,
@@ -35,7 +38,7 @@ def conv_kernel(
     FILTER: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
-    """out[row, y, x, n] = epilogue(sum over dy, dx, c of prologue(x)[row, y', x', c] * weight[n, dy, dx, c]).
+    """out[row, y, x, n] = epilogue(sum over dy, dx, c of mask(activation(x))[row, y', x', c] * weight[n, dy, dx, c]).
 
     Here y' = y * stride - pad_y + dy, and likewise x'. Output row r reads input row r % x_rows.
     """
@@ -48,15 +51,15 @@ def conv_kernel(
     corner = top * maps.width + left
     x += ((row - quotient(row, x_rows) * x_rows) * maps.height * maps.width + corner)[:, None].to(tl.int64) * C
     weight += channel[None, :] * (TAPS * C)
-    if prologue.stored is not None:
-        place = word_places(prologue.stored, examples, row, corner)
+    if stored is not None:
+        place = word_places(stored, examples, row, corner)
 
     steps = tl.full((), TAPS * ((C + TILES.k - 1) // TILES.k), tl.int32)
-    row_dropped = _row_dropped(epilogue, examples, row)
-    if epilogue.rows is not None:
+    row_dropped = _row_dropped(row_mask, examples, row)
+    if row_mask is not None:
         steps = tl.where(tl.min(row_dropped.to(tl.int32)) == 0, steps, 0)
 
-    total = tl.zeros((TILES.m, TILES.n), tl.float32)
+    total = tl.full((TILES.m, TILES.n), 0, tl.float32)
     for step in range(trips(steps)):  # taps vary fastest, as they read the same cache lines
         first = step // TAPS * TILES.k
         dy = step % TAPS // FILTER.taps
@@ -65,21 +68,21 @@ def conv_kernel(
         moved = tl.cast(dy * maps.width + dx, tl.int64)
         summed = first + tl.arange(0, TILES.k)
         a = load_operand(x + (moved * C + summed[None, :]), inside[:, None] & (summed < C)[None, :])
-        if prologue.affine is not None:
-            a = a.to(tl.float32) * by_channel(prologue.affine[0], summed, C) + by_channel(prologue.affine[1], summed, C)
+        if affine is not None:
+            a = a.to(tl.float32) * by_channel(affine[0], summed, C) + by_channel(affine[1], summed, C)
         if RELU_IN:
             a = _relu(a)
-        if prologue.stored is not None:
-            at = place + moved * prologue.stored.cell_stride
-            a = tl.where(dropped_bits(prologue.stored, at, inside, first, C, TILES.k, 1), 0.0, a)
-        elif prologue.affine is not None:
+        if stored is not None:
+            at = place + moved * stored.cell_stride
+            a = tl.where(dropped_bits(stored, at, inside, first, C, TILES.k, 1), 0.0, a)
+        elif affine is not None:
             a = tl.where(inside[:, None], a, 0.0)  # padding comes after the activation
         wanted = (summed < C)[:, None] & (channel < FILTER.out_channels)[None, :]
         b = load_operand(weight + (step % TAPS * C + summed[:, None]), wanted)
         total = accumulate(total, a, b, weight.dtype.element_ty, FILTER.tf32)
 
-    if prologue.stored is not None:
-        total *= mask_scale(prologue.scale, prologue.scales, quotient(row, examples)[:, None])
+    if stored is not None:
+        total *= mask_scale(gain, quotient(row, examples)[:, None])
     residual_pixels = residual_rows * maps.out_height * maps.out_width
     _finish(total, out, epilogue, row_dropped, pixel, exists, channel, residual_pixels, FILTER.out_channels, RELU_OUT)
 
@@ -88,6 +91,7 @@ def conv_kernel(
 def finish_kernel(
     y: tl.tensor,
     out: tl.tensor,
+    row_mask: tl.tuple,
     epilogue: tl.tuple,
     pixels: tl.int32,
     cells: tl.int32,
@@ -99,7 +103,7 @@ def finish_kernel(
 ) -> None:
     """The epilogue in one pass over another convolution's result `y`, which may be `out`."""
     pixel, exists, channel = _program_tile(pixels, CHANNELS, TILES)
-    row_dropped = _row_dropped(epilogue, examples, quotient(pixel, cells))
+    row_dropped = _row_dropped(row_mask, examples, quotient(pixel, cells))
     values = widen(tl.load(y + _places(pixel, channel, CHANNELS), (channel < CHANNELS)[None, :]))
     _finish(values, out, epilogue, row_dropped, pixel, exists, channel, residual_rows * cells, CHANNELS, RELU)
 
@@ -117,10 +121,10 @@ def _program_tile(pixels: tl.tensor, CHANNELS: tl.constexpr, TILES: tl.constexpr
 
 
 @triton.jit
-def _row_dropped(epilogue: tl.tuple, examples: tl.tensor, row: tl.tensor) -> tl.tensor:
+def _row_dropped(row_mask: tl.tuple, examples: tl.tensor, row: tl.tensor) -> tl.tensor:
     dropped = tl.zeros(row.shape, tl.int1)
-    if epilogue.rows is not None:
-        dropped = tl.load(epilogue.rows.words + word_places(epilogue.rows, examples, row, tl.zeros_like(row))) != 0
+    if row_mask is not None:
+        dropped = tl.load(row_mask.words + word_places(row_mask, examples, row, tl.zeros_like(row))) != 0
     return dropped
 
 
@@ -143,8 +147,7 @@ def _finish(
         y *= by_channel(epilogue.scale, channel, CHANNELS)
     if epilogue.shift is not None:
         y += by_channel(epilogue.shift, channel, CHANNELS)
-    if epilogue.rows is not None:
-        y = tl.where(row_dropped[:, None], 0.0, y * epilogue.row_scale)
+    y = tl.where(row_dropped[:, None], 0.0, y * epilogue.row_scale)
     if epilogue.residual is not None:
         source = pixel - quotient(pixel, residual_pixels) * residual_pixels
         y += widen(tl.load(epilogue.residual + _places(source, channel, CHANNELS), wanted))

@@ -91,10 +91,8 @@ def unsupported(x: Tensor, weight: Tensor, geometry: ConvGeometry, rows: int) ->
 
 def plan_gather(pixels: int, channels: int, summed_channels: int, itemsize: int, tf32: bool, loaded: int) -> Tiles:
     """Tiles for the convolution and its input gradient. The weight has `itemsize` bytes a value, the map `loaded`."""
-    if channels % 8 or summed_channels % 8:  # without vector accesses, every value needs an address of its own
+    if _short_of_registers(channels, summed_channels, itemsize, tf32):
         return Tiles(64, _fit(channels, 32), 16, 4, 2)
-    if itemsize == 4 and not tf32:  # no tensor core multiplies float32 exactly
-        return Tiles(64, _fit(channels, 64), 16, 4, 2)
     k = _fit(summed_channels, 128 // loaded)
     if pixels < MANY_PIXELS:
         return Tiles(64, _fit(channels, 64), k, 4, 3)
@@ -104,10 +102,8 @@ def plan_gather(pixels: int, channels: int, summed_channels: int, itemsize: int,
 
 def plan_weight_gradient(filter: Filter, pixels: int, itemsize: int) -> tuple[Tiles, int]:
     """The tiles, and the span of output pixels that one program sums."""
-    if filter.in_channels % 8 or filter.out_channels % 8:
-        tiles = Tiles(_fit(filter.in_channels, 32), _fit(filter.out_channels, 32), 16, 4, 2)
-    elif itemsize == 4 and not filter.tf32:
-        tiles = Tiles(_fit(filter.in_channels, 64), _fit(filter.out_channels, 64), 16, 4, 2)
+    if _short_of_registers(filter.in_channels, filter.out_channels, itemsize, filter.tf32):
+        tiles = Tiles(_fit(filter.in_channels, 64), _fit(filter.out_channels, 32), 16, 4, 2)
     else:
         tiles = Tiles(_fit(filter.in_channels, 64), _fit(filter.out_channels, 128), 128 // itemsize, 4, 3)
     splits = count(SPLIT_PROGRAMS, weight_tiles(filter, tiles))
@@ -126,6 +122,11 @@ def weight_tiles(filter: Filter, tiles: Tiles) -> int:
 
 def count(length: int, tile: int) -> int:
     return -(-length // tile)
+
+
+def _short_of_registers(channels: int, other_channels: int, itemsize: int, tf32: bool) -> bool:
+    """Without vector accesses each value needs an address, and without tensor cores a thread holds all its terms."""
+    return channels % 8 != 0 or other_channels % 8 != 0 or (itemsize == 4 and not tf32)
 
 
 def _fit(length: int, most: int) -> int:

@@ -77,9 +77,9 @@ def by_channel(vector: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr) ->
 
 
 @triton.jit
-def mask_scale(scale: tl.tensor, scales: tl.tensor, sample: tl.tensor) -> tl.tensor:
+def mask_scale(gain: tl.tuple, sample: tl.tensor) -> tl.tensor:
     """The factor for kept values. It multiplies the finished sum, which saves a product and a rounding in each term."""
-    return scale if scales is None else tl.load(scales + sample).to(tl.float32)
+    return gain.scale if gain.scales is None else tl.load(gain.scales + sample).to(tl.float32)
 
 
 @triton.jit

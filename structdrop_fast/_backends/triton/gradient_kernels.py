@@ -12,7 +12,8 @@ def input_gradient_kernel(
     gradient: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
-    mask: tl.tuple,
+    stored: tl.tuple,
+    gain: tl.tuple,
     maps: tl.tuple,
     rows: tl.int32,
     FILTER: tl.constexpr,
@@ -44,7 +45,7 @@ def input_gradient_kernel(
     gradient += ((row.to(tl.int64) * maps.out_height + bottom) * maps.out_width + right)[:, None] * N
     weight += channel * (FILTER.taps * FILTER.taps * N)
 
-    total = tl.zeros((TILES.m, TILES.n), tl.float32)
+    total = tl.full((TILES.m, TILES.n), 0, tl.float32)
     for step in range(trips(taps * ((N + TILES.k - 1) // TILES.k))):
         summed = step // taps * TILES.k + tl.arange(0, TILES.k)
         i = step % taps // taps_x
@@ -60,9 +61,9 @@ def input_gradient_kernel(
     x = column * S + phase_x
     exists = (row < rows) & (y < maps.height) & (x < maps.width)
     cell = y * maps.width + x
-    place = word_places(mask.stored, rows, row, cell)
-    dropped = dropped_bits(mask.stored, place, exists, first_channel, C, TILES.n, 1)
-    total = tl.where(dropped, 0.0, total * mask_scale(mask.scale, mask.scales, 0))
+    place = word_places(stored, rows, row, cell)
+    dropped = dropped_bits(stored, place, exists, first_channel, C, TILES.n, 1)
+    total = tl.where(dropped, 0.0, total * mask_scale(gain, 0))
     out += (row.to(tl.int64) * maps.height * maps.width + cell)[:, None] * C
     tl.store(out + channel, narrow(total, out.dtype.element_ty), exists[:, None] & (channel < C))
 
@@ -72,7 +73,8 @@ def weight_gradient_kernel(
     gradient: tl.tensor,
     x: tl.tensor,
     parts: tl.tensor,
-    mask: tl.tuple,
+    stored: tl.tuple,
+    gain: tl.tuple,
     maps: tl.tuple,
     rows: tl.int32,
     span: tl.int32,
@@ -96,7 +98,7 @@ def weight_gradient_kernel(
     start = part * span
     end = tl.minimum(start + span, rows * maps.out_height * maps.out_width)
 
-    total = tl.zeros((TILES.m, TILES.n), tl.float32)
+    total = tl.full((TILES.m, TILES.n), 0, tl.float32)
     for step in range(trips((end - start + TILES.k - 1) // TILES.k)):
         pixel = start + step * TILES.k + tl.arange(0, TILES.k)
         row, out_y, out_x = split_pixels(pixel, maps.out_height, maps.out_width)
@@ -106,11 +108,11 @@ def weight_gradient_kernel(
         cell = in_y * maps.width + in_x
         source = (row * maps.height * maps.width + cell)[None, :].to(tl.int64) * C + channel
         a = load_operand(x + source, inside[None, :] & (channel < C))
-        place = word_places(mask.stored, rows, row, cell)
-        a = tl.where(dropped_bits(mask.stored, place, inside, first_channel, C, TILES.m, 0), 0.0, a)
+        place = word_places(stored, rows, row, cell)
+        a = tl.where(dropped_bits(stored, place, inside, first_channel, C, TILES.m, 0), 0.0, a)
         wanted = (pixel < end)[:, None] & (out_channel < N)
         b = load_operand(gradient + pixel[:, None].to(tl.int64) * N + out_channel, wanted)
         total = accumulate(total, a, b, gradient.dtype.element_ty, FILTER.tf32)
 
     parts += part.to(tl.int64) * (N * TAPS * C) + (out_channel * TAPS + tap) * C
-    tl.store(parts + channel, total * mask_scale(mask.scale, mask.scales, 0), (channel < C) & (out_channel < N))
+    tl.store(parts + channel, total * mask_scale(gain, 0), (channel < C) & (out_channel < N))
