@@ -1,7 +1,7 @@
 """Compile the convolution's kernels as their launchers would, for a GPU that need not exist, and print JSON.
 
-Run as `python triton_conv_compile.py 80 90` without TRITON_INTERPRET. The variants cover every branch of the tile
-heuristic and of the kernels. `--sweep` crosses the dtypes, widths and jobs in their place, which takes minutes.
+Run as `python triton_conv_compile.py 80 90` without TRITON_INTERPRET. The variants cover each kernel, dtype and size of
+tile. `--sweep` crosses the dtypes, widths and kernels in their place, which takes minutes.
 """
 
 import itertools
@@ -20,7 +20,7 @@ from structdrop_fast._backends.triton import conv
 from structdrop_fast._keys import Activation, ConvGeometry, Draw, Epilogue, Mask, MaskSpec
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
-BLOCK, CHANNEL = MaskSpec("block", 2, 3), MaskSpec("channel", 2)
+BLOCK, CHANNEL, LAYER = MaskSpec("block", 2, 3), MaskSpec("channel", 2), MaskSpec.layer("batch")
 KERNELS = ("conv_kernel", "finish_kernel", "input_gradient_kernel", "weight_gradient_kernel")
 
 
@@ -30,7 +30,7 @@ class Variant(NamedTuple):
     channels: tuple[int, int]
     taps: int = 3
     stride: int = 1
-    size: int = 32  # 64 rows of this take large tiles, and of 4 small ones
+    size: int = 32  # 64 rows of this take large tiles, and of 4 small ones; Triton compiles a 1 in as a constant
     spec: MaskSpec | None = BLOCK
     tf32: bool = True
     x_dtype: torch.dtype | None = None
@@ -39,7 +39,7 @@ class Variant(NamedTuple):
 
 VARIANTS = {
     "bf16": Variant("conv", BF16, (128, 128)),
-    "fp16-small": Variant("conv", FP16, (256, 512), taps=1, stride=2, size=4, spec=CHANNEL, bare=True),
+    "fp16-small": Variant("conv", FP16, (256, 512), taps=1, stride=2, size=1, spec=LAYER, bare=True),
     "tf32": Variant("conv", FP32, (64, 128), stride=2, spec=None),
     "ieee": Variant("conv", FP32, (64, 64), tf32=False, spec=BLOCK._replace(count_kept=True)),
     "autocast-odd": Variant("conv", BF16, (3, 21), x_dtype=FP32),
@@ -58,6 +58,8 @@ def sweep() -> dict[str, Variant]:
     for job, precision, width in itertools.product(("conv", "input", "weight"), precisions, widths):
         dtype, tf32 = precisions[precision]
         variants[f"{job}-{precision}-{width}"] = Variant(job, dtype, widths[width], tf32=tf32)
+        if precision == "bf16" and width == "64":
+            variants[f"{job}-one-cell"] = Variant(job, dtype, widths[width], size=1, spec=LAYER)
         if job != "weight" and width == "wide" and tf32:
             variants[f"{job}-{precision}-small"] = Variant(job, dtype, widths[width], size=4)
     return variants
@@ -103,7 +105,9 @@ def compiled(variant: Variant, examples: int = 64, samples: int = 1, p: float = 
 def report(variant: Variant) -> dict[str, object]:
     kernel = compiled(variant)
     ptx = kernel.asm["ptx"]
-    copies = [8 * int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global\S* .*?\], \[.*?\], (\w+)", ptx)]
+    copies = [
+        8 * int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\.shared\.global\S* .*?\], \[.*?\], (\w+)", ptx)
+    ]
     return inspect(kernel) | {
         "loads": access_bits(ptx, "ld") + copies,
         "pipelined": 128 in copies,

@@ -1,0 +1,64 @@
+"""The machine code that the convolution's kernels compile to."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import structdrop_fast
+
+pytest.importorskip("triton.language")
+
+# By capability: a program's shared memory on the smallest device of that family, and its tensor-core instruction.
+SHARED_BYTES = {"80": 99 * 1024, "90": 227 * 1024, "100": 99 * 1024}
+TENSOR_CORES = {"80": "mma.sync", "90": "wgmma.mma_async", "100": "tcgen05.mma"}
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    paths = [str(Path(structdrop_fast.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {
+        "TRITON_INTERPRET": "0",
+        "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton_cache")),
+        "PYTHONPATH": os.pathsep.join(paths),
+    }
+    command = [sys.executable, str(Path(__file__).with_name("triton_conv_compile.py")), *SHARED_BYTES]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.fixture(params=SHARED_BYTES, ids="sm_{}".format)
+def capability(request):
+    return request.param
+
+
+def test_every_kernel_fits_without_spilling(reports, capability):
+    names = {kernel["name"] for kernel in reports[capability].values()}
+    assert names == {"conv_kernel", "finish_kernel", "input_gradient_kernel", "weight_gradient_kernel"}
+    for name, kernel in reports[capability].items():
+        assert kernel["spilled"] == 0, name
+        assert kernel["shared"] <= SHARED_BYTES[capability], name
+        assert kernel["threads"] * kernel["registers"] <= 65536, name
+
+
+def test_maps_move_128_bits_at_a_time_and_ahead_of_the_product(reports, capability):
+    for name, kernel in reports[capability].items():
+        if "odd" not in name:
+            assert set(kernel["stores"]) == {128}, name
+            assert 128 in kernel["loads"], name
+            assert min(kernel["loads"]) >= 32, name  # mask words and vectors; no half-precision value alone
+            assert kernel["pipelined"] == (name != "finish"), name
+
+
+def test_products_run_on_tensor_cores_unless_they_must_be_exact(reports, capability):
+    for name, kernel in reports[capability].items():
+        assert kernel["tensor_cores"] == ([] if name in ("ieee", "finish") else [TENSOR_CORES[capability]]), name
+        assert kernel["tf32"] == ("tf32" in name), name
+
+
+def test_a_new_rate_or_batch_compiles_nothing(reports, capability):
+    assert [name for name, kernel in reports[capability].items() if not kernel["reused"]] == []
