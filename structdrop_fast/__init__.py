@@ -3,6 +3,7 @@
 from . import functional, metrics, models, reference
 from ._backends import use_backend
 from ._keys import Key
+from ._ops.pins import use_route
 from ._version import __version__
 from .mc import MonteCarlo, Prediction
 from .nn import (
@@ -18,7 +19,10 @@ from .nn import (
     Dropout1d,
     Dropout2d,
     Dropout3d,
+    DropoutScheduler,
     StochasticDepth,
+    add_dropout,
+    convert,
     sampling,
 )
 
@@ -35,15 +39,19 @@ __all__ = [
     "Dropout1d",
     "Dropout2d",
     "Dropout3d",
+    "DropoutScheduler",
     "Key",
     "MonteCarlo",
     "Prediction",
     "StochasticDepth",
     "__version__",
+    "add_dropout",
+    "convert",
     "functional",
     "metrics",
     "models",
     "reference",
     "sampling",
     "use_backend",
+    "use_route",
 ]

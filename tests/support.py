@@ -32,6 +32,12 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def assert_mean(per_row, expected):
+    """`per_row` holds independent observations along axis 0. The bound is five standard errors."""
+    per_row = per_row.double()
+    assert ((per_row.mean(0) - expected).abs() <= 5 * per_row.std(0) / len(per_row) ** 0.5 + 1e-6).all()
+
+
 def relative_error(actual, expected):
     assert actual.shape == expected.shape
     return float((actual.double() - expected.double()).abs().max() / expected.abs().max().clamp_min(1e-30))

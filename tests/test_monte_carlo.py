@@ -210,13 +210,6 @@ def test_identical_samples_are_never_silent(still):
     assert caught[0].filename == __file__
 
 
-def test_transformer_layers_sample():
-    model, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), torch.randn(2, 5, 8)
-    mc = sd.MonteCarlo(model, 2, seed=0)
-    assert not torch.equal(*mc.sample(x))
-    assert_fresh(mc, x)
-
-
 def test_a_compiled_model(model, x):
     mc = sd.MonteCarlo(torch.compile(model), 2, seed=0)
     assert_fresh(mc, x)

@@ -4,16 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from support import LAYERS
+from support import LAYERS, assert_mean
 from torch import nn
 
 import structdrop_fast as sd
-
-
-def assert_mean(per_row, expected):
-    """`per_row` holds independent observations along axis 0."""
-    per_row = per_row.double()
-    assert ((per_row.mean(0) - expected).abs() <= 5 * per_row.std(0) / len(per_row) ** 0.5 + 1e-6).all()
 
 
 def dropped(layer, *shape):

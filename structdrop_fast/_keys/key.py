@@ -66,9 +66,22 @@ class Draw(NamedTuple):
         if not isinstance(key, Key):
             raise TypeError(f"key must be a structdrop_fast.Key or None, got {key!r}")
         check_examples(key.first_example, rows)
-        signed_seed = key.seed - SEEDS if key.seed >= SEEDS // 2 else key.seed
-        state = torch.tensor([signed_seed, key.sample, key.first_example], dtype=torch.int64, device=device)
+        if device.type == "cpu":
+            state = torch.tensor(_state_of(key), dtype=torch.int64, device=device)
+        else:
+            state = write_state(torch.empty(3, dtype=torch.int64, device=device), key)
         return Draw(state, site_word(key.site, key.call), key.masks == "shared")
+
+
+def write_state(state: Tensor, key: Key) -> Tensor:
+    """Fill a draw's state value by value: a copy from the host would wait for the device, and cannot be captured."""
+    for index, value in enumerate(_state_of(key)):
+        state[index].fill_(value)
+    return state
+
+
+def _state_of(key: Key) -> list[int]:
+    return [key.seed - SEEDS if key.seed >= SEEDS // 2 else key.seed, key.sample, key.first_example]
 
 
 def site_word(site: int, call: int) -> int:

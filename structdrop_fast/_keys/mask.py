@@ -31,6 +31,7 @@ class Mask(NamedTuple):
     scale: float
     eps: float | None  # if set, each sample is scaled by cells / (eps + kept cells) in place of `scale`
     draw: Draw
+    centred: bool = False  # the middle of `widened()`; kernels never see such a mask
 
     @staticmethod
     def of(spec: MaskSpec, p: float, draw: Draw, shape: Sequence[int], samples: int = 1) -> "Mask":
@@ -41,12 +42,13 @@ class Mask(NamedTuple):
             block = (d, h, w)
         else:
             block = (min(spec.block_size, d), min(spec.block_size, h), min(spec.block_size, w))
-        threshold, scale = threshold_and_scale(check_probability(p), (d, h, w), block, spec.exact_rate)
+        threshold, scale = threshold_and_scale(check_probability(p), (d, h, w), block, spec.exact_rate, spec.centred)
         if spec.whole_batch:
             draw = draw._replace(shared=True)
-        eps = spec.eps if spec.count_kept else None
-        mask = Mask(samples, examples, channels, (d, h, w), block, spec.couple_channels, threshold, scale, eps, draw)
-        if examples > EXAMPLES or mask.groups * math.prod(mask.origins) > POSITIONS:
+        scale, eps = (scale, spec.eps if spec.count_kept else None) if spec.rescale else (1.0, None)
+        boxes = ((d, h, w), block, spec.couple_channels)
+        mask = Mask(samples, examples, channels, *boxes, threshold, scale, eps, draw, spec.centred)
+        if examples > EXAMPLES or mask.groups * math.prod(mask.size if mask.centred else mask.origins) > POSITIONS:
             raise ValueError(
                 f"input of shape {tuple(shape)} is too large for the mask stream, "
                 "which numbers 2**32 rows and 2**32 words of 32 channels in a row"
@@ -70,6 +72,17 @@ class Mask(NamedTuple):
     def groups(self) -> int:
         """Words at each origin: a word holds 32 channels."""
         return (self.drawn_channels + 31) // 32
+
+    def widened(self) -> "Mask":
+        """A centred mask's drawn channels, unscaled, on a map so large that each of its cells is an origin."""
+        (d, h, w), (bd, bh, bw) = self.size, self.block
+        size = (d + bd - 1, h + bh - 1, w + bw - 1)
+        return self._replace(channels=self.drawn_channels, size=size, scale=1.0, eps=None, centred=False)
+
+    def middle(self, widened: Tensor) -> Tensor:
+        """The cells of this mask's own map, from a tensor that ends in the axes of the widened one."""
+        z, y, x = (slice(b // 2, b // 2 + n) for n, b in zip(self.size, self.block, strict=True))
+        return widened[..., z, y, x]
 
     def counted_scales(self, dropped: Tensor) -> Tensor:
         """Each sample's scale in float64, from how many of its examples * drawn_channels * size cells are dropped."""

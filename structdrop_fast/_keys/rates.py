@@ -13,12 +13,14 @@ Extent = tuple[int, int, int]
 
 
 @functools.lru_cache(maxsize=4096)
-def threshold_and_scale(p: float, size: Extent, block: Extent, exact_rate: bool) -> tuple[int, float]:
+def threshold_and_scale(
+    p: float, size: Extent, block: Extent, exact_rate: bool, centred: bool = False
+) -> tuple[int, float]:
     """An origin fires if its number is under the threshold; kept values are multiplied by the scale."""
-    if block in ((1, 1, 1), size):  # blocks cannot overlap
+    if block == (1, 1, 1) or (block == size and not centred):  # blocks cannot overlap
         threshold, kept = _threshold(p), 1.0 - p
     else:
-        cover = _cover(size, block)
+        cover = _cover(size, block, centred)
         if exact_rate:
             threshold = _solve(p, cover)
         else:
@@ -32,12 +34,14 @@ def _threshold(probability: float) -> int:
     return int(probability * CERTAIN + 0.5)
 
 
-def _cover(size: Extent, block: Extent) -> list[tuple[int, int]]:
+def _cover(size: Extent, block: Extent, centred: bool) -> list[tuple[int, int]]:
     """Pairs (k, the number of cells that k origins cover), by rising k."""
     cover = Counter({1: 1})
     for n, b in zip(size, block, strict=True):
         most = min(b, n - b + 1)
         axis = dict.fromkeys(range(1, most), 2) | {most: n - 2 * (most - 1)}
+        if centred:
+            axis = Counter(min(last, n - 1) - max(last - b + 1, 0) + 1 for last in range(b // 2, b // 2 + n))
         product: Counter[int] = Counter()
         for k, cells in cover.items():
             for axis_k, axis_cells in axis.items():

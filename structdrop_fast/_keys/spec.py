@@ -22,6 +22,8 @@ class MaskSpec(NamedTuple):
     eps: float = 0.0
     couple_channels: bool = False
     whole_batch: bool = False  # one mask for all rows
+    centred: bool = False  # timm's DropBlock: a block is centred on any cell, and cut off at the edges
+    rescale: bool = True  # whether kept values are scaled up
 
     @staticmethod
     def block(

@@ -32,11 +32,14 @@ class Sampling:
 
 
 current: contextvars.ContextVar[Sampling | None] = contextvars.ContextVar("structdrop_sampling", default=None)
+open_contexts: list[None] = []  # one entry for each, in any thread; unlike `current`, a compiler can read it
 
 
 def sampling_of(layer: object) -> Sampling | None:
     """The innermost `sampling` context whose model holds `layer`."""
     if torch.compiler.is_dynamo_compiling():  # compiled code runs eagerly while a context is open
+        if torch.compiler.is_exporting() and open_contexts:
+            raise RuntimeError("a model cannot be exported with strict=True under sampling(): it would not sample")
         return None
     state = current.get()
     while state is not None and id(layer) not in state.sites:

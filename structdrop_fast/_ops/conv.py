@@ -50,7 +50,7 @@ def _suits_op(x: Tensor, weight: Tensor, bias: Tensor | None, spec: MaskSpec) ->
     """Everything else is composed of two ops, so that casts, transforms and errors are PyTorch's own."""
     if not torch.compiler.is_compiling() and transforms_active():
         return False
-    if x.is_meta or x.dtype != weight.dtype or spec.dims not in (0, 2):
+    if x.is_meta or x.dtype != weight.dtype or spec.dims not in (0, 2) or spec.centred:
         return False
     if torch.is_autocast_enabled(x.device.type) and not _casts_first(x):
         return False

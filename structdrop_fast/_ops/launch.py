@@ -8,10 +8,15 @@ from torch import Tensor
 from .. import _backends
 from .._keys import NO_ACTIVATION, Activation, Mask
 from .._keys.spec import DTYPES
+from ..reference import _masks
 
 
 def drop(x: Tensor, out: Tensor, mask: Mask | None, activation: Activation = NO_ACTIVATION) -> Tensor:
     """Write `reference._masks.drop(x, mask, activation)` to `out`, which may be `x`. Any strides will do."""
+    if mask is not None and mask.centred:
+        wide = mask.widened()
+        kept = x.new_ones(wide.rows, wide.channels, *wide.size)
+        return out.copy_(_masks.drop(x, mask, activation, mask.middle(drop(kept, kept, wide)) == 0))
     check_operands(x, mask, activation)
     shape = (len(x) if mask is None else mask.rows, *x.shape[1:])
     if (out.shape, out.dtype, out.device) != (shape, x.dtype, x.device):
@@ -46,6 +51,8 @@ def check_operands(x: Tensor, mask: Mask | None, activation: Activation) -> None
         fits = len(x) in (mask.rows, mask.examples) and x.shape[1] == mask.channels
         if not fits or math.prod(x.shape[2:]) != math.prod(mask.size):
             raise ValueError(f"the mask was not made for input of shape {tuple(x.shape)}")
+        if mask.centred:
+            raise ValueError("timm's DropBlock cannot be fused into another kernel; call it as a layer of its own")
         check_vector("state", mask.draw.state, 3, torch.int64, x.device)
     if activation.scale is not None or activation.shift is not None:
         dtype = torch.promote_types(x.dtype, torch.float32)

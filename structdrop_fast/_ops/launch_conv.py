@@ -48,7 +48,7 @@ def geometry_of(
     if not (stride and padding and dilation and isinstance(groups, int)) or x.shape[1] != weight.shape[1] * groups:
         return None
     geometry = ConvGeometry(stride, padding, dilation, groups)
-    return geometry if min(geometry.output_shape(x, weight)) > 0 else None
+    return geometry if all(n > 0 for n in geometry.output_shape(x, weight)[2:]) else None
 
 
 def _pair(value: Any, least: int) -> tuple[int, int] | None:

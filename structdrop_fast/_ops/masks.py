@@ -13,7 +13,7 @@ from .transforms import loop_vmap, transforms_active
 # A mask as op arguments: the rate, then the fields of Draw and of MaskSpec.
 MASK_SCHEMA = (
     "Tensor p, Tensor state, int site, bool shared, str kind, int dims, int block_size, bool exact_rate, "
-    "bool count_kept, float eps, bool couple_channels, bool whole_batch"
+    "bool count_kept, float eps, bool couple_channels, bool whole_batch, bool centred, bool rescale"
 )
 
 

@@ -13,13 +13,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._keys import MaskSpec, check_probability
 from .._keys.key import site_word
-from ..nn import DropConv2d
+from ..nn import DropConv2d, _attach
+from ..nn._anatomy import tracing
 from ..nn._masks import MaskLayer
-from ..nn._sites import spec_of, stochastic_layers
+from ..nn._sites import masking_of, stochastic_layers
+from ..nn._structure import structural_copy
 from . import _tree
-from ._structure import structural_copy
-
-_tracing = threading.RLock()  # torch.fx patches nn.Module for the whole process while it traces
 
 
 class Unplannable(Exception):
@@ -43,6 +42,7 @@ class Capture(NamedTuple):
     root: nn.Module  # holds what get_attr and call_module nodes name
     graph: fx.Graph  # takes the input's tensors, and returns the list of the output's
     output: Any  # the output's structure, with a Slot for each of those
+    never_called: list[str]  # stochastic layers with p > 0
 
 
 class Slot:
@@ -52,35 +52,44 @@ class Slot:
 def capture(model: nn.Module, inputs: Any) -> Capture:
     """Trace a copy of `model`. `inputs` is (args, kwargs): its tensors become placeholders, the rest constants."""
     model = structural_copy(model)
-    _refuse_hooks(model)
+    attached = _take_hooks(model)
     for module in model.modules():  # as buffers, plain tensors are read at each call and not folded into the trace
         for name in [name for name, value in vars(module).items() if isinstance(value, Tensor)]:
             if not isinstance(module, MaskLayer):
                 module._buffers[name] = vars(module).pop(name)
 
-    root = _Root(model, inputs)
-    with _tracing:
+    root, tracer = _Root(model, inputs), _Tracer(model, attached)
+    with tracing:
         try:
-            graph = _Tracer(model).trace(root)
+            graph = tracer.trace(root)
         except Unplannable:
             raise
         except Exception as error:
             raise Unplannable(f"torch.fx cannot trace it ({describe(error)})") from error
-    return Capture(root, graph, root.output)
+    idle = [
+        name for name, m in model.named_modules() if (found := masking_of(m)) and found.p and m not in tracer.called
+    ]
+    return Capture(root, graph, root.output, idle)
 
 
 def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
-def _refuse_hooks(model: nn.Module) -> None:
+def _take_hooks(model: nn.Module) -> dict[nn.Module, list[Any]]:
+    """Take `add_dropout`'s hooks off the modules, for the tracer to apply. Any other hook rules a plan out."""
+    attached = {}
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         raise Unplannable("a global forward hook has to see every pass")
     for name, module in model.named_modules():
-        if module._forward_hooks or module._forward_pre_hooks:
+        attached[module] = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        module._forward_pre_hooks.clear()
+        module._forward_hooks.clear()
+        if any(hook not in _attach.HOOKS for hook in attached[module]):
             raise Unplannable(f"a forward hook on {name or 'the model'} has to see every pass")
         if isinstance(module, torch.jit.ScriptModule):
             raise Unplannable(f"{name} is a TorchScript module")
+    return attached
 
 
 class _Root(nn.Module):
@@ -116,8 +125,10 @@ class _Tracer(fx.Tracer):
 
     proxy_buffer_attributes = True
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, attached: dict[nn.Module, list[Any]]) -> None:
         super().__init__()
+        self.called: set[nn.Module] = set()
+        self._attached = attached
         self._sites = {id(layer): site for site, layer in enumerate(stochastic_layers(model))}
         self._calls: Counter[int] = Counter()
         self._thread = threading.get_ident()
@@ -137,7 +148,12 @@ class _Tracer(fx.Tracer):
             return forward(*args, **kwargs)
         outer, self._path = self._path, self.path_of_module(m).removeprefix("model").removeprefix(".")
         try:
-            return self._call(m, forward, args, kwargs)
+            self.called.add(m)
+            hooks = self._attached.get(m, [])
+            if _attach.mask_input in hooks:
+                args, kwargs = _attach.mask_input(m, args, kwargs)
+            output = self._call(m, forward, args, kwargs)
+            return _attach.mask_output(m, args, output) if _attach.mask_output in hooks else output
         finally:
             self._path = outer
 
@@ -156,14 +172,16 @@ class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if isinstance(m, (nn.Conv2d, nn.Identity)) or hasattr(m, "inplace"):
             return False
-        holds_masks = any(id(module) in self._sites for module in m.modules())
+        inner = [child for name, child in m.named_children() if name not in (_attach.INPUT, _attach.OUTPUT)]
+        holds_masks = any(id(module) in self._sites for child in inner for module in child.modules())
         return not holds_masks and super().is_leaf_module(m, module_qualified_name)
 
     def _mask(self, layer: Any, x: Any, inplace: bool) -> Any:
-        spec, site = spec_of(layer), self._sites[id(layer)]
-        if spec is None or layer.p == 0:
+        self.called.add(layer)
+        masking, site = masking_of(layer), self._sites[id(layer)]
+        if masking is None or masking.p == 0:
             return x
         masked = self.create_proxy("call_function", mask, (x,), {"inplace": inplace})
-        masked.node.meta["site"] = Site(spec, check_probability(layer.p), site_word(site, self._calls[site]))
+        masked.node.meta["site"] = Site(masking.spec, check_probability(masking.p), site_word(site, self._calls[site]))
         self._calls[site] += 1
         return masked

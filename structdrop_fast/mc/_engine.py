@@ -12,12 +12,14 @@ from torch.utils import _pytree
 from .._keys import Key
 from .._ops.workspace import BufferPool, WeightCache, Workspace
 from .._warn import warn
+from ..nn._sites import is_named, unknown_layers
+from ..nn._structure import fingerprint
 from . import _tree
 from ._capture import Unplannable, describe
+from ._graphs import Graphs
 from ._plain import PlainPasses, disagreement, generator_states
 from ._plan import Plan
 from ._run import Run
-from ._structure import fingerprint
 
 _MOST_ROUTES = 8
 _MOST_SHAPES = 256
@@ -33,6 +35,8 @@ class Route:
     reason: str = ""  # why there is no plan
     checked: bool = False
     sample_bytes: dict[tuple, int] = dataclasses.field(default_factory=dict)  # by the input's shapes
+    most_samples: dict[tuple, int] = dataclasses.field(default_factory=dict)  # where memory has run out
+    graphs: Graphs | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,34 +65,26 @@ class Engine:
 
     def chunks(self, model: nn.Module, inputs: Any, key: Key, settings: Settings) -> Iterator[Any]:
         """Yield the model's output for consecutive chunks of samples, each tensor as (chunk, *shape)."""
-        route, start = self.prepare(model, inputs, key)
+        route, start = self.route(model, inputs, key, settings)
         done, failure = 0, None
-        plan = route.plan
-        if plan is not None and start is not None:
-            size = chunk_size(route, inputs, settings)
-            while done < settings.samples:
-                count = min(size, settings.samples - done)
-                try:
-                    output = plan.chunk(start, done, count)
-                except _OUT_OF_MEMORY:
-                    if count == 1:
-                        raise
-                    size = count // 2
-                    continue
-                except Exception as error:
-                    failure = error
-                    break
-                yield output
-                del output
-                done += count
-            if failure is None:
-                if not plan.sampled:
-                    _warn_identical(plan.switched_off)
+        if route.plan is not None:
+            try:
+                for output, count in self._planned(route, route.plan, start, inputs, key, settings):
+                    yield output
+                    del output
+                    done += count
+            except _OUT_OF_MEMORY:
+                raise
+            except Exception as error:
+                failure = error
+            else:
+                if not route.plan.sampled:
+                    _warn_identical(route.plan.switched_off)
                 return
 
         del start
         before = generator_states(inputs)
-        plain = PlainPasses(model, inputs, key)
+        plain = PlainPasses(model, inputs, key, settings.extra_layers)
         for sample in range(done, settings.samples):
             yield plain.chunk(sample)
         if failure is not None:  # only now: had the plain passes raised too, the input would be at fault
@@ -96,27 +92,59 @@ class Engine:
         if not plain.masked and generator_states(inputs) == before:
             _warn_identical([])
 
-    def prepare(
-        self, model: nn.Module, inputs: Any, key: Key, notes: dict[Any, str] | None = None
-    ) -> tuple[Route, Run | None]:
-        """The route for these inputs and, if it has a plan, a run with the shared steps done."""
-        with self._lock:
-            route = self._route(model, inputs)
-            plan = route.plan
-            if plan is not None and not (route.checked and _shapes(inputs) in route.sample_bytes):
-                return route, self._try(route, plan, model, inputs, key, notes)
-        if plan is None:
-            return route, None
-        try:
-            return route, plan.start(inputs, key, Workspace(self._pool, self._weights), notes)
-        except _OUT_OF_MEMORY:
-            raise
-        except Exception:
-            return route, None  # a plain pass raises the model's own error
+    def workspace(self) -> Workspace:
+        return Workspace(self._pool, self._weights)
 
-    def _route(self, model: nn.Module, inputs: Any) -> Route:
-        marks = fingerprint(model)
+    def _planned(
+        self, route: Route, plan: Plan, start: Run | None, inputs: Any, key: Key, settings: Settings
+    ) -> Iterator[tuple[Any, int]]:
+        """Yield each chunk's output and size."""
+        sizes = chunk_sizes(route, inputs, settings)
+        graphs = route.graphs if settings.cuda_graphs else None
+        call = None if graphs is None else graphs.call_of(inputs, key, sizes)
+        if graphs is not None and call is not None:
+            with self._lock:
+                recording = graphs.obtain(call, inputs, key, sizes, self.workspace())
+            if recording is not None and recording.lock.acquire(blocking=False):  # else another thread is replaying
+                try:
+                    yield from zip(recording.replay(inputs, key), sizes, strict=True)
+                finally:
+                    recording.lock.release()
+                return
+
+        start = start or plan.start(inputs, key, self.workspace())
+        done, size = 0, sizes[0]
+        while done < settings.samples:
+            count = min(size, settings.samples - done)
+            try:
+                output = plan.chunk(start, done, count)
+            except _OUT_OF_MEMORY:
+                if count == 1:
+                    raise
+                size, call = count // 2, None
+                route.most_samples[_shapes(inputs)] = size
+                if route.graphs is not None:
+                    route.graphs.forget()
+                continue
+            yield output, count
+            del output
+            done += count
+        if graphs is not None and call is not None:
+            with self._lock:
+                graphs.note(call)
+
+    def route(self, model: nn.Module, inputs: Any, key: Key, settings: Settings) -> tuple[Route, Run | None]:
+        """The route for these inputs, and the shared steps if they had to be run to try it."""
+        with self._lock:
+            route = self._find_route(model, inputs, settings.extra_layers)
+            if route.plan is None or (route.checked and _shapes(inputs) in route.sample_bytes):
+                return route, None
+            return route, self._try(route, route.plan, model, inputs, key)
+
+    def _find_route(self, model: nn.Module, inputs: Any, extra_layers: tuple[Any, ...]) -> Route:
+        marks = [fingerprint(model), extra_layers]
         if marks != self._fingerprint:
+            _check_layers(model, extra_layers)
             self._fingerprint, self._routes = marks, []
         signature = _signature(inputs)
         for route in self._routes:
@@ -126,16 +154,17 @@ class Engine:
         route = Route(signature)
         before = generator_states(inputs)
         try:
+            if extra_layers:
+                raise Unplannable("its extra_layers draw from torch's generator")
             route.plan = Plan(model, inputs)
+            route.graphs = Graphs(route.plan)
             _refuse_randomness(before, inputs)
         except Exception as error:
             _give_up(route, error)
         self._routes = [route, *self._routes[: _MOST_ROUTES - 1]]
         return route
 
-    def _try(
-        self, route: Route, plan: Plan, model: nn.Module, inputs: Any, key: Key, notes: dict[Any, str] | None
-    ) -> Run | None:
+    def _try(self, route: Route, plan: Plan, model: nn.Module, inputs: Any, key: Key) -> Run | None:
         """Run one sample, to measure its memory and, the first time, to compare it with a plain pass.
 
         Tracing can go wrong in silence (`isinstance` on a tensor, say), so no plan is trusted unchecked.
@@ -143,7 +172,7 @@ class Engine:
         live_bytes: list[int] = []
         before = generator_states(inputs)
         try:
-            start = plan.start(inputs, key, Workspace(self._pool, self._weights), notes)
+            start = plan.start(inputs, key, self.workspace())
             output = plan.chunk(start, 0, 1, live_bytes)
             _refuse_randomness(before, inputs)
         except _OUT_OF_MEMORY:
@@ -161,19 +190,34 @@ class Engine:
                 return None
             route.checked = True
         if len(route.sample_bytes) >= _MOST_SHAPES:
-            del route.sample_bytes[next(iter(route.sample_bytes))]
+            oldest = next(iter(route.sample_bytes))
+            del route.sample_bytes[oldest]
+            route.most_samples.pop(oldest, None)
         # Reducing an output takes a few copies of it, in up to float64.
         route.sample_bytes[_shapes(inputs)] = max([1, 24 * sum(y.numel() for y in tensors), *live_bytes])
         return start
 
 
-def chunk_size(route: Route, inputs: Any, settings: Settings) -> int:
-    if settings.chunk_size is not None:
-        return min(settings.chunk_size, settings.samples)
-    budget = settings.memory_budget or _default_budget(_tree.leaves(inputs, Tensor))
-    most = max(1, budget // route.sample_bytes.get(_shapes(inputs), budget))
-    chunks = -(-settings.samples // most)
-    return -(-settings.samples // chunks)
+def chunk_sizes(route: Route, inputs: Any, settings: Settings) -> list[int]:
+    samples, shapes = settings.samples, _shapes(inputs)
+    size = settings.chunk_size
+    if size is None:
+        budget = settings.memory_budget or _default_budget(_tree.leaves(inputs, Tensor))
+        chunks = -(-samples // max(1, budget // route.sample_bytes.get(shapes, budget)))
+        size = -(-samples // chunks)
+    size = min(size, route.most_samples.get(shapes, size))
+    return [min(size, samples - first) for first in range(0, samples, size)]
+
+
+def _check_layers(model: nn.Module, extra_layers: tuple[Any, ...]) -> None:
+    if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
+        raise ValueError("the model has lazy parameters that are not initialised yet; run it once first")
+    for extra in extra_layers:
+        if not any(is_named(module, (extra,)) for module in model.modules()):
+            raise ValueError(f"extra_layers names {extra!r}, which is not in the model")
+    unknown = unknown_layers(model, extra_layers)
+    if unknown:
+        warn(f"these layers look stochastic but are not sampled: {unknown}. Name them in extra_layers to sample them.")
 
 
 def _default_budget(tensors: list[Tensor]) -> int:
@@ -203,7 +247,7 @@ def _refuse_randomness(before: list[Any], inputs: Any) -> None:
 
 
 def _give_up(route: Route, error: Exception) -> None:
-    route.plan = None
+    route.plan = route.graphs = None
     route.reason = str(error) if isinstance(error, Unplannable) else f"its traced graph failed ({describe(error)})"
 
 

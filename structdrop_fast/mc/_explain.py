@@ -6,28 +6,39 @@ from torch import Tensor, nn
 
 from .. import _backends
 from .._keys import Key
+from ..nn._sites import unknown_layers
 from . import _tree
-from ._engine import Engine, Settings, chunk_size
+from ._engine import Engine, Settings, chunk_sizes
 from ._steps import Step
 
 
 def explain(engine: Engine, model: nn.Module, inputs: Any, key: Key, settings: Settings) -> str:
     notes: dict[Any, str] = {}
-    route, start = engine.prepare(model, inputs, key, notes)
+    route, _ = engine.route(model, inputs, key, settings)
     devices = dict.fromkeys(x.device for x in _tree.leaves(inputs, Tensor))
     lines = [f"backend: {backend.NAME} ({backend.describe()})" for backend in map(_backends.choose, devices)]
+    if unknown := unknown_layers(model, settings.extra_layers):
+        lines.append(f"not sampled, unless named in extra_layers: {unknown}")
     plan = route.plan
-    if plan is None or start is None:
-        reason = route.reason or "its plan fails on this input"
-        return "\n".join([*lines, f"{settings.samples} plain passes, with nothing shared or fused, because {reason}"])
+    if plan is None:
+        lines.append(f"{settings.samples} plain passes, with nothing shared or fused, because {route.reason}")
+        return "\n".join(lines)
 
-    size = chunk_size(route, inputs, settings)
-    plan.chunk(start, 0, size)  # a convolution's route depends on its rows
-    lines.append(f"{settings.samples} samples, {size} in each pass")
+    sizes = chunk_sizes(route, inputs, settings)
+    plan.chunk(plan.start(inputs, key, engine.workspace(), notes), 0, sizes[0])  # routes depend on the rows
+    lines.append(f"{settings.samples} samples, {sizes[0]} in each pass")
+    if settings.cuda_graphs and route.graphs is not None:
+        call = route.graphs.call_of(inputs, key, sizes)
+        if call is not None:
+            lines.append(f"CUDA graph: {'replayed' if route.graphs.find(call) else 'captured once this shape repeats'}")
+        elif any(device.type == "cuda" for device in devices):
+            lines.append(f"CUDA graph: none, because {route.graphs.refusal or 'not every tensor is on one GPU'}")
     lines += _section("shared, computed once", plan.shared, notes)
     lines += _section("computed for each sample", plan.sampled, notes)
     if plan.switched_off:
         lines.append(f"not sampled: F.dropout, which is off in eval mode, in {', '.join(plan.switched_off)}")
+    if plan.never_called:
+        lines.append(f"not sampled, since the model does not call them in eval mode: {', '.join(plan.never_called)}")
     return "\n".join(lines)
 
 

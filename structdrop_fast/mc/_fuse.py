@@ -41,7 +41,7 @@ def fuse(graph: fx.Graph, sampled: set[fx.Node]) -> list[Step]:
 
 
 def _is_mask(node: fx.Node) -> bool:
-    return node.target is mask
+    return node.target is mask and not node.meta["site"].spec.centred
 
 
 def _is_relu(node: fx.Node) -> bool:

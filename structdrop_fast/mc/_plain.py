@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from .._keys import Key
 from .._keys.state import current
 from ..nn import sampling
+from ..nn._structure import structural_copy
 from . import _tree
-from ._structure import structural_copy
 
 
 class PlainPasses:
-    def __init__(self, model: nn.Module, inputs: Any, key: Key) -> None:
-        self._model = structural_copy(model)
+    def __init__(self, model: nn.Module, inputs: Any, key: Key, extra_layers: tuple[Any, ...] = ()) -> None:
+        copies: dict[int, nn.Module] = {}
+        self._model = structural_copy(model, copies)
+        self._extra_layers = [copies.get(id(layer), layer) for layer in extra_layers]
         self._inputs = inputs
         self._key = key
         self.masked = False  # whether a stochastic layer has run
@@ -26,7 +28,14 @@ class PlainPasses:
         key = self._key
         # The model may overwrite its input.
         args, kwargs = _tree.tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, self._inputs)
-        with sampling(self._model, seed=key.seed, sample=sample, first_example=key.first_example, masks=key.masks):
+        with sampling(
+            self._model,
+            seed=key.seed,
+            sample=sample,
+            first_example=key.first_example,
+            masks=key.masks,
+            extra_layers=self._extra_layers,
+        ):
             output = self._model(*args, **kwargs)
             state = current.get()
             self.masked |= state is not None and bool(state.calls)

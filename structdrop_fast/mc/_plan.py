@@ -22,7 +22,10 @@ class Plan:
     def __init__(self, model: nn.Module, inputs: Any) -> None:
         self._captured = capture(model, inputs)
         self.switched_off = purify(self._captured)
-        graph = self._captured.graph
+        self.never_called = self._captured.never_called
+        root, graph = self._captured.root, self._captured.graph
+        constants = [value for value in vars(root).values() if isinstance(value, Tensor)]
+        self.stored_tensors = [*root.parameters(), *root.buffers(), *constants]
         sampled: set[fx.Node] = set()
         for node in graph.nodes:
             if node.target is mask or sampled.intersection(node.all_input_nodes):
@@ -39,9 +42,17 @@ class Plan:
             if node not in self._output.all_input_nodes:
                 self._dead_after[step].append(node)
 
-    def start(self, inputs: Any, key: Key, workspace: Workspace, notes: dict[Any, str] | None = None) -> Run:
+    def start(
+        self,
+        inputs: Any,
+        key: Key,
+        workspace: Workspace,
+        notes: dict[Any, str] | None = None,
+        state: Tensor | None = None,
+    ) -> Run:
         """Compute what no mask reaches."""
         run = Run(self._captured.root, key, workspace, notes)
+        run.state = state
         run.values.update(zip(self._inputs, _tree.leaves(inputs, Tensor), strict=False))
         for _ in self._advance(run, self.shared):
             pass

@@ -28,11 +28,15 @@ class Run:
         self.values: dict[fx.Node, Any] = {}
         self.folded: dict[fx.Node, tuple[Tensor, Tensor]] = {}  # each BatchNorm's scale and shift
         self.first, self.count = 0, 1
+        self.masked_rows: set[int] = set()
+        self.state: Tensor | None = None  # if set, it stands for the key and the first sample, and may be rewritten
         self._states: dict[torch.device, Tensor] = {}
 
     def for_samples(self, first: int, count: int) -> "Run":
         chunk = copy.copy(self)
         chunk.values, chunk._states, chunk.first, chunk.count = dict(self.values), {}, first, count
+        if self.state is not None:  # a graph must not read what only another chunk's graph computes
+            chunk._states, chunk.folded = {self.state.device: self.state}, dict(self.folded)
         return chunk
 
     def get(self, argument: Any) -> Any:
@@ -42,6 +46,7 @@ class Run:
     def mask(self, site: Site, shape: tuple[int, ...], device: torch.device) -> Mask:
         """The mask of this chunk's samples, each of `shape`."""
         check_examples(self.key.first_example, shape[0])
+        self.masked_rows.add(shape[0])
         if device not in self._states:
             key = Key(self.key.seed, sample=self.first, first_example=self.key.first_example)
             self._states[device] = Draw.of(key, 0, device).state

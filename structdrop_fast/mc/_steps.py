@@ -136,14 +136,18 @@ class ConvStep(Step):
         epilogue = self._epilogue(run, a["bias"], x, shape, sampled)
         conv = launch_conv.Conv(rows(source), weight, geometry, mask, _activation(run, self.prologue, x), epilogue)
 
-        reason = launch_conv.why_not_fused(conv, run.workspace.keeps_weights)
-        if sampled and self.needed_rows is not None and reason is None:
+        skipping = conv
+        if sampled and self.needed_rows is not None:
             needed = run.mask(self.needed_rows, shape, x.device)._replace(scale=1.0)
-            conv = conv._replace(epilogue=epilogue._replace(row_mask=needed))
+            skipping = conv._replace(epilogue=epilogue._replace(row_mask=needed))
+        reason = launch_conv.why_not_fused(skipping, run.workspace.keeps_weights)
         if run.notes is not None:
-            skips = ", skips dropped rows" if conv.epilogue.row_mask is not None else ""
+            skips = ", skips dropped rows" if skipping.epilogue.row_mask is not None else ""
             run.notes[self] = f"PyTorch's convolution: {reason}" if reason else f"fused convolution{skips}"
-        y = launch_conv.conv2d(conv, run.workspace, self._arguments["weight"].name)
+        if reason:
+            y = launch_conv.unfused(conv, run.workspace)
+        else:
+            y = launch_conv.fused(skipping, run.workspace, self._arguments["weight"].name)
         return Samples.of_rows(y, run.count) if sampled else y
 
     def _epilogue(self, run: Run, bias: Any, x: Tensor, shape: tuple[int, ...], sampled: bool) -> Epilogue:

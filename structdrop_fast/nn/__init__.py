@@ -1,6 +1,8 @@
 """Drop-in layers. Import them from the top of the package."""
 
+from ._add_dropout import add_dropout
 from ._composite import DropConv2d, DropLayer
+from ._convert import convert
 from ._masks import (
     DropBlock1d,
     DropBlock2d,
@@ -12,6 +14,7 @@ from ._masks import (
     StochasticDepth,
 )
 from ._sampling import sampling
+from ._scheduler import DropoutScheduler
 
 Dropout1d, Dropout2d, Dropout3d = DropChannel1d, DropChannel2d, DropChannel3d
 
@@ -28,6 +31,9 @@ __all__ = [
     "Dropout1d",
     "Dropout2d",
     "Dropout3d",
+    "DropoutScheduler",
     "StochasticDepth",
+    "add_dropout",
+    "convert",
     "sampling",
 ]

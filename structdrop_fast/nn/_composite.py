@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import _ops
-from ._masks import MaskLayer, StochasticDepth
+from ._masks import MaskLayer, StochasticDepth, fx_leaf, is_fx_leaf
 
 
 class DropLayer(nn.Module):
@@ -71,6 +71,8 @@ class DropConv2d(nn.Conv2d):
         self.dropout = dropout
 
     def forward(self, input: Tensor) -> Tensor:
+        if is_fx_leaf(self, input, DropConv2d.forward):
+            return fx_leaf(self, input)
         draw = None if self.dropout is None else self.dropout._draw(input)
         if self.dropout is None or draw is None:
             return super().forward(input)

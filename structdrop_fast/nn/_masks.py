@@ -1,11 +1,26 @@
 """The mask layers."""
 
-from torch import Tensor
+from typing import Any
+
+from torch import Tensor, fx, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from .. import _ops
 from .._keys import Draw, MaskSpec, check_probability
 from .._keys.state import sampling_of
+
+
+def is_fx_leaf(module: nn.Module, input: Any, forward: Any) -> bool:
+    """Whether torch.fx is tracing this `forward`. The layer then stays one node, as torch's own do."""
+    return isinstance(input, fx.Proxy) and type(module).forward is forward and module is not _tracer(input).root
+
+
+def fx_leaf(module: nn.Module, input: Any) -> Any:
+    return _tracer(input).create_proxy("call_module", _tracer(input).path_of_module(module), (input,), {})
+
+
+def _tracer(proxy: Any) -> fx.Tracer:
+    return proxy.tracer
 
 
 class MaskLayer(_DropoutNd):
@@ -44,6 +59,8 @@ class MaskLayer(_DropoutNd):
         return Draw.of(None, 0, x.device) if sampling is None else sampling.draw(self, spec, x)
 
     def forward(self, input: Tensor) -> Tensor:
+        if is_fx_leaf(self, input, MaskLayer.forward):
+            return fx_leaf(self, input)
         draw = self._draw(input)
         return input if draw is None else _ops.drop(input, self._spec(), self._rate, draw, self.inplace)
 

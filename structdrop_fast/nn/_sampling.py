@@ -10,14 +10,20 @@ from torch import Tensor, nn
 
 from .. import _ops
 from .._keys import Key, check_probability
-from .._keys.state import Sampling, current, sampling_of
+from .._keys.state import Sampling, current, open_contexts, sampling_of
 from ._masks import MaskLayer
-from ._sites import spec_of, stochastic_layers
+from ._sites import is_named, masking_of, stochastic_layers
 
 
 @contextlib.contextmanager
 def sampling(
-    model: nn.Module, *, seed: int | None = None, sample: int = 0, first_example: int = 0, masks: str = "independent"
+    model: nn.Module,
+    *,
+    seed: int | None = None,
+    sample: int = 0,
+    first_example: int = 0,
+    masks: str = "independent",
+    extra_layers: Iterable[type[nn.Module] | nn.Module] = (),
 ) -> Iterator[None]:
     """Within this context, `model` is in eval mode and its stochastic layers sample.
 
@@ -30,8 +36,11 @@ def sampling(
         sample: the number of the sample.
         first_example: the number of the batch's first row.
         masks: "independent" gives each example its own masks, "shared" gives all the same ones.
+        extra_layers: other stochastic layers, as classes or modules. They run in training mode, so they draw from
+            torch's generator and not from `seed`.
     """
     check_model(model)
+    extras = check_extra_layers(extra_layers)
     key = Key(0 if seed is None else seed, sample=sample, first_example=first_example, masks=masks)
     layers = stochastic_layers(model)
     sites = {id(layer): site for site, layer in enumerate(layers)}
@@ -43,24 +52,29 @@ def sampling(
 
     def mask_output(layer: Any, _: Any, output: Tensor) -> Tensor:
         """In eval mode another library's layer returns its input, so mask that."""
-        spec = spec_of(layer)
-        if spec is None or sampling_of(layer) is not state or layer.training or layer.p == 0:
+        masking = None if isinstance(layer, MaskLayer) else masking_of(layer)
+        if masking is None or masking.p == 0 or sampling_of(layer) is not state or layer.training:
             return output
-        spec.check_input(output)
-        rate = _ops.rate_tensor(check_probability(layer.p))
-        return _ops.drop(output, spec, rate, state.draw(layer, spec, output), getattr(layer, "inplace", False))
+        masking.spec.check_input(output)
+        rate, draw = _ops.rate_tensor(check_probability(masking.p)), state.draw(layer, masking.spec, output)
+        return _ops.drop(output, masking.spec, rate, draw, getattr(layer, "inplace", False))
+
+    def change(module: nn.Module, name: str, value: bool) -> None:
+        if getattr(module, name, value) != value:
+            stack.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_eager)
         stack.callback(current.reset, current.set(state))
         stack.enter_context(model.register_forward_pre_hook(start_pass, prepend=True))
+        # On our own layers the hook only keeps torch's transformer layers off their fast path, which has no dropout.
         for layer in layers:
-            if not isinstance(layer, MaskLayer):
-                stack.enter_context(layer.register_forward_hook(mask_output, prepend=True))
+            stack.enter_context(layer.register_forward_hook(mask_output, prepend=True))
         for module in model.modules():
-            if module.training:
-                stack.callback(setattr, module, "training", True)
-                module.training = False
+            change(module, "training", id(module) not in sites and is_named(module, extras))
+            if isinstance(module, nn.TransformerEncoder):
+                change(module, "use_nested_tensor", False)
         yield
 
 
@@ -84,19 +98,18 @@ class _Eager:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._users = 0
         self._stance = contextlib.ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._users:
+            if not open_contexts:
                 self._stance.enter_context(torch.compiler.set_stance("force_eager"))
-            self._users += 1
+            open_contexts.append(None)
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            self._users -= 1
-            if not self._users:
+            open_contexts.pop()
+            if not open_contexts:
                 self._stance.close()
 
 

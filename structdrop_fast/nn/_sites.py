@@ -1,7 +1,8 @@
 """Which modules of a model are stochastic, and the mask that each one draws."""
 
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -9,31 +10,77 @@ from .._keys import MaskSpec
 from ._masks import MaskLayer
 
 
-def _torchvision_block(dims: int) -> Callable[[Any], MaskSpec]:
-    return lambda layer: MaskSpec.block(dims, layer.block_size, layer.eps, False, "expected", False)
+class Masking(NamedTuple):
+    """What a stochastic layer does."""
+
+    spec: MaskSpec
+    p: float
+
+
+def _torchvision_block(dims: int) -> Callable[[Any], Masking]:
+    return lambda layer: Masking(MaskSpec.block(dims, layer.block_size, layer.eps, False, "expected", False), layer.p)
+
+
+def _timm_block(layer: Any) -> Masking | None:
+    # Before timm 1.0.23 the layer had no `couple_channels`, and drew its masks otherwise.
+    if not hasattr(layer, "couple_channels") or layer.with_noise or layer.drop_prob * layer.gamma_scale > 1:
+        return None
+    spec = MaskSpec.block(2, layer.block_size, 1e-7, False, "expected", layer.couple_channels)
+    return Masking(spec._replace(centred=True, rescale=bool(layer.scale_by_keep)), layer.drop_prob * layer.gamma_scale)
+
+
+def _timm_path(layer: Any) -> Masking:
+    return Masking(MaskSpec.layer("row")._replace(rescale=bool(layer.scale_by_keep)), layer.drop_prob or 0.0)
 
 
 # Other libraries' layers, by class name so that none has to be imported.
-_FOREIGN: dict[str, Callable[[Any], MaskSpec]] = {
-    "torch.nn.modules.dropout.Dropout": lambda _: MaskSpec("element"),
-    "torch.nn.modules.dropout.Dropout1d": lambda _: MaskSpec("channel", 1),
-    "torch.nn.modules.dropout.Dropout2d": lambda _: MaskSpec("channel"),  # torch reads three axes as (N, C, L)
-    "torch.nn.modules.dropout.Dropout3d": lambda _: MaskSpec("channel", 3),
+_FOREIGN: dict[str, Callable[[Any], Masking | None]] = {
+    "torch.nn.modules.dropout.Dropout": lambda layer: Masking(MaskSpec("element"), layer.p),
+    "torch.nn.modules.dropout.Dropout1d": lambda layer: Masking(MaskSpec("channel", 1), layer.p),
+    "torch.nn.modules.dropout.Dropout2d": lambda layer: Masking(MaskSpec("channel"), layer.p),  # 3 axes are (N, C, L)
+    "torch.nn.modules.dropout.Dropout3d": lambda layer: Masking(MaskSpec("channel", 3), layer.p),
     "torchvision.ops.drop_block.DropBlock2d": _torchvision_block(2),
     "torchvision.ops.drop_block.DropBlock3d": _torchvision_block(3),
-    "torchvision.ops.stochastic_depth.StochasticDepth": lambda layer: MaskSpec.layer(layer.mode),
+    "torchvision.ops.stochastic_depth.StochasticDepth": lambda layer: Masking(MaskSpec.layer(layer.mode), layer.p),
+    "timm.layers.drop.DropBlock2d": _timm_block,
+    "timm.layers.drop.DropPath": _timm_path,
 }
 
+_STOCHASTIC_NAME = re.compile("drop|stochasticdepth|rrelu", re.IGNORECASE)
+_RATE_NAMES = ("p", "drop_prob", "prob", "drop_rate", "rate", "dropout")
 
-def spec_of(module: nn.Module) -> MaskSpec | None:
-    """The mask that `module` draws, or None if it is not a known stochastic layer."""
+
+def masking_of(module: nn.Module) -> Masking | None:
+    """What `module` does, or None if it is not a known stochastic layer."""
     if isinstance(module, MaskLayer):
-        return module._spec()
+        return Masking(module._spec(), module.p)
     owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
-    make = _FOREIGN.get(f"{owner.__module__}.{owner.__qualname__}")
-    return None if make is None else make(module)
+    read = _FOREIGN.get(f"{owner.__module__}.{owner.__qualname__}")
+    return None if read is None else read(module)
 
 
 def stochastic_layers(model: nn.Module) -> list[Any]:
     """The model's stochastic layers, those with p = 0 too. A layer's index in this list is its site."""
-    return [module for module in model.modules() if spec_of(module) is not None]
+    return [module for module in model.modules() if masking_of(module) is not None]
+
+
+def is_named(module: nn.Module, extra_layers: tuple[Any, ...]) -> bool:
+    return any(module is extra or (isinstance(extra, type) and isinstance(module, extra)) for extra in extra_layers)
+
+
+def unknown_layers(model: nn.Module, extra_layers: tuple[Any, ...] = ()) -> str:
+    """The layers that look stochastic but that we have no mask for, as text; empty if there are none."""
+    found: dict[str, list[str]] = {}
+    for name, module in model.named_modules():
+        if masking_of(module) is None and not is_named(module, extra_layers) and _looks_stochastic(module):
+            found.setdefault(type(module).__name__, []).append(name or "the model")
+    return ", ".join(
+        f"{kind} ({names[0]}{f' and {len(names) - 1} more' if names[1:] else ''})" for kind, names in found.items()
+    )
+
+
+def _looks_stochastic(module: nn.Module) -> bool:
+    by_name = _STOCHASTIC_NAME.search(type(module).__name__) and not module._modules and not module._parameters
+    if not (by_name or isinstance(module, (nn.MultiheadAttention, nn.RNNBase))):
+        return False
+    return next((vars(module)[name] for name in _RATE_NAMES if name in vars(module)), True) not in (0, None)

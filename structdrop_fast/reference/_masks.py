@@ -11,15 +11,16 @@ from .._keys.rates import CERTAIN
 from ._philox import WORD, philox
 
 
-def drop(x: Tensor, mask: Mask | None, activation: Activation = NO_ACTIVATION) -> Tensor:
+def drop(x: Tensor, mask: Mask | None, activation: Activation = NO_ACTIVATION, cells: Tensor | None = None) -> Tensor:
     """Activate `x`, zero what the mask drops and scale the rest. Half types are computed in float32.
 
     `x` is (rows, channels, *space). If it has the rows of one sample only, every sample starts from those.
+    `cells` is `dropped_cells(mask)`, where the caller has it already.
     """
     y = activate(x.to(torch.promote_types(x.dtype, torch.float32)), activation)
     if mask is None:
         return y.to(x.dtype)
-    dropped = dropped_cells(mask).unflatten(0, (mask.samples, mask.examples))
+    dropped = (dropped_cells(mask) if cells is None else cells).unflatten(0, (mask.samples, mask.examples))
     scale: Tensor | float = mask.scale
     if mask.eps is not None:
         scale = mask.counted_scales(dropped.flatten(1).sum(1)).to(y.dtype).view(-1, 1, 1, 1, 1, 1)
@@ -39,6 +40,8 @@ def by_channel(vector: Tensor, like: Tensor) -> Tensor:
 
 def dropped_cells(mask: Mask) -> Tensor:
     """Booleans of (rows, drawn channels, *size): a cell is dropped if the box of any fired origin covers it."""
+    if mask.centred:
+        return mask.middle(dropped_cells(mask.widened()))
     cells = fired_origins(mask)
     for axis, extent in enumerate(mask.block, start=2):
         cells = _spread(cells, axis, extent)

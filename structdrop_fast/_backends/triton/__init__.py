@@ -1,8 +1,8 @@
-"""The mask kernels in Triton. This module imports without Triton; the launchers need it.
+"""The kernels in Triton. This module imports without Triton; the launchers need it.
 
-plan                    chooses tiles
-words, apply            launch the kernels
-*_kernels, stream       device code
+plan, conv_plan                         choose tiles
+words, apply, backward, conv, moments   launch the kernels
+*_kernels, stream, gemm                 device code
 """
 
 import torch

@@ -16,9 +16,12 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules", *_HOOKS}
 
 
-def structural_copy(model: nn.Module) -> nn.Module:
-    """New modules, in eval mode and uncompiled, around the same parameters and buffers."""
-    copies: dict[int, nn.Module] = {}
+def structural_copy(model: nn.Module, copies: dict[int, nn.Module] | None = None) -> nn.Module:
+    """New modules, in eval mode and uncompiled, around the same parameters and buffers.
+
+    `copies` gets each new module under the id of its original.
+    """
+    copies = {} if copies is None else copies
     own = {id(module) for module in model.modules()}
 
     def visit(value: Any) -> Any:
@@ -35,6 +38,8 @@ def structural_copy(model: nn.Module) -> nn.Module:
     def copy_module(module: nn.Module) -> nn.Module:
         if type(module).__name__ == "OptimizedModule" and type(module).__module__.startswith("torch."):
             return visit(module._orig_mod)
+        if isinstance(module, nn.parallel.DistributedDataParallel):  # its forward pass would wait for the other ranks
+            return visit(module.module)
         if isinstance(module, torch.jit.ScriptModule):  # its flags live in C++, where a shallow copy would share them
             return copies.setdefault(id(module), copy.deepcopy(module).eval())
         new = copies[id(module)] = object.__new__(type(module))

@@ -1,0 +1,149 @@
+"""Finds a model's stem, its residual branches and their shortcuts, by tracing a copy of it."""
+
+import dataclasses
+import inspect
+import operator
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from ._sites import masking_of
+from ._structure import structural_copy
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+tracing = threading.RLock()  # torch.fx patches nn.Module for the whole process while it traces
+
+_ADDITIONS = (operator.add, torch.add, "add", "add_")
+# Operations that a row's factor passes through unchanged, so a mask before them is a mask after them.
+_COMMUTING = ("relu", "relu_", "leaky_relu", "contiguous", "mul", "mul_", "truediv")
+
+
+@dataclasses.dataclass
+class Anatomy:
+    """Modules by name."""
+
+    first_convolution: str | None = None  # known if the whole model could be traced
+    shortcuts: set[str] = dataclasses.field(default_factory=set)
+    branch_ends: dict[str, bool] = dataclasses.field(default_factory=dict)  # to whether the branch downsamples
+    unreachable: list[str] = dataclasses.field(default_factory=list)  # blocks whose branch ends in no module of its own
+
+
+def anatomy_of(model: nn.Module) -> Anatomy:
+    found = Anatomy()
+    _examine(structural_copy(model), "", found)
+    return found
+
+
+def _examine(module: nn.Module, prefix: str, found: Anatomy) -> None:
+    tracer = _Tracer()
+    try:
+        with tracing:
+            graph = tracer.trace(_Caller(module))
+    except Exception:  # its blocks may be traceable all the same
+        for name, child in module.named_children():
+            if not tracer.is_leaf_module(child, name):
+                _examine(child, f"{prefix}{name}.", found)
+        return
+    _Reader(graph, tracer.root, prefix).read(found)
+
+
+class _Caller(nn.Module):
+    """Passes a module the same tensor for each required argument, and leaves the others at their defaults."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, x: Any) -> None:
+        parameters = inspect.signature(self.module.forward).parameters.values()
+        required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+        self.module(*[x] * max(1, len(required)))
+
+
+class _Tracer(fx.Tracer):
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = threading.get_ident()
+
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Any]) -> Any:
+        if threading.get_ident() != self._thread:
+            return attr_val
+        return super().getattr(attr, attr_val, parameter_proxy_cache)
+
+    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        if threading.get_ident() != self._thread:
+            return forward(*args, **kwargs)
+        return super().call_module(m, m.forward, args, kwargs)  # not through its hooks
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        if isinstance(m, (*CONVOLUTIONS, nn.modules.batchnorm._BatchNorm)) or masking_of(m) is not None:
+            return True
+        return not any(isinstance(child, nn.Linear) for child in m.children()) and super().is_leaf_module(m, "")
+
+
+class _Reader:
+    def __init__(self, graph: fx.Graph, root: nn.Module, prefix: str) -> None:
+        self._nodes = list(graph.nodes)
+        self._prefix = prefix
+        self._modules = {n: root.get_submodule(n.target) for n in self._nodes if n.op == "call_module"}
+        self._calls = Counter(self._modules.values())
+        # For each node that is computed from the input, the nodes that its values come from.
+        self._sources: dict[fx.Node, set[fx.Node]] = {}
+        for node in self._nodes:
+            inputs = [self._sources[source] for source in node.all_input_nodes if source in self._sources]
+            if (inputs or node.op == "placeholder") and node.target not in (getattr, "size", "dim"):
+                self._sources[node] = {node}.union(*inputs)
+
+    def read(self, found: Anatomy) -> None:
+        if not self._prefix:
+            convolutions = (node for node, module in self._modules.items() if isinstance(module, CONVOLUTIONS))
+            found.first_convolution = next(map(self._name, convolutions), None)
+        additions: set[fx.Node] = set()
+        for node in self._nodes:
+            operands = [source for source in node.all_input_nodes if source in self._sources]
+            if node.target not in _ADDITIONS or len(operands) != 2:
+                continue
+            a, b = (self._sources[operand] for operand in operands)
+            paths = zip((a - b, b - a), operands, strict=True)
+            (shortcut, _), (branch, end) = sorted(paths, key=lambda path: len(self._weighted(path[0])))
+            weights = len(self._weighted(shortcut))
+            # A path that holds whole blocks is the network's trunk, as beside a long skip connection.
+            if weights > 1 or len(self._weighted(branch)) <= weights or branch & additions:
+                continue
+            additions.add(node)
+            found.shortcuts.update(map(self._name, self._weighted(shortcut)))
+            last = self._last_module(end, branch)
+            if last is None:
+                found.unreachable.append(self._name(max(self._weighted(branch), key=self._nodes.index)))
+            else:
+                found.branch_ends[self._name(last)] = any(_is_strided(self._modules.get(part)) for part in branch)
+
+    def _name(self, node: fx.Node) -> str:
+        return (self._prefix + str(node.target).removeprefix("module").removeprefix(".")).rstrip(".")
+
+    def _weighted(self, nodes: set[fx.Node]) -> list[fx.Node]:
+        return [node for node in nodes if isinstance(self._modules.get(node), (*CONVOLUTIONS, nn.Linear))]
+
+    def _last_module(self, node: fx.Node, branch: set[fx.Node]) -> fx.Node | None:
+        """The module, called for this branch alone, whose masked output is the masked branch."""
+        while node in branch and sum(user in self._sources for user in node.users) == 1:
+            module = self._modules.get(node)
+            if module is not None and self._calls[module] == 1:
+                return node
+            name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+            inputs = [source for source in node.all_input_nodes if source in self._sources]
+            commutes = isinstance(module, (nn.ReLU, nn.LeakyReLU)) or (module is None and name in _COMMUTING)
+            if not commutes or len(inputs) != 1 or (name == "truediv" and node.args[0] is not inputs[0]):
+                return None
+            node = inputs[0]
+        return None
+
+
+def _is_strided(module: nn.Module | None) -> bool:
+    stride = getattr(module, "stride", None) or 1
+    return (max(stride) if isinstance(stride, (tuple, list)) else stride) > 1

@@ -1,0 +1,168 @@
+"""`add_dropout` and the scheduler."""
+
+import copy
+import pickle
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+import torchvision
+from support import LAYERS, assert_matches_plain_passes, assert_same, randomise_norms
+from torch import nn
+
+import structdrop_fast as sd
+from structdrop_fast.nn._masks import MaskLayer
+
+
+def rates(model):
+    return {name.rpartition(".")[0]: m.p for name, m in model.named_modules() if isinstance(m, MaskLayer)}
+
+
+@pytest.fixture(scope="module")
+def original():
+    return randomise_norms(torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [2, 1, 1, 1], 5)).eval()
+
+
+@pytest.fixture
+def resnet(original):
+    return copy.deepcopy(original)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_keys_parameters_and_the_eval_output_stay(original, resnet, kind):
+    before, x = list(resnet.parameters()), torch.randn(8, 3, 32, 32)
+    assert sd.add_dropout(resnet, kind, p=0.3) is resnet
+    assert all(a is b for a, b in zip(before, resnet.parameters(), strict=True))
+    resnet.load_state_dict(original.state_dict())
+    original.load_state_dict(resnet.state_dict())
+    for model in (resnet, pickle.loads(pickle.dumps(resnet))):
+        assert_same(model(x), original(x))
+        assert not torch.equal(model.train()(x), model(x))
+        model.load_state_dict(original.state_dict())
+
+
+def test_the_stem_and_the_shortcuts_are_left_out(resnet):
+    blocks = ["layer1.0", "layer1.1", "layer2.0", "layer3.0", "layer4.0"]
+    assert list(rates(sd.add_dropout(resnet, "channel"))) == [f"{block}.conv{n}" for block in blocks for n in (1, 2)]
+
+
+def test_branches_that_downsample_drop_in_training_only(resnet):
+    sd.add_dropout(resnet, "layer", p=(0, 1))
+    assert rates(resnet) == {
+        "layer1.0.bn2": 0,
+        "layer1.1.bn2": 0.25,
+        "layer2.0.bn2": 0.5,
+        "layer3.0.bn2": 0.75,
+        "layer4.0.bn2": 1,
+    }
+    assert assert_matches_plain_passes(resnet, torch.randn(4, 3, 32, 32)).count("layer mask") == 1
+    block, x = resnet.layer4[0].train(), torch.randn(2, 256, 4, 4)
+    assert_same(block(x), block.downsample(x).relu())
+
+
+@pytest.mark.parametrize(
+    "where", ["layer4.*.conv?", ["layer4.0.conv1", "*4.0.conv2"], lambda _, m: m.weight.shape[::3] == (512, 3)]
+)
+def test_where(resnet, where):
+    assert list(rates(sd.add_dropout(resnet, "block", where=where))) == ["layer4.0.conv1", "layer4.0.conv2"]
+
+
+@pytest.mark.parametrize("kind", ["element", "layer"])
+def test_a_second_call_replaces_the_first(resnet, kind):
+    x, once = torch.randn(4, 3, 32, 32), sd.add_dropout(copy.deepcopy(resnet), kind, p=0.3)
+    twice = sd.add_dropout(sd.add_dropout(resnet, kind, p=0.9), kind, p=0.3)
+    assert_same(*(sd.MonteCarlo(model, 2, seed=0).sample(x) for model in (once, twice)))
+
+
+def test_a_models_own_stochastic_depth_is_used():
+    model = sd.add_dropout(timm.create_model("test_vit", drop_path_rate=0.1), "layer", p=0.3)
+    assert model.blocks[-1].drop_path2.drop_prob == 0.3
+    assert list(rates(model)) == ["blocks.0.drop_path1", "blocks.0.drop_path2"]  # timm put Identity there
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["channel", "block"])
+def test_any_convolution(dims, kind):
+    conv, transposed = getattr(nn, f"Conv{dims}d"), getattr(nn, f"ConvTranspose{dims}d")
+    model = sd.add_dropout(nn.Sequential(conv(2, 4, 1), conv(4, 4, 3), transposed(4, 2, 2, 2)), kind, p=0.3)
+    assert assert_matches_plain_passes(model, torch.randn(2, 2, *[6] * dims)).count(f"{kind} mask") == 2
+    assert model[2](input=torch.ones(1, 4, *[2] * dims)).shape == (1, 2, *[4] * dims)
+
+
+class Block(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.body, self.gain, self.finish = (
+            nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)),
+            nn.Parameter(torch.ones(4)),
+            finish,
+        )
+
+    def forward(self, x, unused=None):
+        return x + self.finish(self.gain * self.body(x))
+
+
+class Untraceable(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) if x.sum() > -1e9 else x
+
+
+def test_branches_are_found_in_a_model_that_cannot_be_traced():
+    model, x = Untraceable(Block(F.relu), Block(torch.cos)), torch.randn(3, 4)
+    with pytest.warns(UserWarning, match="left out the branches of 1.body.1"):
+        sd.add_dropout(model, "layer", p=1)
+    assert list(rates(model)) == ["0.body.1"]
+    assert_same(model[0](x), x)
+
+
+def test_branches_can_be_named_where_none_is_found():
+    model = Untraceable(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    with pytest.raises(ValueError, match="no residual branch"):
+        sd.add_dropout(model, "layer")
+    assert list(rates(sd.add_dropout(model, "layer", where="0*"))) == ["0.1"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kind": "row"}, "kind .*'row'"),
+        ({"p": (0.1, 2)}, "p .*2"),
+        ({"p": (0.1,)}, "pair"),
+        ({"block_size": 0}, "block_size .*0"),
+        ({"where": 3}, "where .*3"),
+        ({"where": "fc"}, "no convolution matches"),
+        ({"kind": "layer", "where": "fc"}, "no residual branch matches.*layer1.0.bn2"),
+    ],
+)
+def test_bad_options_change_nothing(resnet, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        sd.add_dropout(resnet, **{"kind": "block", **options})
+    assert not rates(resnet)
+
+
+def test_the_scheduler_ramps_without_recompiling():
+    torch.compiler.reset()
+    model = nn.Sequential(sd.Dropout(0.8), sd.Dropout(0))
+    scheduler, compiled, x = sd.DropoutScheduler(model, 4), torch.compile(model, backend="aot_eager"), torch.ones(9999)
+    assert_same(compiled(x), x)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for p in (0.2, 0.4, 0.6, 0.8, 0.8):
+            scheduler.step()
+            assert model[0].p == pytest.approx(p)
+            assert abs((compiled(x) == 0).float().mean() - p) < 0.025
+
+
+def test_the_scheduler_resumes(tmp_path):
+    first, second = sd.Dropout(0.8), sd.Dropout(0.1)
+    scheduler = sd.DropoutScheduler(first, 4)
+    scheduler.step()
+    torch.save(scheduler.state_dict(), tmp_path / "state")
+    resumed = sd.DropoutScheduler(second, 99)
+    resumed.load_state_dict(torch.load(tmp_path / "state"))
+    resumed.step()
+    assert second.p == 0.4
+    with pytest.raises(ValueError, match="1 dropout layers"):
+        sd.DropoutScheduler(nn.Sequential(first, second), 4).load_state_dict(scheduler.state_dict())
+    with pytest.raises(ValueError, match="convert"):
+        sd.DropoutScheduler(nn.Dropout(), 4)

@@ -1,0 +1,121 @@
+"""Other libraries' layers: converted, sampled as they are, or reported."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torchvision
+from support import assert_matches_plain_passes, assert_mean, assert_same
+from timm.layers import DropBlock2d, DropPath
+from torch import nn
+
+import structdrop_fast as sd
+from structdrop_fast.nn._masks import MaskLayer
+
+FOREIGN = [
+    (nn.Dropout(0.3, inplace=True), (3, 4)),
+    (nn.Dropout1d(0.3), (3, 4)),
+    (nn.Dropout2d(0.3), (3, 4, 4)),
+    (nn.Dropout2d(0.3), (3, 4)),
+    (nn.Dropout3d(0.3), (3, 2, 2, 2)),
+    (torchvision.ops.DropBlock2d(0.3, 3), (2, 5, 6)),
+    (torchvision.ops.DropBlock3d(0.3, 3), (1, 4, 4, 5)),
+    (torchvision.ops.StochasticDepth(0.3, "row"), (3, 2)),
+    (DropPath(0.3), (3, 2)),
+    (DropPath(0.3, scale_by_keep=False), (3, 2)),
+    (DropBlock2d(0.2, 3), (2, 5, 6)),
+    (DropBlock2d(0.2, 4, gamma_scale=0.5, couple_channels=False), (2, 5, 6)),
+    (DropBlock2d(0.2, 7, scale_by_keep=False), (2, 3, 8)),
+    (DropBlock2d(0.1, 7), (2, 4, 4)),
+]
+foreign = pytest.mark.parametrize(("layer", "shape"), FOREIGN)
+
+
+@foreign
+@pytest.mark.filterwarnings("ignore:dropout2d")
+def test_a_converted_layer_has_the_same_distribution(layer, shape):
+    ours = sd.convert(layer, normalize="batch")
+    assert isinstance(ours, MaskLayer)
+    a, b = (each(torch.ones(20000, *shape)).flatten(1) for each in (ours, layer))
+    assert_mean(a - b, 0)
+    for distance in (0, 1, shape[-1], a.shape[1] // 2):
+        assert_mean(
+            ((a == 0) & (a == 0).roll(distance, 1)).double() - ((b == 0) & (b == 0).roll(distance, 1)).double(), 0
+        )
+
+
+@pytest.mark.parametrize("block", [3, 4, 9])
+def test_timms_blocks_keep_the_mean_under_the_expected_scale(block):
+    layer, x = sd.convert(DropBlock2d(0.2, block)), torch.ones(20000, 1, 6, 7, requires_grad=True)
+    y = layer(x)
+    assert_mean(y.detach().mean((1, 2, 3)), 1)
+    assert_same(torch.autograd.grad(y.sum(), x)[0], y.detach())
+
+
+@foreign
+def test_converting_changes_no_sample(layer, shape):
+    model, x = nn.Sequential(nn.Tanh(), layer, sd.Dropout(0.1)), torch.randn(9, *shape)
+    assert_matches_plain_passes(model, x)
+    converted = pickle.loads(pickle.dumps(sd.convert(copy.deepcopy(model))))
+    assert_same(sd.MonteCarlo(converted, 3, seed=0).sample(x), sd.MonteCarlo(model, 3, seed=0).sample(x))
+
+
+def test_layers_of_several_libraries_all_sample():
+    layers = [nn.Dropout(0.2), torchvision.ops.DropBlock2d(0.2, 3), DropBlock2d(0.2, 3), DropPath(0.2)]
+    model = nn.Sequential(*[part for layer in layers for part in (layer, nn.Conv2d(8, 8, 3, padding=1))])
+    assert assert_matches_plain_passes(model, torch.randn(4, 8, 12, 12)).count("mask (p=0.2)") == 4
+
+
+def test_convert_keeps_flags_sharing_hooks_and_keys():
+    shared, seen = nn.Dropout(0.2).eval(), []
+    model = nn.Sequential(shared, nn.Linear(3, 3), nn.Sequential(shared, DropPath(0.1)))
+    handle, keys = shared.register_forward_hook(lambda *_: seen.append(1)), list(model.state_dict())
+    assert sd.convert(model) is model
+    assert model[0] is model[2][0]
+    assert (type(model[0]), model[0].training, model[2][1].training) == (sd.Dropout, False, True)
+    assert (list(model.state_dict()), model[2][1].drop_prob) == (keys, 0.1)
+    model(torch.ones(1, 3))
+    handle.remove()
+    model(torch.ones(1, 3))
+    assert len(seen) == 2
+
+
+class MyDropPath(nn.Module):
+    def forward(self, x):
+        return x * torch.rand(len(x), 1) if self.training else x
+
+
+def test_convert_reports_the_rest():
+    model = nn.Sequential(nn.AlphaDropout(0.1), MyDropPath(), DropBlock2d(with_noise=True), nn.AlphaDropout(0))
+    with pytest.warns(UserWarning, match=r"AlphaDropout \(0\), MyDropPath \(1\), DropBlock2d \(2\)$"):
+        sd.convert(model)
+    assert not any(isinstance(layer, MaskLayer) for layer in model)
+
+
+def test_a_user_can_name_other_layers():
+    model, x = nn.Sequential(nn.BatchNorm1d(3), MyDropPath(), sd.Dropout(1e-9)), torch.ones(4, 3)
+    with pytest.warns(UserWarning, match=r"not sampled: MyDropPath \(1\).*extra_layers"):
+        assert_same(*sd.MonteCarlo(model, 2).sample(x))
+    for extra in (MyDropPath, model[1]):
+        mc = sd.MonteCarlo(model, 2, seed=0, extra_layers=[extra])
+        torch.manual_seed(0)
+        samples = mc.sample(x)
+        assert not torch.equal(*samples)
+        torch.manual_seed(0)
+        with sd.sampling(model, seed=0, extra_layers=[extra]):
+            assert_same(model(x).detach(), samples[0])
+    assert not model[0].running_mean.any()
+    with pytest.raises(ValueError, match="not in the model"):
+        sd.MonteCarlo(model, extra_layers=[nn.RReLU])(x)
+
+
+@pytest.mark.parametrize("converted", [False, True])
+@pytest.mark.filterwarnings("ignore:convert left")
+def test_transformers_sample(converted):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
+    mc = sd.MonteCarlo(sd.convert(model) if converted else model, 2)
+    padding = torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
+    with pytest.warns(UserWarning, match="MultiheadAttention"):
+        assert not torch.equal(*mc.sample(torch.randn(2, 5, 8), src_key_padding_mask=padding))
+    assert model.use_nested_tensor
