@@ -2,5 +2,6 @@
 
 from ._monte_carlo import MonteCarlo
 from ._prediction import Prediction
+from ._stores import load_prediction
 
-__all__ = ["MonteCarlo", "Prediction"]
+__all__ = ["MonteCarlo", "Prediction", "load_prediction"]

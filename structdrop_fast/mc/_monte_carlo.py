@@ -1,18 +1,21 @@
 """The public face of the engine."""
 
-from collections.abc import Callable, Iterable
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from .._keys import Key, check_choice, check_int
+from .._keys import Key, check_int
 from .._keys.key import SAMPLES
 from ..nn._sampling import check_extra_layers, check_model
-from . import _tree
+from . import _tasks, _tree
+from ._batches import Selector
 from ._engine import Engine, Settings
 from ._explain import explain
-from ._prediction import Moments
+from ._predict import Callback, Job
 
 
 class MonteCarlo:
@@ -23,7 +26,8 @@ class MonteCarlo:
         samples: how many samples to draw.
         seed: fixes the masks. None draws a new seed from torch's generator for each call.
         masks: "independent" gives each example its own masks; under "shared" a sample is one subnetwork.
-        task: "classification": the model returns logits, with the classes on axis 1.
+        task: "classification" or "segmentation" for logits with the classes on axis 1, "multilabel" for logits that
+            each stand alone, or "regression". For a model with several outputs, also a dict or tuple of these.
         chunk_size: samples in one pass. By default, as many as `memory_budget` allows.
         memory_budget: bytes for a chunk's activations; a chunk has at least one sample. By default 256 MiB on the
             CPU, and an eighth of a GPU's memory.
@@ -39,7 +43,7 @@ class MonteCarlo:
         *,
         seed: int | None = None,
         masks: str = "independent",
-        task: str = "classification",
+        task: _tasks.Task = "classification",
         chunk_size: int | None = None,
         memory_budget: int | None = None,
         extra_layers: Iterable[type[nn.Module] | nn.Module] = (),
@@ -59,19 +63,51 @@ class MonteCarlo:
 
     def __call__(self, *args: Any, first_example: int = 0, **kwargs: Any) -> Any:
         """The `Prediction` for `model(*args, **kwargs)`; if the model returns several tensors, one in each place."""
-        return self._reduce(Moments, (args, kwargs), first_example)
+        return self._reduce(self._moments, (args, kwargs), self.seed, first_example)
 
     def sample(self, *args: Any, first_example: int = 0, **kwargs: Any) -> Any:
         """The samples of `model(*args, **kwargs)`, each tensor in it as (samples, *shape).
 
         `first_example` is the number of the batch's first row. With a seed, an example's masks depend on its number.
         """
-        return self._reduce(lambda chunk: _Stack(chunk, self.samples), (args, kwargs), first_example)
+        return self._reduce(self._stacks, (args, kwargs), self.seed, first_example)
+
+    def predict(
+        self,
+        loader: Iterable[Any],
+        *,
+        inputs: Selector = None,
+        callback: Callback | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        shard: bool = True,
+    ) -> Any:
+        """The `Prediction` for all the examples in `loader`, in order, on the CPU; None with a callback or directory.
+
+        Args:
+            loader: a DataLoader that does not shuffle, or any iterable of batches.
+            inputs: where the model's input is in a batch: an index, a key, or a function that returns it, a tuple of
+                arguments or a dict of keywords. By default it is found from the signature of the model's `forward`.
+            callback: called as `callback(prediction, batch, first_example)` for each batch.
+            directory: a new directory to write the results to, for `load_prediction`.
+            progress: show a progress bar.
+            shard: in a torch.distributed process group, share the batches out. Every rank must then make this call.
+        """
+
+        def settings() -> dict[str, Any]:
+            samples = self._check().samples
+            seed = None if self.seed is None else int(self.seed)
+            drawn = self._engine.new_seed() if seed is None else seed
+            return {"samples": samples, "seed": seed, "drawn_seed": drawn, "masks": self.masks, "task": str(self.task)}
+
+        check_model(self.model)
+        job = Job(_unwrap(self.model), functools.partial(self._reduce, self._moments), inputs, callback, directory)
+        return job.run(loader, settings, progress, shard)
 
     @torch.no_grad()
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """The plan for this input: what is shared, fused and skipped, on which backend, and why not."""
-        return explain(self._engine, self.model, (args, kwargs), Key(0, masks=self.masks), self._check())
+        return explain(self._engine, _unwrap(self.model), (args, kwargs), Key(0, masks=self.masks), self._check())
 
     def __repr__(self) -> str:
         return (
@@ -81,7 +117,7 @@ class MonteCarlo:
     def _check(self) -> Settings:
         check_model(self.model)
         Key(0 if self.seed is None else self.seed, masks=self.masks)
-        check_choice("task", self.task, ("classification",))
+        _tasks.check_task(self.task)
         return Settings(
             check_int("samples", self.samples, 1, SAMPLES),
             None if self.chunk_size is None else check_int("chunk_size", self.chunk_size, 1),
@@ -90,26 +126,48 @@ class MonteCarlo:
             bool(self.cuda_graphs),
         )
 
+    def _moments(self, chunk: Any) -> Sequence["_Reducer | None"]:
+        return _tasks.reducers(self.task, chunk)
+
+    def _stacks(self, chunk: Any) -> Sequence["_Reducer"]:
+        return [_Stack(tensor, self.samples) for tensor in _tree.leaves(chunk, Tensor)]
+
     @torch.no_grad()
-    def _reduce(self, make: Callable[[Tensor], "_Reducer"], inputs: Any, first_example: int) -> Any:
+    def _reduce(
+        self, make: Callable[[Any], Sequence["_Reducer | None"]], inputs: Any, seed: int | None, first_example: int
+    ) -> Any:
         settings = self._check()
-        seed = self._engine.new_seed() if self.seed is None else self.seed
-        key = Key(seed, first_example=first_example, masks=self.masks)
-        reducers: list[_Reducer] = []
-        structure = None
-        for chunk in self._engine.chunks(self.model, inputs, key, settings):
+        key = Key(self._engine.new_seed() if seed is None else seed, first_example=first_example, masks=self.masks)
+        reducers: Sequence[_Reducer | None] = []
+        structure, shapes = None, []
+        for chunk in self._engine.chunks(_unwrap(self.model), inputs, key, settings):
             tensors = _tree.leaves(chunk, Tensor)
             if not tensors:
                 raise TypeError(
                     f"the model must return tensors, or tuples, lists, dicts or dataclasses of them, got {type(chunk)}"
                 )
             if not reducers:
-                reducers = [make(tensor) for tensor in tensors]
+                reducers, shapes = make(chunk), [tuple(tensor.shape[1:]) for tensor in tensors]
                 structure = _tree.replace(chunk, Tensor, [torch.empty(0)] * len(tensors))
-            for reducer, tensor in zip(reducers, tensors, strict=True):
+            if len(tensors) != len(shapes):
+                raise ValueError(f"the model returned {len(shapes)} tensors in one sample, {len(tensors)} in another")
+            for reducer, shape, tensor in zip(reducers, shapes, tensors, strict=True):
+                if reducer is None:
+                    continue
+                if tensor.shape[1:] != shape:
+                    both = f"{shape} and {tuple(tensor.shape[1:])}"
+                    raise ValueError(f"the model's output has different shapes in different samples: {both}")
                 reducer.add(tensor)
             del chunk, tensors, tensor  # the next chunk reuses their memory
-        return _tree.replace(structure, Tensor, [reducer.result() for reducer in reducers])
+        return _tree.replace(structure, Tensor, [reducer and reducer.result() for reducer in reducers])
+
+
+def _unwrap(model: nn.Module) -> nn.Module:
+    """The model inside data-parallel and compiled wrappers. DistributedDataParallel would wait for other ranks."""
+    if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
+        return _unwrap(model.module)
+    inner = vars(model).get("_modules", {}).get("_orig_mod")
+    return model if inner is None else _unwrap(inner)
 
 
 class _Reducer(Protocol):
@@ -124,9 +182,6 @@ class _Stack:
         self._count = 0
 
     def add(self, chunk: Tensor) -> None:
-        if chunk.shape[1:] != self._all.shape[1:]:
-            shapes = f"{tuple(self._all.shape[1:])} and {tuple(chunk.shape[1:])}"
-            raise ValueError(f"the model's output has different shapes in different samples: {shapes}")
         self._all[self._count : self._count + len(chunk)] = chunk
         self._count += len(chunk)
 
