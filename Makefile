@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+FOUND_PYTHON := PATH="$(abspath $(BIN)):$$PATH" $(PYTHON)
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: demo test bench clean
+.PHONY: demo test bench gpu gpu-dry-run environment clean
 
 demo: $(VENV)/.installed-study
 	$(BIN)/structdrop demo
@@ -12,10 +13,22 @@ test: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
+# For example: make bench ARGS="-k headline", or ARGS=--tiny to see only that they work.
 bench: $(VENV)/.installed-dev
-	$(BIN)/pytest bench
+	$(BIN)/pytest bench --benchmark-columns=median,iqr,rounds --benchmark-sort=name $(ARGS)
+
+gpu: environment
+	$(FOUND_PYTHON) -m bench.gpu
+
+gpu-dry-run: environment
+	$(FOUND_PYTHON) -m bench.gpu --dry-run
+
+# Any environment with torch and pytest will do, so that no network is needed. Only if there is none is one made.
+environment:
+	$(FOUND_PYTHON) -c "import importlib.util as u; exit(not all(map(u.find_spec, ['torch', 'pytest'])))" \
+		|| $(MAKE) $(VENV)/.installed-dev
 
 clean:
 	rm -rf $(VENV) build *.egg-info structdrop_fast/_backends/*/*.so

@@ -1,0 +1,1 @@
+"""Benchmarks: `make bench` on the CPU, and `make gpu`."""

@@ -1,0 +1,89 @@
+"""The networks that are timed. They are untrained, and channels-last for every contender."""
+
+import copy
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from structdrop_fast.nn._sites import stochastic_layers
+
+
+def settled(model: nn.Module, size: int) -> nn.Module:
+    """The model in eval mode, with BatchNorm statistics as training leaves them, or values would fade or explode."""
+    for module in model.train().modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model(torch.randn(8, 3, size, size))
+    return model.eval().to(memory_format=torch.channels_last)
+
+
+def with_dropout_on(model: nn.Module) -> nn.Module:
+    """A copy for the peers, of a model in torch's and torchvision's layers."""
+    model = copy.deepcopy(model).eval()
+    for layer in stochastic_layers(model):
+        layer.train()
+    return model
+
+
+def channel_dropout_throughout(model: nn.Module, p: float = 0.05) -> nn.Module:
+    """Put torch's Dropout2d before every convolution but the stem and the shortcuts."""
+    names = [name for name, module in model.named_modules() if isinstance(module, nn.Conv2d)]
+    for name in names[1:]:
+        if "downsample" not in name:
+            model.set_submodule(name, nn.Sequential(nn.Dropout2d(p), model.get_submodule(name)))
+    return model
+
+
+class UNet(nn.Module):
+    def __init__(self, widths: tuple[int, ...] = (16, 32, 64, 128), classes: int = 4) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(map(_two_convolutions, (3, *widths), widths))
+        self.up = nn.ModuleList(_two_convolutions(a + b, b) for a, b in zip(widths[:0:-1], widths[-2::-1], strict=True))
+        self.head = nn.Conv2d(widths[0], classes, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips: list[Tensor] = []
+        for block in self.down:
+            skips.append(block(F.max_pool2d(skips[-1], 2) if skips else x))
+        x = skips.pop()
+        for block in self.up:
+            x = block(torch.cat([F.interpolate(x, scale_factor=2.0), skips.pop()], 1))
+        return self.head(x)
+
+
+def _two_convolutions(channels: int, width: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for inputs in (channels, width):
+        layers += [nn.Conv2d(inputs, width, 3, padding=1, bias=False), nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers)
+
+
+def from_torchvision(name: str, **options: object) -> nn.Module:
+    import torchvision
+
+    return torchvision.models.get_model(name, weights=None, **options)
+
+
+def _from_timm(name: str, **options: object) -> nn.Module:
+    import timm
+
+    return timm.create_model(name, **options)
+
+
+# Each takes the side of an image. Dropout and stochastic depth that a network already has sample too.
+ZOO: dict[str, Callable[[int], nn.Module]] = {
+    "resnet18": lambda _: channel_dropout_throughout(from_torchvision("resnet18")),
+    "efficientnet_b0": lambda _: channel_dropout_throughout(from_torchvision("efficientnet_b0")),
+    "convnext_tiny": lambda _: channel_dropout_throughout(from_torchvision("convnext_tiny")),
+    "densenet121": lambda _: channel_dropout_throughout(from_torchvision("densenet121")),
+    "lraspp": lambda _: channel_dropout_throughout(
+        from_torchvision("lraspp_mobilenet_v3_large", weights_backbone=None)
+    ),
+    "timm_resnet50": lambda _: channel_dropout_throughout(_from_timm("resnet50", zero_init_last=False)),
+    "timm_vit_tiny": lambda size: _from_timm("vit_tiny_patch16_224", img_size=size, proj_drop_rate=0.1),
+    "unet": lambda _: channel_dropout_throughout(UNet()),
+}
+SEGMENTERS = ("lraspp", "unet")
