@@ -32,7 +32,7 @@ class Prediction:
         """For regression, the ends of the central interval that holds `level` of a normal with this mean and variance.
 
         It shows how far dropout moves the model's output, if that is about normal. It holds no observation noise, so
-        it will cover fewer targets than `level` says.
+        it usually covers fewer targets than `level` says.
         """
         if self.entropy is not None:
             raise ValueError("interval() is for task='regression': probabilities are far from normal")

@@ -1,0 +1,47 @@
+"""The scripts in examples/, at small size and with no download."""
+
+import runpy
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run(name, *arguments):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))["main"](list(map(str, arguments)))
+
+
+def test_every_example_is_run():
+    assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= globals().keys()
+
+
+def test_classify(capsys):
+    pytest.importorskip("timm")
+    # The pattern takes in a shortcut, since timm starts every residual branch at zero.
+    prediction = run("classify", "--model", "test_resnet", "--untrained", "--samples", 3, "--where", "layer4.*")
+    torch.testing.assert_close(prediction.mean.sum(1), torch.ones(3))
+    assert (prediction.variance.sum(1) > 0).all()
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]] == [
+        "china.jpg",
+        "flower.jpg",
+        "noise",
+    ]
+
+
+def test_segment(tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    prediction = run("segment", "--steps", 20, "--samples", 5, "--output", tmp_path / "map.png")
+    background = prediction.mean.argmax(1) == 0
+    assert prediction.entropy[~background].mean() > 2 * prediction.entropy[background].mean()
+    with image.open(tmp_path / "map.png") as picture:
+        assert (picture.format, picture.size) == ("PNG", (7 * 34 * 4, 4 * 34 * 4))
+        assert len(numpy.unique(numpy.asarray(picture)[-34 * 4 :])) > 100
+
+
+def test_regress():
+    alone, with_noise = run("regress", "--steps", 150, "--samples", 30)
+    assert alone < 0.8
+    assert with_noise == pytest.approx(0.95, abs=0.03)  # three standard errors, of the count and of the noise
