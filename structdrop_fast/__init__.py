@@ -5,7 +5,7 @@ from ._backends import use_backend
 from ._keys import Key
 from ._ops.pins import use_route
 from ._version import __version__
-from .mc import MonteCarlo, Prediction
+from .mc import MonteCarlo, Prediction, load_prediction
 from .nn import (
     DropBlock1d,
     DropBlock2d,
@@ -48,6 +48,7 @@ __all__ = [
     "add_dropout",
     "convert",
     "functional",
+    "load_prediction",
     "metrics",
     "models",
     "reference",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from hypothesis import HealthCheck, given, settings
-from support import check_conv, check_drop, conv_cases, drop_cases, make_conv
+from support import check_conv, check_drop, check_reduction, conv_cases, drop_cases, make_conv
 from test_cpu_masks import LARGE, SPECS
 
 import structdrop_fast as sd
@@ -33,6 +33,7 @@ for path in sys.argv[1:]:
     with library.using(Path(path)), sd.use_backend("cpu"):
         masks()
         convolutions()
+        check_reduction((4, 2, 5, 301), last=True)
         for index, shape in enumerate(LARGE):
             check_drop(shape, SPECS[-1], 0.2, sd.Key(0), last=index % 2)
         check_conv(make_conv((1, 40, 37, 101), 70, 3, 1, (1, 1), SPECS[-1], sd.Key(0), {"norm", "residual"}))

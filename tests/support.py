@@ -8,6 +8,7 @@ import structdrop_fast as sd
 from structdrop_fast._keys import Activation, ConvGeometry, Draw, Epilogue, Mask, MaskSpec
 from structdrop_fast._ops import launch, launch_conv
 from structdrop_fast._ops.workspace import Workspace
+from structdrop_fast.mc import _moments
 from structdrop_fast.reference import _conv, _masks
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -170,3 +171,16 @@ def check_conv(conv, route=launch_conv.fused):
     actual = route(conv, Workspace())
     assert actual.shape == expected.shape
     assert (actual - expected).abs().max() <= CONV_BOUND * sums.abs().max()
+
+
+def check_reduction(shape, last=False, spread=3.0):
+    """The C++ reduction of (samples, rows, classes, cells), in two chunks, against torch's in float64."""
+    logits = torch.randn(shape) * spread
+    logits[:, :, 0, ::3] = -torch.inf
+    logits = logits.transpose(2, 3).contiguous().transpose(2, 3) if last else logits
+    actual, expected = (_moments.Sums.zeros(shape[1:], "softmax", CPU) for _ in range(2))
+    _moments.add_native(actual, 0, logits[:1], "softmax")
+    _moments.add_native(actual, 1, logits[1:], "softmax")
+    _moments.add_samples(expected, 0, logits.double(), "softmax")
+    # A few float32 roundings in each sample's probabilities and entropy.
+    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=shape[0] * 2**-22)

@@ -5,10 +5,11 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import LAYERS, assert_matches_plain_passes, randomise_norms
+from support import LAYERS, assert_matches_plain_passes, channels_last, randomise_norms
 from torch import nn
 
 import structdrop_fast as sd
+from structdrop_fast.mc import _pooled
 
 
 @pytest.mark.parametrize("masks", ["independent", "shared"])
@@ -172,6 +173,36 @@ def test_hooks_see_every_pass():
         assert torch.equal(mc.sample(image()), torch.stack(seen))
         assert "hook on conv" in mc.explain(image())
     assert "plain passes" not in mc.explain(image())
+
+
+class Large(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.run, self.drop, self.linear, self.gelu = forward, sd.Dropout(0.2), nn.Linear(64, 40), nn.GELU("tanh")
+
+    def forward(self, x):
+        return self.run(self, self.drop(x), x)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, y, x: m.linear(y.contiguous()),
+        lambda m, y, x: F.linear(y.contiguous(), m.linear.weight),
+        lambda m, y, x: torch.cat([x[:, :3], y, y[:, :1]], dim=1),
+        lambda m, y, x: m.gelu(y),
+        lambda m, y, x: F.gelu(y) + F.silu(y) * F.hardswish(y),
+        lambda m, y, x: F.leaky_relu(y, 0.3) + F.hardtanh(y, 0.0, 6.0) + torch.sigmoid(y) + (y * 2).relu(),
+        lambda m, y, x: x * y.mean((2, 3), keepdim=True) + y * x[0, 0],
+    ],
+)
+def test_large_tensors_are_written_to_the_workspace(forward, last, monkeypatch):
+    results, call = [], _pooled.call
+    monkeypatch.setattr(_pooled, "call", lambda *args: results.append(call(*args)) or results[-1])
+    x = torch.randn(2, 17, 65, 64)
+    assert_matches_plain_passes(Large(forward), channels_last(x) if last else x)
+    assert any(results)
 
 
 @pytest.mark.parametrize("dims", [1, 3])

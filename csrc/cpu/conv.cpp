@@ -2,7 +2,6 @@
 //
 // A thread takes a block of tiles. It reads their inputs through BatchNorm, ReLU and the mask into the input transform,
 // multiplies at each point, and writes the output transform through the epilogue. Scratch memory holds one block.
-#include <cstdlib>
 #include <limits>
 #include <vector>
 
@@ -43,6 +42,11 @@ SD_INLINE Floats load_lanes(const float* from, int64_t lanes) {
   return v;
 }
 
+// Asks for the same place in the next tile. A tile's lines lie too far apart for the hardware to foresee.
+SD_INLINE void prefetch(const float* here, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(here) + ahead * sizeof(float)));
+}
+
 std::vector<float> padded(const void* values, int64_t count, float otherwise) {
   std::vector<float> result(round_up(count, kLanes), otherwise);
   if (values) std::memcpy(result.data(), values, count * sizeof(float));
@@ -51,8 +55,6 @@ std::vector<float> padded(const void* values, int64_t count, float otherwise) {
 
 // An odd number of cache lines, so that rows this far apart do not compete for cache sets.
 int64_t odd_lines(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }
-
-int64_t knob(const char* name, int64_t otherwise) { const char* v = getenv(name); return v ? atoll(v) : otherwise; }
 
 template <class Tile>
 class Convolution {
@@ -108,8 +110,8 @@ class Convolution {
   // from memory, which takes a large block to pay for.
   int64_t most_steps() const {
     const int64_t tile_bytes = layout_.points * (pitch_ + kSlab) * sizeof(float);
-    const int64_t bytes = std::clamp<int64_t>(layout_.size() * sizeof(float) * knob("SD_F", 4) / 8, knob("SD_LO", 256) << 10, knob("SD_HI", 10) << 20);
-    return std::clamp<int64_t>(bytes / tile_bytes / kKernelRows, knob("SD_MIN", 4), knob("SD_MAX", 40));
+    const int64_t bytes = std::clamp<int64_t>(layout_.size() * sizeof(float) / 2, 256 << 10, 10 << 20);
+    return std::clamp<int64_t>(bytes / tile_bytes / kKernelRows, 4, 20);
   }
 
   template <class Visit>
@@ -195,6 +197,7 @@ class Convolution {
                            int64_t step) const {
     const Floats floor = splat<Floats>(job_.activation.relu ? 0 : kNoFloor);
     const float *const scales = in_scale_.data(), *const shifts = in_shift_.data();
+    const int64_t ahead = kStep * job_.in_channels;
     for (int64_t c = first; c < last; c += kLanes) {
       const Floats scale = load<Floats>(scales + c), shift = load<Floats>(shifts + c);
       const Words lanes = lane_bits<kLanes>(c & 31);
@@ -203,6 +206,7 @@ class Convolution {
       transform_tile<kIn, kPoints, Tile::input>(
           [&](int y, int x) SD_LAMBDA {
             Floats v = load_lanes<kPartial>(pixels[y][x] + c, last - c);
+            if (x >= kIn - kStep) prefetch(pixels[y][x] + c, ahead);
             if (kActivate) v = at_least(v * scale + shift, floor);
             return zero_where<kLanes>(words[y * bits.pitch + x] & lanes, v);
           },
@@ -251,6 +255,8 @@ class Convolution {
             if (kOut > 1 && (y >= target.height || x >= target.width)) return;
             const int64_t at = y * line + x * channels + c;
             v = v * scale + shift;
+            prefetch(target.out + at, kOut * channels);
+            if (target.residual) prefetch(target.residual + at, kOut * channels);
             if (target.residual) v += load_lanes<kPartial>(target.residual + at, last - c);
             v = at_least(v, floor);
             std::memcpy(target.out + at, &v, kPartial ? (last - c) * sizeof(float) : sizeof v);

@@ -34,7 +34,11 @@ struct PackedLayout {
 template <int kRows>
 SD_INLINE void multiply_rows(const float* a, int64_t pitch, const float* panel, int64_t depth, float* c, uintptr_t soon) {
   Floats sums[kRows][kKernelVectors] = {};
-  for (const float* const end = a + depth; a < end; a += 4, soon += 64) {
+  const float* rows[kRows];
+  SD_UNROLL
+  for (int i = 0; i < kRows; ++i) rows[i] = a + i * pitch;
+  for (int64_t at = 0; at < depth; at += 4, soon += 64) {
+    asm("" : "+r"(at));  // or GCC gives each of the loads below its own offset, and spills those
     __builtin_prefetch(reinterpret_cast<const void*>(soon), 0, 2);
     SD_UNROLL
     for (int k = 0; k < 4; ++k, panel += kPanel) {
@@ -43,7 +47,7 @@ SD_INLINE void multiply_rows(const float* a, int64_t pitch, const float* panel, 
       for (int j = 0; j < kKernelVectors; ++j) b[j] = load<Floats>(panel + j * kLanes);
       SD_UNROLL
       for (int i = 0; i < kRows; ++i) {
-        const Floats value = splat<Floats>(a[i * pitch + k]);
+        const Floats value = splat<Floats>(rows[i][at + k]);
         SD_UNROLL
         for (int j = 0; j < kKernelVectors; ++j) sums[i][j] += value * b[j];
       }

@@ -58,6 +58,11 @@ def load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
 
 
+def forced() -> str | None:
+    """The backend that `use_backend` names in this context."""
+    return _forced.get()
+
+
 def choose(device: torch.device) -> Backend:
     """The backend for tensors on `device`: the one that `use_backend` names, or else the fastest."""
     name = _forced.get()

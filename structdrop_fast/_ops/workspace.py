@@ -13,7 +13,7 @@ from torch import Tensor
 from .._backends.cpu import conv as cpu_conv
 from .._backends.cpu import library
 
-_LEAST_POOLED = 1 << 19  # bytes; malloc reuses smaller blocks well
+LEAST_POOLED = 1 << 19  # bytes; malloc reuses smaller blocks well
 
 
 class BufferPool:
@@ -29,9 +29,11 @@ class BufferPool:
     def empty(self, count: int, dtype: torch.dtype) -> Tensor:
         size = count * dtype.itemsize
         with self._lock:
-            block = min((block for block in self._free if len(block) >= size), key=len, default=None)
+            block = min((block for block in self._free if size <= len(block) <= 3 * size), key=len, default=None)
             if block is None:
-                self._free.clear()  # all too small: keeping them would let the pool grow with every new shape
+                # The new block can do the work of slightly smaller ones; keeping those too, the pool would only grow.
+                for smaller in [block for block in self._free if size // 3 < len(block) < size]:
+                    self._free.remove(smaller)
                 block = _map(size)
             else:
                 self._free.remove(block)
@@ -87,12 +89,16 @@ class Workspace:
 
     def empty(self, shape: Sequence[int], like: Tensor, channels_last: bool) -> Tensor:
         """An uninitialised tensor of (rows, channels, *space)."""
-        count = math.prod(shape)
-        if self._pool is not None and like.is_cpu and count * like.element_size() >= _LEAST_POOLED:
-            flat = self._pool.empty(count, like.dtype)
-        else:
-            flat = like.new_empty(count)
+        flat = self._flat(math.prod(shape), like)
         return flat.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if channels_last else flat.view(*shape)
+
+    def empty_like(self, x: Tensor) -> Tensor:
+        return self._flat(x.numel(), x).as_strided(x.shape, torch.empty_like(x, device="meta").stride())
+
+    def _flat(self, count: int, like: Tensor) -> Tensor:
+        if self._pool is not None and like.is_cpu and count * like.element_size() >= LEAST_POOLED:
+            return self._pool.empty(count, like.dtype)
+        return like.new_empty(count)
 
     def packed(self, name: Hashable, weight: Tensor, stride: int) -> cpu_conv.PackedWeights:
         if self._weights is None:

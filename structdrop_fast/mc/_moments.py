@@ -1,4 +1,4 @@
-"""From samples of one output to its `Prediction`, a chunk at a time. The torch code here defines the Triton kernel."""
+"""From samples of one output to its `Prediction`, a chunk at a time. The torch code here defines the kernels."""
 
 import functools
 import itertools
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import _backends
+from .._backends.cpu import moments as cpu_moments
+from .._ops.launch import check_storage
 from .._warn import warn
 from ._prediction import Prediction
 
@@ -49,9 +51,14 @@ class Moments:
 
     def add(self, chunk: Tensor) -> None:
         if chunk.numel():
-            add = add_fused if _fuses(chunk.device) else add_in_blocks
+            add = add_fused if _fuses(chunk.device) else add_native if self._is_native(chunk) else add_in_blocks
             add(self._sums, self._count, chunk.reshape(len(chunk), *self._sums.mean.shape), self._link)
         self._count += len(chunk)
+
+    def _is_native(self, chunk: Tensor) -> bool:
+        """The C++ kernel's vectors run over cells, so it serves maps."""
+        suits = self._link == "softmax" and chunk.dtype == torch.float32 and self._sums.mean.shape[2] >= 8
+        return suits and type(chunk) is Tensor and _backends.choose(chunk.device).NAME == "cpu"
 
     def result(self) -> Prediction:
         sums = self._sums
@@ -87,6 +94,13 @@ def add_in_blocks(sums: Sums, count: int, logits: Tensor, link: str) -> None:
         part = sums.part(rows, cells)
         for first in range(0, len(logits), step):
             add_samples(part, count + first, logits[first : first + step, rows, :, cells], link)
+
+
+def add_native(sums: Sums, count: int, logits: Tensor, link: str) -> None:
+    """`add_samples` for "softmax", as one C++ kernel."""
+    assert sums.entropies is not None
+    check_storage("the model's output", logits)
+    cpu_moments.add_softmax(sums.mean, sums.squares, sums.entropies, count, logits.resolve_neg())
 
 
 def add_fused(sums: Sums, count: int, logits: Tensor, link: str) -> None:
@@ -144,7 +158,7 @@ def _blocks(state: Tensor, samples: int) -> Iterator[tuple[slice, slice]]:
 
 def _fuses(device: torch.device) -> bool:
     """The Triton kernel serves the CUDA backend too, which has none of its own."""
-    forced = _backends._forced.get()
+    forced = _backends.forced()
     if forced in (None, "cuda"):
         return device.type == "cuda" and _backends.load("triton").missing() is None and _kernel_works(device)
     return _backends.choose(device).NAME == "triton"

@@ -11,7 +11,7 @@ from .._keys import NO_ACTIVATION, Activation, Draw, Key, Mask
 from .._keys.key import check_examples
 from .._ops import launch
 from .._ops.workspace import Workspace
-from . import _samples
+from . import _pooled, _samples
 from ._capture import Site, mask
 from ._purify import reads_metadata
 from ._samples import Samples
@@ -68,7 +68,8 @@ class Run:
             function = node.target
         if reads_metadata(node):
             return function(_samples.one(args[0]), *args[1:], **kwargs)
-        return _samples.call(function, args, kwargs)
+        pooled = _pooled.call(function, args, kwargs, self.workspace, node.name)
+        return pooled or _samples.call(function, args, kwargs)
 
     def drop(self, x: Tensor | Samples, site: Site | None, activation: Activation) -> Tensor | Samples:
         """One kernel for the activation, the mask and, if `x` is shared, its fan-out to the samples."""

@@ -75,7 +75,7 @@ def call(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> A
     kind = type(function) if isinstance(function, nn.Module) else function
     stacks = [value.stack for value in sampled]
     count, rank = len(stacks[0]), stacks[0].dim() - 1
-    if kind in _ELEMENTWISE and _broadcasts(rank, args):
+    if kind in _ELEMENTWISE and broadcasts(rank, args):
         return Samples(with_tensors(*stacks))
     if _is_rowwise(function, kind, rank, sampled, args, kwargs):
         return _wrap(with_tensors(*[value.rows for value in sampled]), lambda y: Samples.of_rows(y, count))
@@ -91,7 +91,7 @@ def call(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> A
     return _stack([with_tensors(*slices) for slices in zip(*stacks, strict=True)])
 
 
-def _broadcasts(rank: int, args: tuple) -> bool:
+def broadcasts(rank: int, args: tuple) -> bool:
     """Whether broadcasting lines the sample axes up, and leaves type promotion as it was."""
     for a in args:
         if (isinstance(a, Samples) and a.stack.dim() - 1 != rank) or (isinstance(a, Tensor) and a.dim() > rank):

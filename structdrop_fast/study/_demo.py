@@ -49,6 +49,7 @@ def _calibration(rows: dict[str, Tensor], labels: Tensor) -> str:
 
 
 def _most_uncertain(prediction: Prediction, data: _digits.Digits) -> str:
+    assert prediction.entropy is not None
     rows = prediction.entropy.topk(_DRAWN_IMAGES).indices
     captions = []
     for row in rows:

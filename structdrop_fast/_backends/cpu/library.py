@@ -19,6 +19,7 @@ _ARGUMENTS = {
     "sd_drop": [c_void_p, c_int64],
     "sd_count_dropped": [c_void_p, c_void_p, c_int64],
     "sd_conv": [c_void_p, c_int64],
+    "sd_add_softmax": [c_void_p, c_int64],
     "sd_pack": [c_void_p, c_void_p, c_int64],
     "sd_packed_size": [c_void_p],
     "sd_same_bytes": [c_void_p, c_void_p, c_int64, c_int64],
