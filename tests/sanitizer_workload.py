@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 from hypothesis import HealthCheck, given, settings
-from support import check_conv, check_drop, check_reduction, conv_cases, drop_cases, make_conv
+from strategies import conv_cases, drop_cases
+from support import check_conv, check_drop, check_reduction, make_conv
 from test_cpu_masks import LARGE, SPECS
 
 import structdrop_fast as sd

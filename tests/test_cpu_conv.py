@@ -6,7 +6,8 @@ import sys
 import pytest
 import torch
 from hypothesis import given
-from support import assert_same, check_conv, conv_cases, make_conv
+from strategies import conv_cases
+from support import assert_same, check_conv, make_conv
 
 import structdrop_fast as sd
 from structdrop_fast._keys import ConvGeometry, MaskSpec

@@ -4,7 +4,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DTYPES, assert_same, channels_last, check_drop, drop_cases, keys, make_mask
+from strategies import drop_cases, keys
+from support import DTYPES, assert_same, channels_last, check_drop, make_mask
 
 import structdrop_fast as sd
 from structdrop_fast._keys import Activation, MaskSpec

@@ -92,7 +92,7 @@ def test_temporaries_do_not_grow_with_the_output(threads):
     threads(1)
     chunk = channels_last(torch.randn(3, 5, 300, 300)).unsqueeze(1)
     moments = _moments.Moments(chunk, "softmax")
-    with Largest() as largest:
+    with sd.use_backend("reference"), Largest() as largest:  # the C++ kernel has none
         moments.add(chunk)
     assert 0 < largest.values <= _moments._CPU_BLOCK
 

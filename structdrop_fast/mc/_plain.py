@@ -61,5 +61,9 @@ def disagreement(planned: Any, plain: Any) -> str | None:
         tolerance = 1e-1 if coarse else 1e-2 if b.is_cuda else 1e-4  # CUDA convolutions default to TF32
         size = b.nan_to_num(0, 0, 0).abs().max().item()
         if not torch.allclose(a, b, rtol=0, atol=tolerance * size, equal_nan=True):
-            return "its traced graph gives another result than a plain pass"
+            error = (a - b).abs().nan_to_num(0).max().item() / (size or 1)
+            return (
+                f"its plan gives another result than a plain pass, by {error:.0e} of the largest value: "
+                "the trace is wrong, or the model amplifies rounding"
+            )
     return None
