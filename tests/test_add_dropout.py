@@ -166,3 +166,19 @@ def test_the_scheduler_resumes(tmp_path):
         sd.DropoutScheduler(nn.Sequential(first, second), 4).load_state_dict(scheduler.state_dict())
     with pytest.raises(ValueError, match="convert"):
         sd.DropoutScheduler(nn.Dropout(), 4)
+
+
+@pytest.mark.parametrize(
+    ("make", "rate_of"),
+    [
+        (
+            lambda: torchvision.models.VisionTransformer(16, 8, 2, 2, 8, 16),
+            "encoder.layers.encoder_layer_1.dropout.output_dropout",
+        ),
+        (lambda: torchvision.models.SwinTransformer([2, 2], 8, [2], [2], [4, 4]), "features.1.0.stochastic_depth"),
+    ],
+)
+def test_transformers_branches_are_found_and_survive_converting(make, rate_of):
+    model = sd.convert(sd.add_dropout(make(), "layer", p=0.3))
+    assert model.get_submodule(rate_of).p == 0.3
+    assert model(torch.randn(2, 3, 16, 16)).shape == (2, 1000)

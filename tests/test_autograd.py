@@ -142,3 +142,12 @@ def test_function_transforms(kind):
     assert not torch.equal(*torch.vmap(layer, randomness="different")(x.expand(2, *x.shape)))
     with pytest.raises(RuntimeError, match="randomness"):
         torch.vmap(layer)(x[None])
+
+
+def test_backward_takes_the_backend_of_its_forward_pass(monkeypatch):
+    x = torch.ones(4, 8, 3, 3, requires_grad=True)
+    with sd.use_backend("reference"):
+        y = sd.DropConv2d(8, 8, 1, dropout=sd.Dropout())(sd.Dropout()(x))
+    monkeypatch.setattr("structdrop_fast._backends.cpu.drop", None)
+    y.sum().backward()
+    assert x.grad.any()

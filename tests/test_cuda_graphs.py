@@ -5,10 +5,10 @@ import contextlib
 import pytest
 import torch
 from support import assert_same, randomise_norms
-from torch import nn
 
 import structdrop_fast as sd
 from structdrop_fast.mc import _graphs, _tree
+from structdrop_fast.mc._plan import Plan
 from structdrop_fast.mc._run import Run
 
 
@@ -85,15 +85,19 @@ def test_a_failed_capture_leaves_the_plan_running(model, monkeypatch):
     assert "plain passes" not in mc.explain(x)
 
 
-def test_a_model_that_waits_for_the_device_is_not_captured():
-    class Waits(nn.Sequential):
-        def forward(self, x):
-            return self[0](x) * x.max().item()
+def test_graphs_give_way_when_memory_runs_out(model, monkeypatch):
+    mc, x = sd.MonteCarlo(model, 2, seed=0), torch.randn(2, 3, 8, 8)
+    mc(x), mc(x)
+    start, failures = Plan.start, [torch.OutOfMemoryError()]
 
-    mc = sd.MonteCarlo(Waits(sd.Dropout()), 2)
-    for _ in range(3):
-        mc(torch.ones(2, 3))
-    assert StandIn.recorded == 0
+    def fails_once(*args, **kwargs):
+        if failures:
+            raise failures.pop()
+        return start(*args, **kwargs)
+
+    monkeypatch.setattr(Plan, "start", fails_once)
+    assert_same(mc.sample(x[:1]), eager(mc, x[:1]))
+    assert "captured once this shape repeats" in mc.explain(x)
 
 
 def test_the_graph_is_free_again_after_an_error():

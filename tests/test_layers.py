@@ -177,6 +177,13 @@ def test_functional_drop_conv(kind, shape):
     assert relative_error(ours, theirs) < 1e-5
 
 
+@pytest.mark.parametrize("size", [1, 16])
+def test_drop_convs_output_can_be_changed_in_place(size):
+    conv = sd.DropConv2d(8, 8, 1, dropout=sd.Dropout(0.1))
+    conv(channels_last(torch.randn(4, 8, size, size))).relu_().sum().backward()
+    assert conv.weight.grad.any()
+
+
 def test_drop_conv_leaves_shape_errors_to_pytorch():
     with pytest.raises(RuntimeError, match="channels"):
         sd.DropConv2d(4, 4, 3, dropout=sd.Dropout())(torch.ones(1, 5, 8, 8))

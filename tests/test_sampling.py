@@ -1,5 +1,6 @@
 """`sampling`: sites, call numbers, and leaving the model as it was."""
 
+import contextvars
 import threading
 
 import pytest
@@ -89,3 +90,11 @@ def test_checkpointing_with_a_seed_is_refused_and_not_wrong():
         y = torch.utils.checkpoint.checkpoint(model, X.clone().requires_grad_(), use_reentrant=False)
         with pytest.raises(RuntimeError, match="checkpointing"):
             y.sum().backward()
+
+
+def test_checkpointing_replays_masks_in_autograds_own_thread():
+    model, x = sd.Dropout().eval(), X.clone().requires_grad_()
+    with sd.sampling(model):
+        y = torch.utils.checkpoint.checkpoint(model, x, use_reentrant=True)
+        contextvars.Context().run(y.sum().backward)  # as on a GPU, backward sees no context variable
+    assert_same(x.grad, y.detach())

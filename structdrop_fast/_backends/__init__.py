@@ -19,6 +19,7 @@ _PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 _forced: contextvars.ContextVar[str | None] = contextvars.ContextVar("structdrop_backend", default=None)
 _fastest: dict[torch.device, "Backend"] = {}
+_triton_works: dict[torch.device, bool] = {}
 
 
 class Backend(Protocol):
@@ -63,6 +64,11 @@ def forced() -> str | None:
     return _forced.get()
 
 
+def as_in_forward(name: str | None) -> contextlib.AbstractContextManager[None]:
+    """Restores a forward pass's `forced()` for its backward pass, which on a GPU runs in another thread."""
+    return contextlib.nullcontext() if name is None else use_backend(name)
+
+
 def choose(device: torch.device) -> Backend:
     """The backend for tensors on `device`: the one that `use_backend` names, or else the fastest."""
     name = _forced.get()
@@ -76,7 +82,7 @@ def choose(device: torch.device) -> Backend:
 
 def _find_fastest(device: torch.device) -> Backend:
     """A GPU backend must first pass its self-check. That waits for the device, so a graph capture postpones it."""
-    postponed = device.type == "cuda" and _capturing(device)
+    postponed = device.type == "cuda" and capturing(device)
     reasons = []
     for name in _PREFERRED.get(device.type, ()):
         backend = load(name)
@@ -108,7 +114,16 @@ def failed_self_check(name: str, device: torch.device) -> str | None:
     return reason
 
 
-def _capturing(device: torch.device) -> bool:
+def triton_works(device: torch.device) -> bool:
+    """Whether Triton's kernels launch on `device`. It can import and still fail, as it does without a C compiler."""
+    if device not in _triton_works:
+        if load("triton").missing() is not None or (device.type == "cuda" and capturing(device)):
+            return False
+        _triton_works[device] = device.type != "cuda" or failed_self_check("triton", device) is None
+    return _triton_works[device]
+
+
+def capturing(device: torch.device) -> bool:
     if not torch.cuda.is_available():
         return False
     with torch.cuda.device(device):

@@ -11,7 +11,7 @@ from .key import Draw, Key
 from .spec import MaskSpec
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Sampling:
     sites: dict[int, int]  # from a layer's id() to its site
     key: Key | None  # None draws every mask from torch's generator
@@ -32,7 +32,7 @@ class Sampling:
 
 
 current: contextvars.ContextVar[Sampling | None] = contextvars.ContextVar("structdrop_sampling", default=None)
-open_contexts: list[None] = []  # one entry for each, in any thread; unlike `current`, a compiler can read it
+open_contexts: list[Sampling] = []  # of all threads; unlike `current`, a compiler can read it
 
 
 def sampling_of(layer: object) -> Sampling | None:
@@ -42,6 +42,9 @@ def sampling_of(layer: object) -> Sampling | None:
             raise RuntimeError("a model cannot be exported with strict=True under sampling(): it would not sample")
         return None
     state = current.get()
+    if state is None and open_contexts and torch._C._current_graph_task_id() != -1:
+        # Checkpointing runs the layer again; on a GPU, in autograd's own thread.
+        return next((state for state in open_contexts[::-1] if id(layer) in state.sites), None)
     while state is not None and id(layer) not in state.sites:
         state = state.outer
     return state

@@ -1,6 +1,5 @@
 """The registered masked convolution. Backward keeps the input and the key, and draws the mask again."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -74,7 +73,8 @@ def _laid_out(y: Tensor, layout: torch.memory_format) -> Tensor:
     """`y` with exactly the strides that a fake kernel promises."""
     out = torch.empty(y.shape, dtype=y.dtype, device="meta", memory_format=layout)
     if y.is_contiguous(memory_format=layout):
-        return y.as_strided(out.shape, out.stride())
+        # Not a view of `y`, which autograd would not let the caller change in place.
+        return y.new_empty(0).set_(y.untyped_storage(), y.storage_offset(), out.shape, out.stride())
     return torch.empty_like(out, device=y.device).copy_(y)
 
 
@@ -130,7 +130,8 @@ def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
     x, weight, _, *arguments = inputs
     ctx.options, (p, state, *ctx.fields) = arguments[:4], arguments[4:_PIN]
     ctx.pin = arguments[_PIN]  # not among the saved tensors, which checkpointing would make again without the pin
-    ctx.gpu_backend = _backends.choose(x.device).NAME if launch_conv.on_gpu_backend(x.device) else None
+    ctx.backend = _backends.forced()  # not `choose`: a compiler calls this with tensors that hold no data
+    ctx.routed = x.is_cuda or ctx.backend == "triton"
     ctx.save_for_backward(x, weight, p, state)
 
 
@@ -138,8 +139,8 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple:
     needs = list(ctx.needs_input_grad[:3])
     # The gradient ops have no derivatives of their own.
     differentiated = torch.is_grad_enabled() or transforms_active()
-    with contextlib.nullcontext() if ctx.gpu_backend is None else _backends.use_backend(ctx.gpu_backend):
-        gradients = (_composed if differentiated or ctx.gpu_backend is None else _routed)(ctx, gradient, needs)
+    with _backends.as_in_forward(ctx.backend):
+        gradients = (_composed if differentiated or not ctx.routed else _routed)(ctx, gradient, needs)
     return *gradients, *[None] * (len(ctx.needs_input_grad) - 3)
 
 

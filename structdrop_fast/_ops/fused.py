@@ -117,10 +117,16 @@ def _(gradient: Tensor, x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
     x, scale, shift, ctx.relu, ctx.samples, ctx.fan_out, p, state, *ctx.fields = inputs
+    ctx.backend = _backends.forced()
     ctx.save_for_backward(x, scale, shift, p, state)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple:
+    with _backends.as_in_forward(ctx.backend):
+        return _gradients(ctx, gradient)
+
+
+def _gradients(ctx: Any, gradient: Tensor) -> tuple:
     x, scale, shift, p, state = ctx.saved_tensors
     activation = Activation(scale, shift, ctx.relu)
     if torch.is_grad_enabled():  # the gradients will be differentiated in turn

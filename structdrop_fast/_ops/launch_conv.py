@@ -185,7 +185,7 @@ def _finishes_in_triton(conv: Conv) -> bool:
     typed = all(t is None or t.dtype in conv_plan.DTYPES for t in (conv.x, residual))
     rows, _, height, width = conv.shape
     fits = typed and rows * height * width <= conv_plan.MOST_PIXELS
-    return fits and (passes > 1 or scale is not None) and triton_backend.missing() is None
+    return fits and (passes > 1 or scale is not None) and _backends.triton_works(conv.x.device)
 
 
 def _finish(y: Tensor, conv: Conv, workspace: Workspace) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _backends
 from .._keys import Draw, Mask, MaskSpec, check_choice, check_int
 from .._keys.spec import KINDS
 from . import launch
@@ -85,6 +86,7 @@ class _Drop(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
         _, p, state, *ctx.fields = inputs
+        ctx.backend = _backends.forced()
         ctx.save_for_backward(p, state)
         ctx.save_for_forward(p, state)
 
@@ -96,7 +98,8 @@ class _Drop(torch.autograd.Function):
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
         p, state = ctx.saved_tensors
         site, shared, *spec = ctx.fields
-        return drop(tangents[0], MaskSpec(*spec), p, Draw(state, site, shared))
+        with _backends.as_in_forward(ctx.backend):
+            return drop(tangents[0], MaskSpec(*spec), p, Draw(state, site, shared))
 
 
 class _DropInPlace(_Drop):

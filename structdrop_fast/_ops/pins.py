@@ -56,7 +56,8 @@ def _encode() -> Tensor:
     return torch.tensor(_CODES.index(pinned()), device="cpu")
 
 
-@torch.library.custom_op("structdrop::current_pin", mutates_args=())
+# The tag makes a compiler save the result for backward, and not compute it again once the pin is gone.
+@torch.library.custom_op("structdrop::current_pin", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
 def _current_pin(state: Tensor) -> Tensor:
     return _encode()
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 
 from .._keys import MaskSpec, check_probability
 from .._keys.key import site_word
@@ -19,6 +20,8 @@ from ..nn._masks import MaskLayer
 from ..nn._sites import masking_of, stochastic_layers
 from ..nn._structure import structural_copy
 from . import _tree
+
+_READS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__", "equal", "allclose")
 
 
 class Unplannable(Exception):
@@ -42,7 +45,6 @@ class Capture(NamedTuple):
     root: nn.Module  # holds what get_attr and call_module nodes name
     graph: fx.Graph  # takes the input's tensors, and returns the list of the output's
     output: Any  # the output's structure, with a Slot for each of those
-    never_called: list[str]  # stochastic layers with p > 0
 
 
 class Slot:
@@ -61,15 +63,13 @@ def capture(model: nn.Module, inputs: Any) -> Capture:
     root, tracer = _Root(model, inputs), _Tracer(model, attached)
     with tracing:
         try:
-            graph = tracer.trace(root)
+            with _NothingFolded():
+                graph = tracer.trace(root)
         except Unplannable:
             raise
         except Exception as error:
             raise Unplannable(f"torch.fx cannot trace it ({describe(error)})") from error
-    idle = [
-        name for name, m in model.named_modules() if (found := masking_of(m)) and found.p and m not in tracer.called
-    ]
-    return Capture(root, graph, root.output, idle)
+    return Capture(root, graph, root.output)
 
 
 def describe(error: Exception) -> str:
@@ -90,6 +90,26 @@ def _take_hooks(model: nn.Module) -> dict[nn.Module, list[Any]]:
         if isinstance(module, torch.jit.ScriptModule):
             raise Unplannable(f"{name} is a TorchScript module")
     return attached
+
+
+class _NothingFolded(TorchFunctionMode):
+    """Stops a trace from computing with a tensor that outlives it, whose present values would be frozen in."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: dict[int, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        operands = _tree.leaves((args, kwargs))
+        result = func(*args, **kwargs or {})
+        if any(isinstance(x, fx.Proxy) for x in operands):
+            return result
+        made = _tree.leaves(result, Tensor)
+        reads_values = made or getattr(func, "__name__", "") in _READS
+        if reads_values and any(isinstance(x, Tensor) and id(x) not in self._made for x in operands):
+            raise Unplannable("it computes with a tensor that is neither an input nor a module's attribute")
+        self._made.update({id(x): x for x in made})
+        return result
 
 
 class _Root(nn.Module):
@@ -127,7 +147,6 @@ class _Tracer(fx.Tracer):
 
     def __init__(self, model: nn.Module, attached: dict[nn.Module, list[Any]]) -> None:
         super().__init__()
-        self.called: set[nn.Module] = set()
         self._attached = attached
         self._sites = {id(layer): site for site, layer in enumerate(stochastic_layers(model))}
         self._calls: Counter[int] = Counter()
@@ -148,7 +167,6 @@ class _Tracer(fx.Tracer):
             return forward(*args, **kwargs)
         outer, self._path = self._path, self.path_of_module(m).removeprefix("model").removeprefix(".")
         try:
-            self.called.add(m)
             hooks = self._attached.get(m, [])
             if _attach.mask_input in hooks:
                 args, kwargs = _attach.mask_input(m, args, kwargs)
@@ -177,7 +195,6 @@ class _Tracer(fx.Tracer):
         return not holds_masks and super().is_leaf_module(m, module_qualified_name)
 
     def _mask(self, layer: Any, x: Any, inplace: bool) -> Any:
-        self.called.add(layer)
         masking, site = masking_of(layer), self._sites[id(layer)]
         if masking is None or masking.p == 0:
             return x

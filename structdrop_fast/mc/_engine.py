@@ -17,7 +17,7 @@ from ..nn._structure import fingerprint
 from . import _tree
 from ._capture import Unplannable, describe
 from ._graphs import Graphs
-from ._plain import PlainPasses, disagreement, generator_states
+from ._plain import PlainPasses, disagreement, generator_states, with_variety
 from ._plan import Plan
 from ._run import Run
 
@@ -89,8 +89,12 @@ class Engine:
             yield plain.chunk(sample)
         if failure is not None:  # only now: had the plain passes raised too, the input would be at fault
             _give_up(route, failure)
-        if not plain.masked and generator_states(inputs) == before:
+        if not plain.site_words and generator_states(inputs) == before:
             _warn_identical([])
+
+    def release_graphs(self) -> bool:
+        with self._lock:
+            return sum(route.graphs.forget() for route in self._routes if route.graphs is not None) > 0
 
     def workspace(self) -> Workspace:
         return Workspace(self._pool, self._weights)
@@ -123,8 +127,7 @@ class Engine:
                     raise
                 size, call = count // 2, None
                 route.most_samples[_shapes(inputs)] = size
-                if route.graphs is not None:
-                    route.graphs.forget()
+                self.release_graphs()
                 continue
             yield output, count
             del output
@@ -184,7 +187,7 @@ class Engine:
 
         tensors = _tree.leaves(output, Tensor)
         if not route.checked and all(y.numel() and not y.isnan().any() for y in tensors):
-            reason = disagreement(output, PlainPasses(model, inputs, key).chunk(0))
+            reason = self._check(plan, model, inputs, key, output)
             if reason is not None:
                 _give_up(route, Unplannable(reason))
                 return None
@@ -196,6 +199,16 @@ class Engine:
         # Reducing an output takes a few copies of it, in up to float64.
         route.sample_bytes[_shapes(inputs)] = max([1, 24 * sum(y.numel() for y in tensors), *live_bytes])
         return start
+
+    def _check(self, plan: Plan, model: nn.Module, inputs: Any, key: Key, output: Any) -> str | None:
+        varied = with_variety(inputs)
+        if varied is not inputs:
+            output = plan.chunk(plan.start(varied, key, self.workspace()), 0, 1)
+        plain = PlainPasses(model, varied, key, traced=True)
+        expected = plain.chunk(0)
+        if plain.site_words != plan.site_words:
+            return "its traced graph has other masks than a plain pass"
+        return disagreement(output, expected)
 
 
 def chunk_sizes(route: Route, inputs: Any, settings: Settings) -> list[int]:

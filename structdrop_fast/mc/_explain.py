@@ -6,9 +6,11 @@ from torch import Tensor, nn
 
 from .. import _backends
 from .._keys import Key
-from ..nn._sites import unknown_layers
+from .._keys.key import CALLS
+from ..nn._sites import masking_of, unknown_layers
 from . import _tree
 from ._engine import Engine, Settings, chunk_sizes
+from ._plain import PlainPasses
 from ._steps import Step
 
 
@@ -22,6 +24,9 @@ def explain(engine: Engine, model: nn.Module, inputs: Any, key: Key, settings: S
     plan = route.plan
     if plan is None:
         lines.append(f"{settings.samples} plain passes, with nothing shared or fused, because {route.reason}")
+        plain = PlainPasses(model, inputs, key, settings.extra_layers)
+        plain.chunk(0)
+        lines += _never_called(model, plain.site_words)
         return "\n".join(lines)
 
     sizes = chunk_sizes(route, inputs, settings)
@@ -37,9 +42,15 @@ def explain(engine: Engine, model: nn.Module, inputs: Any, key: Key, settings: S
     lines += _section("computed for each sample", plan.sampled, notes)
     if plan.switched_off:
         lines.append(f"not sampled: F.dropout, which is off in eval mode, in {', '.join(plan.switched_off)}")
-    if plan.never_called:
-        lines.append(f"not sampled, since the model does not call them in eval mode: {', '.join(plan.never_called)}")
+    lines += _never_called(model, plan.site_words)
     return "\n".join(lines)
+
+
+def _never_called(model: nn.Module, site_words: set[int]) -> list[str]:
+    called = {word // CALLS for word in site_words}
+    layers = [(name, masking) for name, module in model.named_modules() if (masking := masking_of(module))]
+    names = [name for site, (name, masking) in enumerate(layers) if masking.p and site not in called]
+    return [f"not sampled, since the model does not call them in eval mode: {', '.join(names)}"] if names else []
 
 
 def _section(title: str, steps: list[Step], notes: dict[Any, str]) -> list[str]:

@@ -1,8 +1,10 @@
 """Replays a plan as CUDA graphs. The key is read from a tensor on the device, so each replay has fresh masks."""
 
 import contextlib
+import gc
 import itertools
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,11 +19,11 @@ from .._ops.workspace import Workspace
 from . import _tree
 from ._capture import describe
 from ._plan import Plan
-from ._purify import name_of
 
 _MOST_RECORDINGS = 3  # each holds the memory of a chunk
 _MOST_SEEN = 64
-_WAITS_FOR_DEVICE = ("item", "tolist", "cpu", "numpy", "nonzero", "unique", "masked_select", "equal", "allclose")
+
+_capturing = threading.Lock()  # torch allows one capture at a time in a process
 
 
 class Recorder:
@@ -38,21 +40,41 @@ class Recorder:
         return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
 
     def record(self, work: Callable[[], Any]) -> tuple[Callable[[], None], Any]:
-        """A function that repeats `work` on the same memory, and the result that it will overwrite."""
-        graph = torch.cuda.CUDAGraph()
-        cached_casts = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)  # a weight cast earlier would be frozen into the graph
-        try:
-            # The outer context restores the current stream, which a failed capture does not.
-            with (
-                torch.cuda.device(self._device),
-                torch.cuda.stream(self._stream),
-                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
-            ):
-                result = work()
-        finally:
-            torch.set_autocast_cache_enabled(cached_casts)
+        """Do `work`. Returns a function that repeats it on the same memory, and the result that this overwrites."""
+        with _capturing, torch.cuda.device(self._device), _capturable():
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):  # which a failed capture would leave current
+                self._rehearse(work)
+                try:
+                    graph, result = self._capture(work, self._pool)
+                except Exception:
+                    with contextlib.suppress(Exception):  # torch's generator stays in capture mode until one ends well
+                        self._capture(lambda: None, None)
+                    raise
+            graph.replay()
         return graph.replay, result
+
+    def _rehearse(self, work: Callable[[], Any]) -> None:
+        """Warm the stream up, and refuse work that waits for the device: that would fail the capture."""
+        mode = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode(mode or "warn")  # the mode is global, so "error" would hit other threads
+            try:
+                work()
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+                self._stream.synchronize()
+        if any("called a synchronizing" in str(warning.message) for warning in caught):
+            raise RuntimeError("the model waits for the device")
+
+    def _capture(self, work: Callable[[], Any], pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
+        graph, inference = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled()
+        # A capture makes tensors for the generator, and later ones could not write to inference tensors.
+        with torch.inference_mode(False), torch.cuda.graph(graph, pool, self._stream, "thread_local"):
+            torch.zeros(1, device=self._device)  # torch warns of an empty graph
+            with torch.inference_mode(inference), torch.no_grad():
+                return graph, work()
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -67,6 +89,19 @@ class Recorder:
     def __del__(self) -> None:
         with contextlib.suppress(Exception):
             self._idle.synchronize()  # before the memory goes to other work
+
+
+@contextlib.contextmanager
+def _capturable() -> Iterator[None]:
+    cached_casts, collecting = torch.is_autocast_cache_enabled(), gc.isenabled()
+    torch.set_autocast_cache_enabled(False)  # a weight cast earlier would be frozen into the graph
+    gc.disable()  # freeing another graph would fail the capture
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(cached_casts)
+        if collecting:
+            gc.enable()
 
 
 class Recording:
@@ -85,6 +120,8 @@ class Recording:
             size: self._recorder.record(lambda size=size: plan.chunk(self._start, 0, size))  # type: ignore[misc]
             for size in dict.fromkeys(sizes)
         }
+        with self._recorder.turn():  # the first replay may come from another stream
+            pass
 
     def replay(self, inputs: Any, key: Key) -> Iterator[Any]:
         """Yield each chunk's output. The next one overwrites it."""
@@ -107,8 +144,7 @@ class Graphs:
         self._plan = plan
         self._seen: dict[tuple, None] = {}
         self._recordings: dict[tuple, Recording] = {}
-        waiting = [name for step in plan.shared + plan.sampled for name in map(name_of, step.nodes)]
-        self.refusal = next((f"{name} waits for the device" for name in waiting if name in _WAITS_FOR_DEVICE), None)
+        self.refusal: str | None = None
 
     def call_of(self, inputs: Any, key: Key, sizes: list[int]) -> tuple | None:
         """All that a graph depends on beyond the plan, or None if this call cannot be a graph."""
@@ -144,6 +180,8 @@ class Graphs:
             _trim(self._recordings, _MOST_RECORDINGS - 1)
             try:
                 self._recordings[call] = Recording(self._plan, inputs, key, sizes, workspace)
+            except torch.OutOfMemoryError:
+                self.forget()
             except Exception as error:
                 self.refusal = f"capturing failed ({describe(error)})"
                 self.forget()
@@ -154,8 +192,11 @@ class Graphs:
         self._seen[call] = None
         _trim(self._seen, _MOST_SEEN)
 
-    def forget(self) -> None:
+    def forget(self) -> bool:
+        """Free the recordings' memory. Returns whether there were any."""
+        held = bool(self._recordings)
         self._recordings.clear()
+        return held
 
 
 def _trim(entries: dict, most: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from .. import _backends
 from .._keys import Key, check_int
 from .._keys.key import SAMPLES
 from ..nn._sampling import check_extra_layers, check_model
@@ -137,7 +138,19 @@ class MonteCarlo:
         self, make: Callable[[Any], Sequence["_Reducer | None"]], inputs: Any, seed: int | None, first_example: int
     ) -> Any:
         settings = self._check()
+        if seed is None and any(x.is_cuda and _backends.capturing(x.device) for x in _tree.leaves(inputs, Tensor)):
+            raise RuntimeError("seed=None would be frozen into this CUDA graph; MonteCarlo captures graphs of its own")
         key = Key(self._engine.new_seed() if seed is None else seed, first_example=first_example, masks=self.masks)
+        try:
+            return self._reduce_chunks(make, inputs, key, settings)
+        except torch.OutOfMemoryError:
+            if not self._engine.release_graphs():
+                raise
+        return self._reduce_chunks(make, inputs, key, settings)
+
+    def _reduce_chunks(
+        self, make: Callable[[Any], Sequence["_Reducer | None"]], inputs: Any, key: Key, settings: Settings
+    ) -> Any:
         reducers: Sequence[_Reducer | None] = []
         structure, shapes = None, []
         for chunk in self._engine.chunks(_unwrap(self.model), inputs, key, settings):

@@ -22,8 +22,8 @@ class Plan:
     def __init__(self, model: nn.Module, inputs: Any) -> None:
         self._captured = capture(model, inputs)
         self.switched_off = purify(self._captured)
-        self.never_called = self._captured.never_called
         root, graph = self._captured.root, self._captured.graph
+        self.site_words = {node.meta["site"].word for node in graph.nodes if node.target is mask}
         constants = [value for value in vars(root).values() if isinstance(value, Tensor)]
         self.stored_tensors = [*root.parameters(), *root.buffers(), *constants]
         sampled: set[fx.Node] = set()

@@ -96,7 +96,10 @@ def _branch_ends(model: nn.Module, chosen: Callable[[str, nn.Module], bool] | No
     if not places and ends:
         raise ValueError(f"no residual branch matches `where`; the model's end in {_some(list(ends))}")
     if not places:
-        raise ValueError("no residual branch was found; name the modules whose output is a branch with `where`")
+        found = f" that ends in a module of its own (those of {_some(anatomy.unreachable)} do not)" * bool(
+            anatomy.unreachable
+        )
+        raise ValueError(f"no residual branch was found{found}; name the modules whose output is a branch with `where`")
     if anatomy.unreachable and chosen is None:
         warn(f"add_dropout left out the branches of {_some(anatomy.unreachable)}: none ends in a module of its own")
     return places

@@ -83,7 +83,7 @@ class _Tracer(fx.Tracer):
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if isinstance(m, (*CONVOLUTIONS, nn.modules.batchnorm._BatchNorm)) or masking_of(m) is not None:
             return True
-        return not any(isinstance(child, nn.Linear) for child in m.children()) and super().is_leaf_module(m, "")
+        return super().is_leaf_module(m, module_qualified_name)
 
 
 class _Reader:
@@ -127,13 +127,18 @@ class _Reader:
         return (self._prefix + str(node.target).removeprefix("module").removeprefix(".")).rstrip(".")
 
     def _weighted(self, nodes: set[fx.Node]) -> list[fx.Node]:
-        return [node for node in nodes if isinstance(self._modules.get(node), (*CONVOLUTIONS, nn.Linear))]
+        return [
+            node
+            for node in nodes
+            if isinstance(self._modules.get(node), (*CONVOLUTIONS, nn.Linear, nn.MultiheadAttention))
+        ]
 
     def _last_module(self, node: fx.Node, branch: set[fx.Node]) -> fx.Node | None:
-        """The module, called for this branch alone, whose masked output is the masked branch."""
+        """The module whose masked output is the masked branch. Only a stochastic-depth layer may serve others too."""
         while node in branch and sum(user in self._sources for user in node.users) == 1:
             module = self._modules.get(node)
-            if module is not None and self._calls[module] == 1:
+            masking = None if module is None else masking_of(module)
+            if module is not None and (self._calls[module] == 1 or (masking and masking.spec.kind == "layer")):
                 return node
             name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
             inputs = [source for source in node.all_input_nodes if source in self._sources]

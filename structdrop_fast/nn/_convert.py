@@ -93,4 +93,5 @@ def _replacement(old: Any, normalize: str) -> MaskLayer | None:
         new.scale_by_keep = spec.rescale
     # Sharing the dicts keeps the handles of the hooks working.
     vars(new).update({name: value for name, value in vars(old).items() if "_hook" in name})
+    new._modules.update(old._modules)  # what add_dropout attached
     return new.train(old.training)

@@ -14,6 +14,9 @@ from .._keys.state import Sampling, current, open_contexts, sampling_of
 from ._masks import MaskLayer
 from ._sites import is_named, masking_of, stochastic_layers
 
+_lock = threading.Lock()
+_stance = contextlib.ExitStack()
+
 
 @contextlib.contextmanager
 def sampling(
@@ -65,7 +68,7 @@ def sampling(
             setattr(module, name, value)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_eager)
+        stack.enter_context(_opened(state))
         stack.callback(current.reset, current.set(state))
         stack.enter_context(model.register_forward_pre_hook(start_pass, prepend=True))
         # On our own layers the hook only keeps torch's transformer layers off their fast path, which has no dropout.
@@ -93,24 +96,17 @@ def check_extra_layers(layers: Any) -> tuple[Any, ...]:
     return found
 
 
-class _Eager:
+@contextlib.contextmanager
+def _opened(state: Sampling) -> Iterator[None]:
     """Holds torch.compile off while any thread samples: compiled code would see neither the keys nor the hooks."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._stance = contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
+    with _lock:
+        if not open_contexts:
+            _stance.enter_context(torch.compiler.set_stance("force_eager"))
+        open_contexts.append(state)
+    try:
+        yield
+    finally:
+        with _lock:
+            open_contexts.remove(state)
             if not open_contexts:
-                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
-            open_contexts.append(None)
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            open_contexts.pop()
-            if not open_contexts:
-                self._stance.close()
-
-
-_eager = _Eager()
+                _stance.close()

@@ -10,19 +10,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import _attach
+
 _SIMPLE = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, enum.Enum)
 _CONTAINERS = (list, tuple, set, dict, OrderedDict)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules", *_HOOKS}
 
 
-def structural_copy(model: nn.Module, copies: dict[int, nn.Module] | None = None) -> nn.Module:
-    """New modules, in eval mode and uncompiled, around the same parameters and buffers.
+def structural_copy(
+    model: nn.Module, copies: dict[int, nn.Module] | None = None, own_buffers: bool = False
+) -> nn.Module:
+    """New modules, in eval mode and uncompiled, around the same parameters and, unless `own_buffers`, buffers.
 
     `copies` gets each new module under the id of its original.
     """
     copies = {} if copies is None else copies
     own = {id(module) for module in model.modules()}
+
+    clone = functools.cache(Tensor.clone)  # a buffer that two modules share stays shared
 
     def visit(value: Any) -> Any:
         if isinstance(value, nn.Module):
@@ -47,9 +53,27 @@ def structural_copy(model: nn.Module, copies: dict[int, nn.Module] | None = None
             # A hook is the user's own callable, and must go on writing to the user's own objects.
             vars(new)[name] = copy.copy(value) if name in _BOOKKEEPING or name in _HOOKS else visit(value)
         vars(new).update(training=False, _compiled_call_impl=None)
+        if own_buffers:
+            new._buffers.update({name: clone(x) for name, x in new._buffers.items() if x is not None})
         return new
 
     return visit(model)
+
+
+def is_self_contained(model: nn.Module) -> bool:
+    """Whether a structural copy is sure to run its own modules: there is no hook, closure or helper object."""
+
+    def plain(value: Any) -> bool:
+        if isinstance(value, (*_SIMPLE, Tensor, nn.Module, type)) or any(value is hook for hook in _attach.HOOKS):
+            return True
+        if type(value) in _CONTAINERS:
+            return all(map(plain, list(value.values() if isinstance(value, dict) else value)))
+        if isinstance(value, types.FunctionType):  # such as F.relu
+            return "<" not in value.__qualname__ and (value.__module__ or "").startswith("torch.nn.")
+        return not hasattr(value, "__dict__") and not isinstance(value, types.MethodType)
+
+    attributes = (item for module in model.modules() for item in list(vars(module).items()))
+    return all(plain(value) for name, value in attributes if name not in _BOOKKEEPING)
 
 
 class Identity:

@@ -183,3 +183,16 @@ def test_a_chunk_past_two_to_the_31_values(backend, route):
     assert allocations_that_failed() == before, "the chunk shrank"
     chosen = [0, samples - 1]
     assert_samples(result[chosen], model, x, samples=chosen)
+
+
+@needs_gpu
+def test_a_model_that_waits_for_the_device_runs_without_a_graph(backend):
+    class Waits(torch.nn.Sequential):
+        def forward(self, x):
+            return self[0](x) + x[x > 0].sum()
+
+    mc, x = sd.MonteCarlo(Waits(sd.Dropout()), SAMPLES, seed=0), images()
+    for _ in range(CALLS):
+        assert_samples(mc.sample(x), mc.model, x)
+    assert "waits for the device" in mc.explain(x)
+    assert torch.rand(8, device=x.device).any()  # a failed capture would have broken the generator
