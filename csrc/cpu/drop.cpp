@@ -1,5 +1,6 @@
 // The mask kernel: BatchNorm, ReLU, the mask and the fan-out to samples in one pass. Also counts dropped cells.
 #include <limits>
+#include <type_traits>
 
 #include "dtypes.h"
 #include "runtime.h"
@@ -49,6 +50,7 @@ struct Part {
   int64_t row, channel, channels, cell, cells;
   const uint32_t* words;
   int64_t group_stride, cell_stride;
+  bool streams;
 };
 
 template <class Dtype, bool kActivate>
@@ -59,18 +61,19 @@ class Applier {
 
  public:
   static void apply(const Drop& job, const Part& part) {
-    const Applier applier(job, part.row);
+    const Applier applier(job, part.row, part.streams);
     job.channels_last ? applier.by_cell(job, part) : applier.by_channel(job, part);
   }
 
  private:
-  Applier(const Drop& job, int64_t row)
+  Applier(const Drop& job, int64_t row, bool streams)
       : x_(static_cast<const Stored*>(job.x) + row % job.in_rows * job.channels * job.cells),
         out_(static_cast<Stored*>(job.out) + row * job.channels * job.cells),
         scale_(static_cast<const Real*>(job.activation.scale)),
         shift_(static_cast<const Real*>(job.activation.shift)),
         floor_(job.activation.relu ? 0 : -std::numeric_limits<Real>::infinity()),
-        gain_(job.mask ? Real(job.mask->scale_of(row)) : 1) {}
+        gain_(job.mask ? Real(job.mask->scale_of(row)) : 1),
+        streams_(streams) {}
 
   // N values from offset `at`, which are N channels or N cells of one channel.
   template <int N, bool kAcrossChannels>
@@ -82,7 +85,10 @@ class Applier {
       if (scale_ && !kAcrossChannels) v = v * scale_[channel] + shift_[channel];
       v = at_least(v, splat<V>(floor_));
     }
-    Dtype::template write<N>(out_ + at, zero_where<N>(dropped, v * gain_));
+    v = zero_where<N>(dropped, v * gain_);
+    if constexpr (std::is_same_v<Stored, float> && N == kLanes)
+      if (streams_ && reinterpret_cast<uintptr_t>(out_ + at) % sizeof v == 0) return stream(out_ + at, v);
+    Dtype::template write<N>(out_ + at, v);
   }
 
   SD_INLINE void by_channel(const Drop& job, const Part part) const {
@@ -126,6 +132,7 @@ class Applier {
   Stored* out_;
   const Real *scale_, *shift_;
   Real floor_, gain_;
+  bool streams_;
 };
 
 template <bool kActivate>
@@ -136,6 +143,14 @@ auto applier_for(int64_t dtype) {
     case kFloat16: return Applier<Float16, kActivate>::apply;
     default: return Applier<BFloat16, kActivate>::apply;
   }
+}
+
+// An output that does not fit the last cache beside its input is best written past it, as memcpy does.
+bool outgrows_cache(const Drop& job) {
+  constexpr int64_t kCache = 24 << 20;  // what one core can count on; sysconf reports a whole socket's
+  const bool whole_lines = (job.channels_last ? job.channels : job.cells) % 16 == 0;
+  const int64_t bytes = (job.rows + job.in_rows) * job.channels * job.cells * 4;
+  return job.dtype == kFloat32 && job.x != job.out && whole_lines && bytes > kCache;
 }
 
 Status drop(Drop job, int64_t threads) {
@@ -155,6 +170,7 @@ Status drop(Drop job, int64_t threads) {
   const int64_t line[3] = {1, 1, ceil_div(job.cells, unit)};
   const int64_t* const size = by_cell ? mask.size : line;
   const Pieces pieces(job.rows, ceil_div(job.channels, 32), size, job.channels_last, threads);
+  const bool streams = outgrows_cache(job);
 
   return parallel_for(pieces.count(), threads, [&](int64_t index) {
     const Window piece = pieces[index];
@@ -171,10 +187,12 @@ Status drop(Drop job, int64_t threads) {
     part.words = job.mask ? dropped_words(mask, drawn) : &kNothing;
     part.group_stride = by_group ? drawn.cells() : 0;
     part.cell_stride = by_cell;
+    part.streams = streams;
     for (part.row = piece.row; part.row < piece.row + piece.rows; ++part.row) {
       apply(job, part);
       if (job.mask) part.words += drawn.groups * drawn.cells();
     }
+    if (streams) end_streaming();
   });
 }
 

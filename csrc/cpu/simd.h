@@ -47,6 +47,24 @@ SD_INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
+// A store that does not first read the line into the cache, where the CPU has one. `to` is aligned to a vector.
+SD_INLINE void stream(float* to, Floats v) {
+#if SD_VECTOR_BYTES == 64 && defined(__AVX512F__)
+  _mm512_stream_ps(to, v);
+#elif SD_VECTOR_BYTES == 32 && defined(__AVX2__)
+  _mm256_stream_ps(to, v);
+#else
+  store(to, v);
+#endif
+}
+
+// Makes this thread's `stream` stores visible to the others.
+SD_INLINE void end_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
 // Subtracting zero changes nothing, not even -0, so this compiles to a broadcast.
 template <class V, class T>
 SD_INLINE V splat(T value) {

@@ -23,7 +23,7 @@ class Sampling:
         """The draw for the next call of `layer`."""
         site = self.sites[id(layer)]
         key = None if self.key is None else dataclasses.replace(self.key, site=site, call=self.calls[site])
-        if key is not None and torch.compiler.is_exporting():
+        if key is not None and is_exporting():
             raise RuntimeError("a model cannot be exported under sampling(seed=...): one mask would be frozen into it")
         if key is not None and torch._C._current_graph_task_id() != -1:
             raise RuntimeError("activation checkpointing cannot replay masks under sampling(seed=...); use seed=None")
@@ -38,7 +38,7 @@ open_contexts: list[Sampling] = []  # of all threads; unlike `current`, a compil
 def sampling_of(layer: object) -> Sampling | None:
     """The innermost `sampling` context whose model holds `layer`."""
     if torch.compiler.is_dynamo_compiling():  # compiled code runs eagerly while a context is open
-        if torch.compiler.is_exporting() and open_contexts:
+        if is_exporting() and open_contexts:
             raise RuntimeError("a model cannot be exported with strict=True under sampling(): it would not sample")
         return None
     state = current.get()
@@ -48,3 +48,8 @@ def sampling_of(layer: object) -> Sampling | None:
     while state is not None and id(layer) not in state.sites:
         state = state.outer
     return state
+
+
+def is_exporting() -> bool:
+    """Under torch 2.11, `torch.compiler.is_exporting()` is true in any compiled function."""
+    return getattr(torch.compiler, "_is_exporting_flag", False)

@@ -1,6 +1,7 @@
 """The checked way into the mask kernels. Nothing reaches native code without passing through here."""
 
 import math
+import operator
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ def drop(x: Tensor, out: Tensor, mask: Mask | None, activation: Activation = NO_
         kept = x.new_ones(wide.rows, wide.channels, *wide.size)
         return out.copy_(_masks.drop(x, mask, activation, mask.middle(drop(kept, kept, wide)) == 0))
     check_operands(x, mask, activation)
-    shape = (len(x) if mask is None else mask.rows, *x.shape[1:])
+    shape = (x.shape[0] if mask is None else mask.rows, *x.shape[1:])
     if (out.shape, out.dtype, out.device) != (shape, x.dtype, x.device):
         raise ValueError(f"out must be {x.dtype} of shape {shape} on {x.device}, got {_describe(out)}")
     backend = _backends.choose(x.device)
@@ -40,7 +41,7 @@ def counted_scales(mask: Mask | None) -> Tensor | None:
 
 
 def is_channels_last(x: Tensor) -> bool:
-    return x.movedim(1, -1).is_contiguous()
+    return x.is_contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x.movedim(1, -1).is_contiguous()
 
 
 def check_operands(x: Tensor, mask: Mask | None, activation: Activation) -> None:
@@ -48,7 +49,7 @@ def check_operands(x: Tensor, mask: Mask | None, activation: Activation) -> None
         raise ValueError(f"input must be a non-empty floating-point batch, got {_describe(x)}")
     check_storage("input", x)
     if mask is not None:
-        fits = len(x) in (mask.rows, mask.examples) and x.shape[1] == mask.channels
+        fits = x.shape[0] in (mask.rows, mask.examples) and x.shape[1] == mask.channels
         if not fits or math.prod(x.shape[2:]) != math.prod(mask.size):
             raise ValueError(f"the mask was not made for input of shape {tuple(x.shape)}")
         if mask.centred:
@@ -69,8 +70,8 @@ def check_vector(name: str, vector: Tensor | None, length: int, dtype: torch.dty
 
 def check_storage(name: str, x: Tensor) -> None:
     """Refuse a tensor whose memory was freed under it, as sharded training does to parameters."""
-    last = x.storage_offset() + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    if x.untyped_storage().nbytes() < (last + 1) * x.element_size():
+    span = x.numel() if x.is_contiguous() else 1 + sum(map(operator.mul, x.shape, x.stride())) - sum(x.stride())
+    if x.untyped_storage().nbytes() < (x.storage_offset() + span) * x.element_size():
         raise ValueError(f"{name} of shape {tuple(x.shape)} reaches past the end of its storage")
 
 

@@ -31,7 +31,11 @@ def drop(x: Tensor, spec: MaskSpec, p: Tensor, draw: Draw, inplace: bool = False
     elif transforms_active():
         y = _Drop.apply(x, *arguments)
     elif not inplace:
-        y = _drop(x, *arguments)
+        if not _is_unobserved(x):
+            return _drop(x, *arguments)
+        if torch.is_grad_enabled() and x.requires_grad:
+            return _DropDirectly.apply(x, *arguments)
+        return _launch(x, spec, p, draw)
     elif not (torch.is_grad_enabled() and x.requires_grad):
         _drop_(x, *arguments)
         return x
@@ -40,6 +44,20 @@ def drop(x: Tensor, spec: MaskSpec, p: Tensor, draw: Draw, inplace: bool = False
     else:
         return _DropInPlace.apply(x, *arguments)
     return x.copy_(y) if inplace else y
+
+
+def _is_unobserved(x: Tensor) -> bool:
+    """Whether nothing needs to see the call as an op. Going round the dispatcher then halves its fixed cost."""
+    watched = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack() or torch.jit.is_tracing()
+    # Tensors that autograd has wrapped, or whose values it only implies, have no memory to read.
+    plain = type(x) is Tensor and (x.is_cpu or x.is_cuda) and torch._C._has_storage(x) and not x._is_zerotensor()
+    return plain and not watched and x.layout == torch.strided and not torch._is_functional_tensor(x) and x.numel() > 0
+
+
+def _launch(x: Tensor, spec: MaskSpec, p: Tensor, draw: Draw) -> Tensor:
+    out, batch = torch.empty_like(x), spec.as_batch(x)
+    launch.drop(batch, spec.as_batch(out), Mask.of(spec, p.item(), draw, batch.shape))
+    return out
 
 
 def parse_mask(x: Tensor, p: Tensor, state: Tensor, site: int, shared: bool, *fields: Any) -> tuple[MaskSpec, Mask]:
@@ -112,6 +130,17 @@ class _DropInPlace(_Drop):
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
         _Drop.setup_context(ctx, inputs, output)
         ctx.mark_dirty(inputs[0])
+
+
+class _DropDirectly(torch.autograd.Function):
+    """`_Drop` without the op. With no `setup_context`, torch skips inspecting the signature at each call."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, p: Tensor, state: Tensor, site: int, shared: bool, *spec: Any) -> Tensor:
+        _Drop.setup_context(ctx, (x, p, state, site, shared, *spec), x)
+        return _launch(x, MaskSpec(*spec), p, Draw(state, site, shared))
+
+    backward = staticmethod(_Drop.backward)
 
 
 _drop.register_autograd(_Drop.backward, setup_context=_Drop.setup_context)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._keys import check_choice
+from .._keys.state import is_exporting
 
 FUSED, UNFUSED = ROUTES = ("fused", "unfused")
 _CODES = (None, *ROUTES)
@@ -43,7 +44,7 @@ def capture(state: Tensor) -> Tensor | None:
     A compiled graph reads the pin each time it runs. `state` only keeps that from being folded into a constant.
     """
     if torch.compiler.is_compiling():
-        return None if torch.compiler.is_exporting() else _current_pin(state)
+        return None if is_exporting() else _current_pin(state)
     return None if pinned() is None else _encode()
 
 
@@ -56,8 +57,7 @@ def _encode() -> Tensor:
     return torch.tensor(_CODES.index(pinned()), device="cpu")
 
 
-# The tag makes a compiler save the result for backward, and not compute it again once the pin is gone.
-@torch.library.custom_op("structdrop::current_pin", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+@torch.library.custom_op("structdrop::current_pin", mutates_args=())
 def _current_pin(state: Tensor) -> Tensor:
     return _encode()
 
