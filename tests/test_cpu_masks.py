@@ -104,5 +104,6 @@ def test_operands_that_do_not_fit_never_reach_the_kernel():
 
 
 @pytest.mark.parametrize("last", [False, True])
-def test_outputs_that_are_written_past_the_cache(instruction_set, last):
-    check_drop((3, 48, 40, 38), BLOCK, 0.2, sd.Key(7), last=last, samples=30)
+@pytest.mark.parametrize("spec", [BLOCK, MaskSpec("channel")])
+def test_outputs_that_are_written_past_the_cache(instruction_set, spec, last):
+    check_drop((3, 48, 40, 38), spec, 0.2, sd.Key(7), last=last, samples=30)

@@ -21,8 +21,8 @@ struct Conv {
   int64_t in_rows, height, width, in_channels;  // output row r comes from input row r % in_rows
   int64_t rows, out_height, out_width, out_channels;
   Activation activation;
-  const Mask* mask;                            // this and the pointers below may be null
-  const float *scale, *shift, *row_gains;      // a row whose gain is 0 is not computed
+  const Mask* mask;                        // this and the pointers below may be null
+  const float *scale, *shift, *row_gains;  // a row whose gain is 0 is not computed
   const float* residual;
   int64_t residual_rows, relu;
 };
@@ -290,7 +290,8 @@ class Convolution {
 
 SD_EXPORT int sd_conv(const Conv* job, int64_t threads) {
   return guarded([&] {
-    return with_algorithm(job->taps, job->stride, [&](auto tile) { return Convolution<decltype(tile)>(*job).run(threads); });
+    return with_algorithm(job->taps, job->stride,
+                          [&](auto tile) { return Convolution<decltype(tile)>(*job).run(threads); });
   });
 }
 

@@ -85,7 +85,11 @@ class Applier {
       if (scale_ && !kAcrossChannels) v = v * scale_[channel] + shift_[channel];
       v = at_least(v, splat<V>(floor_));
     }
-    v = zero_where<N>(dropped, v * gain_);
+    write<N>(at, zero_where<N>(dropped, v * gain_));
+  }
+
+  template <int N>
+  SD_INLINE void write(int64_t at, Vec<Real, N> v) const {
     if constexpr (std::is_same_v<Stored, float> && N == kLanes)
       if (streams_ && reinterpret_cast<uintptr_t>(out_ + at) % sizeof v == 0) return stream(out_ + at, v);
     Dtype::template write<N>(out_ + at, v);
@@ -100,9 +104,12 @@ class Applier {
       const uint32_t bit = 1u << (c % 32);
       if (part.cell_stride) {
         for (int64_t i = 0; i < whole; i += kWidth) values<kWidth, false>(at + i, channel, load<Bits>(words + i) & bit);
-        for (int64_t i = whole; i < part.cells; ++i) values<1, false>(at + i, channel, Vec<uint32_t, 1>{words[i] & bit});
+        for (int64_t i = whole; i < part.cells; ++i)
+          values<1, false>(at + i, channel, Vec<uint32_t, 1>{words[i] & bit});
       } else if (*words & bit) {
-        std::memset(out_ + at, 0, part.cells * sizeof(Stored));
+        const int64_t streamed = streams_ ? whole : 0;
+        for (int64_t i = 0; i < streamed; i += kWidth) write<kWidth>(at + i, Vec<Real, kWidth>{});
+        std::memset(out_ + at + streamed, 0, (part.cells - streamed) * sizeof(Stored));
       } else {
         for (int64_t i = 0; i < whole; i += kWidth) values<kWidth, false>(at + i, channel, Bits{});
         for (int64_t i = whole; i < part.cells; ++i) values<1, false>(at + i, channel, Vec<uint32_t, 1>{});

@@ -27,12 +27,15 @@ struct PackedLayout {
   int64_t size() const { return points * depth * width; }
   int64_t slabs() const { return ceil_div(width, kSlab); }
   int64_t slab_width(int64_t slab) const { return std::min<int64_t>(kSlab, width - slab * kSlab); }
-  int64_t offset(int64_t slab, int64_t point) const { return (slab * kSlab * points + point * slab_width(slab)) * depth; }
+  int64_t offset(int64_t slab, int64_t point) const {
+    return (slab * kSlab * points + point * slab_width(slab)) * depth;
+  }
 };
 
 // c (kRows x kPanel) = a (kRows x depth) * panel (depth x kPanel). Meanwhile it prefetches depth / 4 lines of `soon`.
 template <int kRows>
-SD_INLINE void multiply_rows(const float* a, int64_t pitch, const float* panel, int64_t depth, float* c, uintptr_t soon) {
+SD_INLINE void multiply_rows(const float* a, int64_t pitch, const float* panel, int64_t depth, float* c,
+                             uintptr_t soon) {
   Floats sums[kRows][kKernelVectors] = {};
   const float* rows[kRows];
   SD_UNROLL
@@ -61,8 +64,8 @@ SD_INLINE void multiply_rows(const float* a, int64_t pitch, const float* panel, 
 }
 
 template <int kMost>
-SD_INLINE void multiply_last_rows(int64_t rows, const float* a, int64_t pitch, const float* panel, int64_t depth, float* c,
-                                  uintptr_t soon) {
+SD_INLINE void multiply_last_rows(int64_t rows, const float* a, int64_t pitch, const float* panel, int64_t depth,
+                                  float* c, uintptr_t soon) {
   if (rows == kMost) return multiply_rows<kMost>(a, pitch, panel, depth, c, soon);
   if constexpr (kMost > 1) multiply_last_rows<kMost - 1>(rows, a, pitch, panel, depth, c, soon);
 }

@@ -34,7 +34,8 @@ Status pack(const Weights& w, float* packed, int64_t threads) {
         for (int64_t lane = 0; lane < lanes; ++lane) {
           const float* const from = w.data + (out + lane) * w.steps[0] + in * w.steps[1];
           for (int y = 0; y < Tile::kTaps; ++y)
-            for (int x = 0; x < Tile::kTaps; ++x) taps[y][x][lane] = load<float>(from + y * w.steps[2] + x * w.steps[3]);
+            for (int x = 0; x < Tile::kTaps; ++x)
+              taps[y][x][lane] = load<float>(from + y * w.steps[2] + x * w.steps[3]);
         }
         transform_tile<Tile::kTaps, Tile::kPoints, Tile::weight>(
             [&](int y, int x) { return load<Floats>(taps[y][x]); },
