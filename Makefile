@@ -38,5 +38,6 @@ $(BIN)/python:
 
 # Installs the package with one extra, again whenever the native code has changed.
 $(VENV)/.installed-%: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[$*]"
+	@echo "Installing, and compiling the kernels. This takes a few minutes."
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
