@@ -46,3 +46,13 @@ class ConvGeometry(NamedTuple):
             for i in range(2)
         )
         return x.shape[0], weight.shape[0], h + 1, w + 1
+
+    def unfusable(self, weight: Tensor) -> str | None:
+        """Why no fused kernel has this form of convolution, or None if they do."""
+        if weight.shape[2:] not in ((1, 1), (3, 3)):
+            return f"its kernel is {weight.shape[2]}x{weight.shape[3]}"
+        if self.stride not in ((1, 1), (2, 2)):
+            return f"its stride is {self.stride}"
+        if self.dilation != (1, 1):
+            return "it is dilated"
+        return "it has groups" if self.groups != 1 else None

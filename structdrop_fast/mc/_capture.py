@@ -1,7 +1,6 @@
 """Captures a model's forward pass as a torch.fx graph in which each mask is one node."""
 
 import operator
-import threading
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 from .._keys import MaskSpec, check_probability
 from .._keys.key import site_word
 from ..nn import DropConv2d, _attach
-from ..nn._anatomy import tracing
 from ..nn._masks import MaskLayer
 from ..nn._sites import masking_of, stochastic_layers
 from ..nn._structure import structural_copy
+from ..nn._tracing import Tracer
 from . import _tree
 
 _READS = ("item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__", "equal", "allclose")
@@ -61,14 +60,13 @@ def capture(model: nn.Module, inputs: Any) -> Capture:
                 module._buffers[name] = vars(module).pop(name)
 
     root, tracer = _Root(model, inputs), _Tracer(model, attached)
-    with tracing:
-        try:
-            with _NothingFolded():
-                graph = tracer.trace(root)
-        except Unplannable:
-            raise
-        except Exception as error:
-            raise Unplannable(f"torch.fx cannot trace it ({describe(error)})") from error
+    try:
+        with _NothingFolded():
+            graph = tracer.trace(root)
+    except Unplannable:
+        raise
+    except Exception as error:
+        raise Unplannable(f"torch.fx cannot trace it ({describe(error)})") from error
     return Capture(root, graph, root.output)
 
 
@@ -140,7 +138,7 @@ for _name in ("iadd", "isub", "imul", "itruediv"):
     setattr(_Proxy, f"__{_name}__", _record(getattr(operator, _name)))
 
 
-class _Tracer(fx.Tracer):
+class _Tracer(Tracer):
     """Puts convolutions, BatchNorm and ReLU into the graph as functions, however the model spells them."""
 
     proxy_buffer_attributes = True
@@ -150,21 +148,13 @@ class _Tracer(fx.Tracer):
         self._attached = attached
         self._sites = {id(layer): site for site, layer in enumerate(stochastic_layers(model))}
         self._calls: Counter[int] = Counter()
-        self._thread = threading.get_ident()
         self._path = ""
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         node.meta["module"] = self._path
         return _Proxy(node, self)
 
-    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Any]) -> Any:
-        if threading.get_ident() != self._thread:
-            return attr_val
-        return super().getattr(attr, attr_val, parameter_proxy_cache)
-
-    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        if threading.get_ident() != self._thread:
-            return forward(*args, **kwargs)
+    def record(self, m: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         outer, self._path = self._path, self.path_of_module(m).removeprefix("model").removeprefix(".")
         try:
             hooks = self._attached.get(m, [])
@@ -185,7 +175,7 @@ class _Tracer(fx.Tracer):
                 return nn.Conv2d.forward(m, x if m.dropout is None else self._mask(m.dropout, x, False))
             if method in (_BatchNorm.forward, nn.SyncBatchNorm.forward) and m._buffers["running_mean"] is not None:
                 return F.batch_norm(x, m.running_mean, m.running_var, m.weight, m.bias, False, 0.0, m.eps)
-        return super().call_module(m, forward, args, kwargs)
+        return super().record(m, forward, args, kwargs)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if isinstance(m, (nn.Conv2d, nn.Identity)) or hasattr(m, "inplace"):

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import operator
-import threading
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +12,9 @@ from torch import fx, nn
 
 from ._sites import masking_of
 from ._structure import structural_copy
+from ._tracing import Tracer
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-
-tracing = threading.RLock()  # torch.fx patches nn.Module for the whole process while it traces
 
 _ADDITIONS = (operator.add, torch.add, "add", "add_")
 # Operations that a row's factor passes through unchanged, so a mask before them is a mask after them.
@@ -42,8 +40,7 @@ def anatomy_of(model: nn.Module) -> Anatomy:
 def _examine(module: nn.Module, prefix: str, found: Anatomy) -> None:
     tracer = _Tracer()
     try:
-        with tracing:
-            graph = tracer.trace(_Caller(module))
+        graph = tracer.trace(_Caller(module))
     except Exception:  # its blocks may be traceable all the same
         for name, child in module.named_children():
             if not tracer.is_leaf_module(child, name):
@@ -65,20 +62,9 @@ class _Caller(nn.Module):
         self.module(*[x] * max(1, len(required)))
 
 
-class _Tracer(fx.Tracer):
-    def __init__(self) -> None:
-        super().__init__()
-        self._thread = threading.get_ident()
-
-    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Any]) -> Any:
-        if threading.get_ident() != self._thread:
-            return attr_val
-        return super().getattr(attr, attr_val, parameter_proxy_cache)
-
-    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        if threading.get_ident() != self._thread:
-            return forward(*args, **kwargs)
-        return super().call_module(m, m.forward, args, kwargs)  # not through its hooks
+class _Tracer(Tracer):
+    def record(self, m: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        return super().record(m, m.forward, args, kwargs)  # not through its hooks
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if isinstance(m, (*CONVOLUTIONS, nn.modules.batchnorm._BatchNorm)) or masking_of(m) is not None:

@@ -31,13 +31,7 @@ def unsupported(weight: Tensor, geometry: ConvGeometry) -> str | None:
     """Why the kernel cannot compute this convolution, or None if it can."""
     if weight.dtype != torch.float32:
         return f"it is {weight.dtype}"
-    if weight.shape[2:] not in ((1, 1), (3, 3)):
-        return f"its kernel is {weight.shape[2]}x{weight.shape[3]}"
-    if geometry.stride not in ((1, 1), (2, 2)):
-        return f"its stride is {geometry.stride}"
-    if geometry.dilation != (1, 1):
-        return "it is dilated"
-    return "it has groups" if geometry.groups != 1 else None
+    return geometry.unfusable(weight)
 
 
 def unprofitable(weight: Tensor, geometry: ConvGeometry, shape: tuple[int, ...], weights_kept: bool) -> str | None:

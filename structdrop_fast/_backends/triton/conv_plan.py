@@ -76,14 +76,8 @@ def unsupported(x: Tensor, weight: Tensor, geometry: ConvGeometry, rows: int) ->
     for operand in (x, weight):
         if operand.dtype not in DTYPES:
             return f"it is {operand.dtype}"
-    if weight.shape[2:] not in ((1, 1), (3, 3)):
-        return f"its kernel is {weight.shape[2]}x{weight.shape[3]}"
-    if geometry.stride not in ((1, 1), (2, 2)):
-        return f"its stride is {geometry.stride}"
-    if geometry.dilation != (1, 1):
-        return "it is dilated"
-    if geometry.groups != 1:
-        return "it has groups"
+    if reason := geometry.unfusable(weight):
+        return reason
     if rows * (x.shape[2] + 2 * geometry.padding[0]) * (x.shape[3] + 2 * geometry.padding[1]) > MOST_PIXELS:
         return "it has more than 2**30 pixels"
     return "it has more than 2**31 weights" if weight.numel() >= 1 << 31 else None
