@@ -103,7 +103,7 @@ def machine(monkeypatch):
 
     monkeypatch.setattr(_backends, "load", backends.get)
     monkeypatch.setattr(_backends, "_fastest", {})
-    monkeypatch.setattr(_backends, "_capturing", lambda device: state.capturing)
+    monkeypatch.setattr(_backends, "capturing", lambda device: state.capturing)
     monkeypatch.setattr(self_check, "failure", failure)
     _backends.failed_self_check.cache_clear()
     yield state
