@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._keys import Activation, Mask
+from . import plan
 from .backward_kernels import backward_kernel
 from .plan import NARROW_CELLS, VECTOR_BYTES
 from .words import dropped_words
@@ -16,11 +17,7 @@ WARPS = 4
 
 
 @dataclass(frozen=True)
-class Tile:
-    pixels: int
-    lanes: int  # channels of a group; under 32 only if the tensor has fewer
-    vector: int  # values in one access
-    channels_last: bool
+class Tile(plan.Tile):
     wide: bool  # a cell's number needs 64 bits
 
     @staticmethod
