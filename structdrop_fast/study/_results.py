@@ -1,0 +1,122 @@
+"""The content of results.json, from which the report is made.
+
+Accuracy, confidence and ECE are fractions; NLL and entropy are in nats. There is no NaN or infinity: a figure that is
+undefined or infinite is None. Lists are in the order in which they should be shown.
+
+A method is "deterministic", "temperature" (that network, temperature-scaled), "element", "block", "channel", "layer"
+or "ensemble". `structdrop evaluate` calls a dropout network's pass with dropout off "one pass".
+"""
+
+from typing import TypedDict
+
+
+class Estimate(TypedDict):
+    value: float | None
+    error: float | None  # the standard deviation over bootstrap resamples of the test set
+
+
+class Bin(TypedDict):
+    """One of 20 equal bins of top-class confidence. Empty bins are left out."""
+
+    low: float
+    high: float
+    count: int
+    confidence: float
+    accuracy: float
+
+
+class Method(TypedDict):
+    """Measures on the test set."""
+
+    method: str
+    p: float | None  # the rate with the lowest validation NLL; None without structured dropout
+    members: int  # samples, networks, or 1
+    temperature: float | None  # fitted on the validation set, for the method "temperature"
+    accuracy: Estimate
+    nll: Estimate
+    brier: Estimate  # summed over classes; the paper's is this over the number of classes
+    ece: Estimate
+    reliability: list[Bin]
+
+
+class Agreement(TypedDict):
+    """How alike the first `members` members are on the test set. In a study p is 0.1, and `members` is 5 at most."""
+
+    method: str
+    p: float | None
+    members: int
+    kappa: float | None  # inter-rater agreement; lower is more diverse
+    member_accuracy: float  # their mean
+    correlation: float | None  # of their errors
+
+
+class MembersCurve(TypedDict):
+    """Test measures of the mean of so many members. The lists are equally long."""
+
+    method: str
+    p: float | None
+    members: list[int]
+    accuracy: list[float]
+    ece: list[float]
+
+
+class RateCurve(TypedDict):
+    """The search for p, in rising order; it may have one point. The lists are equally long."""
+
+    method: str
+    chosen: float
+    p: list[float]
+    validation_nll: list[float | None]
+    validation_accuracy: list[float]
+    test_nll: list[float | None]
+    test_accuracy: list[float]
+
+
+class Unfamiliar(TypedDict):
+    """The entropy of the mean prediction, on the test set and on inputs from outside the classes."""
+
+    method: str
+    test_entropy: float  # the mean
+    unfamiliar_entropy: float
+    auroc: float  # the chance that an unfamiliar input has a higher entropy than a test image
+
+
+class ActiveCurve(TypedDict):
+    acquisition: str  # "entropy", "bald", "variation_ratio" or "random"
+    labels: list[int]  # the size of the training set in each round
+    accuracy: list[list[float]]  # on the test set: a list for each repeat, as long as `labels`
+
+
+class Data(TypedDict):
+    name: str
+    classes: list[str]
+    image_shape: list[int]  # channels, height, width
+    train: int  # numbers of images; in active learning `train` is the pool
+    validation: int
+    test: int
+    unfamiliar: int
+
+
+# By the name of the flag, with underscores: "depth", "width", "epochs", "batch_size", "p", "samples", "seed", ...
+Settings = dict[str, str | int | float | list[float] | list[str] | None]
+
+
+class Active(TypedDict):
+    settings: Settings  # with "dropout" and "p"
+    data: Data
+    curves: list[ActiveCurve]
+
+
+class Results(TypedDict, total=False):
+    """Any section may be absent. The results of `structdrop active` alone have only `active`."""
+
+    format: str  # "structdrop_fast.results"
+    version: int
+    settings: Settings
+    data: Data
+    methods: list[Method]
+    agreement: list[Agreement]
+    against_members: list[MembersCurve]
+    against_p: list[RateCurve]
+    unfamiliar: list[Unfamiliar]
+    active: Active
