@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +37,7 @@ class Checkpoint:
     mean: Tensor  # (channels, height, width), float32: each pixel's mean over the training images, from 0 to 1
     state_dict: Mapping[str, Tensor]
     epoch: int = 0  # how many epochs these weights were trained for
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the training, as in settings.json
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
@@ -66,6 +68,7 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
         "mean": checkpoint.mean.cpu(),
         "state_dict": {name: value.cpu() for name, value in checkpoint.state_dict.items()},
         "epoch": checkpoint.epoch,
+        "settings": dict(checkpoint.settings),
     }
     _files.save_tensors(path, "checkpoint", content)
 
@@ -82,6 +85,7 @@ def load(path: Path) -> Checkpoint:
             content["mean"].float(),
             dict(content["state_dict"]),
             int(content["epoch"]),
+            dict(content["settings"]),
         )
         with torch.device("meta"):  # so that a wrong width allocates nothing
             due = checkpoint.architecture.build(len(checkpoint.classes), checkpoint.image_shape[0]).state_dict()

@@ -5,15 +5,22 @@ import importlib
 import io
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+
+import torch
 
 from .._keys.key import SAMPLES
 from .._version import __version__
-from . import _info
+from . import _flags, _info
+from ._errors import CommandError
+from ._values import integer, rate
 
 # The rates published for CIFAR-10.
 _RATES = {"element": 0.2, "channel": 0.15, "block": 0.1, "layer": 0.1}
-_STUDY_EXTRA = {"sklearn": "scikit-learn", "tqdm": "tqdm"}
+# Each runs from a module `_<name>_command`, which is imported only then.
+_COMMANDS = {
+    "train": (_flags.train, "train one network, on a CPU, on a GPU or under torchrun"),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,7 +39,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail again
         return 141
+    except CommandError as error:
+        return _fail(args, str(error))
+    except OSError as error:
+        return _fail(args, f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, (MemoryError, torch.OutOfMemoryError)) and "allocate memory" not in str(error):
+            raise
+        return _fail(args, "out of memory; use smaller batches, images or networks, or fewer samples")
     return 0
+
+
+def _fail(args: argparse.Namespace, message: str) -> int:
+    print(f"structdrop {args.command}: error: {' '.join(message.splitlines())}", file=sys.stderr)
+    return 1
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"structdrop_fast {__version__}")
     parser.set_defaults(run=None)
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
 
     about = "show versions, backends and the instruction set"
     commands.add_parser("info", help=about, description=about).set_defaults(run=lambda _: print(_info.report()))
@@ -51,42 +71,39 @@ def _parser() -> argparse.ArgumentParser:
     demo.set_defaults(run=_run_demo)
     rates = ", ".join(f"{kind} {p}" for kind, p in _RATES.items())
     demo.add_argument("--dropout", choices=_RATES, default="channel", help="what is dropped (default: %(default)s)")
-    demo.add_argument("--p", type=_rate, help=f"the dropout rate (default: {rates})")
-    demo.add_argument("--samples", type=_integer(2, SAMPLES), default=30, help="per image (default: %(default)s)")
-    demo.add_argument("--epochs", type=_integer(1, 10_000), default=12, help="of training (default: %(default)s)")
-    demo.add_argument("--seed", type=_integer(0, 2**64 - 1), default=0, help="of weights and masks (default: 0)")
+    demo.add_argument("--p", type=rate, help=f"the dropout rate (default: {rates})")
+    demo.add_argument("--samples", type=integer(2, SAMPLES), default=30, help="per image (default: %(default)s)")
+    demo.add_argument("--epochs", type=integer(1, 10_000), default=12, help="of training (default: %(default)s)")
+    demo.add_argument("--seed", type=integer(0, 2**64 - 1), default=0, help="of weights and masks (default: 0)")
+
+    for name, (add_flags, about) in _COMMANDS.items():
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        command.set_defaults(run=_run_command)
+        add_flags(command)
     return parser
 
 
-def _run_demo(args: argparse.Namespace) -> None:
-    for module, package in _STUDY_EXTRA.items():
+def _require(command: str, packages: dict[str, str]) -> None:
+    """`packages` maps a module to the package that provides it."""
+    for module, package in packages.items():
         try:
             importlib.import_module(module)
         except ImportError as error:
             raise SystemExit(
-                f"structdrop demo needs {package}, which cannot be imported ({error}).\n"
+                f"structdrop {command} needs {package}, which cannot be imported ({error}).\n"
                 f"Install the study extra: pip install '.[study]' in the source folder, or "
-                f"pip install {' '.join(_STUDY_EXTRA.values())}"
+                f"pip install {' '.join(packages.values())}"
             ) from None
+
+
+def _run_command(args: argparse.Namespace) -> None:
+    _require(args.command, {"PIL": "pillow"})
+    importlib.import_module(f"._{args.command}_command", __package__).run(args)
+
+
+def _run_demo(args: argparse.Namespace) -> None:
+    _require("demo", {"sklearn": "scikit-learn", "tqdm": "tqdm"})
     from . import _demo
 
     p = _RATES[args.dropout] if args.p is None else args.p
     _demo.run(dropout=args.dropout, p=p, samples=args.samples, epochs=args.epochs, seed=args.seed)
-
-
-def _integer(low: int, high: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:  # argparse reports a ValueError by this function's name
-        if not low <= int(text) <= high:
-            raise argparse.ArgumentTypeError(f"must be from {low} to {high}, got {text}")
-        return int(text)
-
-    return integer
-
-
-def _rate(text: str) -> float:
-    try:
-        if 0 <= float(text) < 1:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be at least 0 and below 1, got {text}")

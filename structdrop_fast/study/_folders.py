@@ -1,0 +1,63 @@
+"""A run's folder. Its settings.json ties it to one command, one set of settings and one set of data."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from . import _files, _locks
+from ._errors import CommandError
+
+SETTINGS = "settings.json"
+
+
+def claim(folder: Path, command: str, settings: Mapping[str, Any], *, adopt: Collection[str] = ()) -> None:
+    """Makes the folder, or checks that it was made in the same way. A new one may hold the entries in `adopt`."""
+    check(folder, command, settings, adopt=adopt)
+    if not (folder / SETTINGS).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with _locks.lock(folder):
+            record(folder, command, settings, adopt=adopt)
+
+
+def record(folder: Path, command: str, settings: Mapping[str, Any], *, adopt: Collection[str] = ()) -> None:
+    """`claim`, for a caller that holds the folder's lock."""
+    check(folder, command, settings, adopt=adopt)
+    if not (folder / SETTINGS).exists():
+        _files.save_json(folder / SETTINGS, "settings", {"command": command, "settings": settings})
+
+
+def check(folder: Path, command: str, settings: Mapping[str, Any], *, adopt: Collection[str] = ()) -> None:
+    """Raises if `claim` would, and writes nothing."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise CommandError(f"{folder} is not a folder")
+    # Listed first: another process writes the settings before anything else.
+    others = sorted(path.name for path in folder.iterdir() if not path.name.startswith(".") and path.name not in adopt)
+    if not (folder / SETTINGS).exists():
+        if others:
+            raise CommandError(f"{folder} holds {others[0]} but no {SETTINGS}; give --out a new or empty folder")
+        return
+    found, wanted = settings_of(folder, command), json.loads(json.dumps(settings))
+    differences = [
+        f"{name.replace('_', ' ')} ({_show(found.get(name))} there, {_show(wanted.get(name))} now)"
+        for name in {**wanted, **found}
+        if found.get(name) != wanted.get(name)
+    ]
+    if differences:
+        raise CommandError(f"{folder} was made with other settings: {'; '.join(differences)}. Use another --out")
+
+
+def settings_of(folder: Path, command: str) -> dict[str, Any]:
+    content = _files.load_json(folder / SETTINGS, "settings")
+    with _files.reading(folder / SETTINGS, "settings"):
+        if content["command"] != command:
+            raise CommandError(f"{folder} belongs to structdrop {content['command']}, not to structdrop {command}")
+        return dict(content["settings"])
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(str, value)) or "none"
+    return "none" if value is None else str(value)

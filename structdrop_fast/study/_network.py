@@ -1,0 +1,38 @@
+"""The folder of one network, as `structdrop train` makes it and a study holds many."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from . import _checkpoint, _training
+from ._checkpoint import Architecture
+from ._data import Splits
+from ._devices import Ranks
+from ._presets import Recipe
+
+
+class Network:
+    def __init__(self, folder: Path, data: Splits, recipe: Recipe, dropout: str | None, p: float, seed: int) -> None:
+        self.folder = folder
+        self.path = folder / _checkpoint.FILE_NAME
+        self.data = data
+        architecture = Architecture(recipe.depth, recipe.width, dropout, p)
+        self.job = _training.Job(architecture, recipe, seed, data.classes, data.train, data.validation)
+
+    def settings(self) -> dict[str, Any]:
+        """All that the weights depend on."""
+        return {
+            **dataclasses.asdict(self.job.recipe),
+            **dataclasses.asdict(self.job.architecture),
+            "seed": self.job.seed,
+            "validation_size": len(self.data.validation),
+            "test_size": self.data.held_out,
+            **self.data.fingerprints("train", "validation"),
+        }
+
+    def train(self, ranks: Ranks) -> None:
+        """Does whatever is left to do. Rank 0 has claimed the folder, and holds its lock."""
+        if not ranks.lead(self.path.exists):
+            checkpoint = _training.fit(self.job, self.folder, ranks, title=self.folder.absolute().name)
+            ranks.lead(lambda: _checkpoint.save(dataclasses.replace(checkpoint, settings=self.settings()), self.path))
+        ranks.lead(lambda: (self.folder / _training.STATE).unlink(missing_ok=True))

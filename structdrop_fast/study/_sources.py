@@ -1,0 +1,131 @@
+"""Images read into memory from a torchvision data set, a folder or an .npz file."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from . import _arrays, _images
+from ._errors import CommandError
+from ._locks import lock
+from ._presets import DATA_SETS
+
+_FOLDER_SIZE = (32, 32)
+
+
+class Source(NamedTuple):
+    images: np.ndarray  # (N, channels, height, width), uint8
+    labels: np.ndarray  # (N,), int64: places in `classes`. Both are empty if labels were not asked for.
+    classes: tuple[str, ...]
+
+
+def read(
+    name: str, *, train: bool, size: tuple[int, int] | None, channels: int | None = None, labelled: bool = True
+) -> Source:
+    """`train` picks a torchvision data set's split. `size` and `channels` convert the images."""
+    path = Path(name)
+    if name in DATA_SETS:
+        source = _data_set(name, train)
+    elif path.is_dir():
+        source = _folder(path, size or _FOLDER_SIZE, channels, labelled)
+    elif not path.exists():
+        raise CommandError(f"{name} does not exist; data is a folder, an .npz file or one of {', '.join(DATA_SETS)}")
+    elif path.suffix.lower() == ".npz":
+        source = _npz(path, labelled)
+    else:
+        raise CommandError(f"{name} is neither a folder nor an .npz file")
+    if size in (None, source.images.shape[2:]) and channels in (None, source.images.shape[1]):
+        return source
+    return source._replace(images=np.stack([_images.fit(image, size, channels) for image in source.images]))
+
+
+def _download_folder() -> Path:
+    if chosen := os.environ.get("STRUCTDROP_CACHE_DIR"):
+        return Path(chosen).expanduser() / "data"
+    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (base if base.is_absolute() else Path.home() / ".cache") / "structdrop_fast" / "data"
+
+
+def _data_set(name: str, train: bool) -> Source:
+    root = _download_folder()
+    root.mkdir(parents=True, exist_ok=True)
+    try:
+        from torchvision import datasets
+    except (ImportError, RuntimeError) as error:  # a RuntimeError if it was built for another torch
+        raise CommandError(f"{name} needs torchvision, which cannot be imported ({error})") from None
+    try:
+        with lock(root), contextlib.redirect_stdout(sys.stderr):
+            if name == "svhn":
+                data = datasets.SVHN(root, "train" if train else "test", download=True)
+                return Source(data.data, np.asarray(data.labels, np.int64), tuple("0123456789"))
+            data = getattr(datasets, name.upper())(root, train, download=True)
+            return Source(data.data.transpose(0, 3, 1, 2), np.asarray(data.targets, np.int64), tuple(data.classes))
+    except Exception as error:  # from the network, the disk, an archive or a checksum
+        raise CommandError(
+            f"cannot download or read {name} ({error}); check the connection, or put torchvision's files in {root}"
+        ) from None
+
+
+def _folder(folder: Path, size: tuple[int, int], channels: int | None, labelled: bool) -> Source:
+    listing = _images.list_images(folder)
+    if labelled and (loose := [path for path in listing.images if path.parent == folder]):
+        raise CommandError(f"{loose[0]} has no class: {folder} needs a subfolder of images for each class")
+    skipped, images, names = list(listing.unreadable), [], []
+    for path in tqdm(listing.images, desc=f"reading {folder}", unit="image", disable=None, leave=False):
+        try:
+            images.append(_images.read_image(path, size, channels))
+            names.append(path.relative_to(folder).parts[0])
+        except _images.UnreadableImage as error:
+            skipped.append((path, str(error)))
+    for path, reason in skipped:
+        print(f"skipped {path}: {reason}", file=sys.stderr)
+    if not images:
+        raise CommandError(f"{folder} holds no readable images")
+    shape = (max(len(image) for image in images), *size)  # grey only if every image is
+    stacked = np.stack([np.broadcast_to(image, shape) for image in images])
+    return _by_name(stacked, np.array(names if labelled else [], str))
+
+
+def _npz(path: Path, labelled: bool) -> Source:
+    try:
+        names = _arrays.array_names(path)
+        arrays = {name: _arrays.read_array(path, name) for name in ("images", "labels", "classes") if name in names}
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    try:
+        for name in ("images", "labels")[: 1 + labelled]:
+            if name not in arrays:
+                raise ValueError(f"it needs an array called {name!r}, and has {', '.join(names) or 'none'}")
+        images = _arrays.to_uint8_nchw(arrays["images"])
+        if not labelled:
+            return _by_name(images, np.array([], str))
+        return _with_labels(images, arrays["labels"], arrays.get("classes"))
+    except ValueError as error:
+        raise CommandError(f"cannot use {path}: {error}") from None
+
+
+def _with_labels(images: np.ndarray, labels: np.ndarray, classes: np.ndarray | None) -> Source:
+    if labels.shape not in ((len(images),), (len(images), 1)):
+        raise ValueError(f"it has {len(images)} images, and labels of shape {labels.shape}")
+    labels = labels.reshape(-1)
+    if labels.dtype.kind in "US":
+        return _by_name(images, labels.astype(str))
+    if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all() or (labels % 1).any():
+        raise ValueError("its labels must be whole numbers or strings")
+    labels = labels.astype(np.int64)
+    if classes is None:
+        return _by_name(images, labels)
+    if classes.ndim != 1 or len(np.unique(classes)) != len(classes):
+        raise ValueError("its classes must be a list of different names")
+    if not 0 <= labels.min() <= labels.max() < len(classes):
+        raise ValueError(f"its labels run from {labels.min()} to {labels.max()}, and it names {len(classes)} classes")
+    return Source(images, labels, tuple(classes.astype(str).tolist()))
+
+
+def _by_name(images: np.ndarray, names: np.ndarray) -> Source:
+    classes, labels = np.unique(names, return_inverse=True)
+    return Source(images, labels.astype(np.int64), tuple(map(str, classes.tolist())))

@@ -1,0 +1,31 @@
+"""`structdrop train`."""
+
+import argparse
+import contextlib
+
+from . import _checkpoint, _devices, _folders, _locks, _options
+from ._errors import CommandError
+from ._network import Network
+from ._presets import PRESETS
+
+
+def run(args: argparse.Namespace) -> None:
+    dropout = None if args.dropout == "none" else args.dropout
+    if dropout is None and args.p:
+        raise CommandError("--p has no meaning with --dropout none")
+    p = 0.0 if dropout is None else args.p or PRESETS[args.preset].rates[dropout]
+    with _devices.together(args.device) as ranks, contextlib.ExitStack() as held:
+        network = Network(args.out, _options.data(args), _options.recipe(args), dropout, p, args.seed)
+        settings = network.settings()
+        if not ranks.agree(settings):
+            raise CommandError("the ranks have different flags or data")
+
+        def claim() -> None:
+            _folders.claim(args.out, "train", settings)
+            if not held.enter_context(_locks.lock(args.out, wait=False)):
+                raise CommandError(f"another process is working on {args.out}")
+
+        ranks.lead(claim)
+        network.train(ranks)
+        if ranks.rank == 0:
+            print(f"Kept epoch {_checkpoint.load(network.path).epoch} of {settings['epochs']}: {network.path}")

@@ -1,0 +1,56 @@
+"""Types for argparse. A refusal quotes the value."""
+
+import argparse
+import re
+from collections.abc import Callable
+
+
+def integer(low: int, high: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:  # argparse reports a ValueError by this function's name
+        if not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"must be from {low} to {high}, got {text}")
+        return int(text)
+
+    return integer
+
+
+def rate(text: str) -> float:
+    return _number(text, lambda value: 0 <= value < 1, "at least 0 and below 1")
+
+
+def positive_rate(text: str) -> float:
+    return _number(text, lambda value: 0 < value < 1, "above 0 and below 1")
+
+
+def learning_rate(text: str) -> float:
+    return _number(text, lambda value: 0 < value < float("inf"), "a number above 0")
+
+
+def augmentations(text: str) -> tuple[str, ...]:
+    kinds = set() if text == "none" else set(text.split(","))
+    if not kinds <= {"crop", "flip"}:
+        raise argparse.ArgumentTypeError(f"must be crop, flip, crop,flip or none, got {text}")
+    return tuple(sorted(kinds))
+
+
+def image_size(text: str) -> tuple[int, int]:
+    if match := re.fullmatch(r"([0-9]{1,4})(?:x([0-9]{1,4}))?", text):
+        height, width = int(match[1]), int(match[2] or match[1])
+        if 8 <= height <= 1024 and 8 <= width <= 1024:
+            return height, width
+    raise argparse.ArgumentTypeError(f"must be a side or HEIGHTxWIDTH, from 8 to 1024 pixels, got {text}")
+
+
+def device(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", text):
+        raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:NUMBER, got {text}")
+    return text
+
+
+def _number(text: str, allowed: Callable[[float], bool], wanted: str) -> float:
+    try:
+        if allowed(float(text)):
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be {wanted}, got {text}")
