@@ -1,0 +1,127 @@
+"""Panels as SVG: one at a time for a page that reflows them, or together as a file. The bytes are repeatable."""
+
+import contextlib
+import html
+import io
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.markers import MarkerStyle
+from matplotlib.transforms import Affine2D
+
+from ._looks import Look
+
+
+class Panel(NamedTuple):
+    title: str
+    x_label: str
+    y_label: str | None  # None where the rows have names
+    draw: Callable[[Axes], None]
+
+
+class Chart(NamedTuple):
+    panels: list[Panel]
+    legend: list[Look]
+    small: bool = False
+
+
+# In inches. Fixed margins line the panels up, and draw several times faster than a layout engine.
+_SIZE, _SMALL_SIZE = (4.4, 3.1), (3.1, 2.7)
+_LEFT, _LEFT_OF_NAMES, _RIGHT, _BOTTOM, _TOP, _LEGEND_ROW = 0.68, 1.05, 0.17, 0.52, 0.32, 0.3
+
+_STYLE: dict[str, Any] = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 9.5,
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],  # as wide as each other, so the margins fit both
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "0.6",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "0.92",
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "xtick.labelsize": 9,
+    "ytick.labelsize": 9,
+}
+
+
+def inline(chart: Chart, name: str) -> list[str]:
+    """An <svg> element for each panel. `name` keeps their ids apart from those of other charts on the page."""
+    elements = []
+    for index, panel in enumerate(chart.panels):
+        with _style(f"{name}-{index}"):
+            text = _text(_figure([panel], chart.small, columns=1, below=0))
+        head, _, body = text.partition(">")
+        box = head.partition('viewBox="')[2].partition('"')[0]
+        body = re.sub(r'<g id="[^"]*"', "<g", body)  # the same names in every figure, and never referred to
+        elements.append(f'<svg viewBox="{box}" role="img" aria-label="{html.escape(panel.title)}">{body}')
+    return elements
+
+
+def document(chart: Chart) -> str:
+    """All the panels and the legend, as the text of an SVG file."""
+    count = len(chart.panels)
+    columns = math.ceil(count / math.ceil(count / (4 if chart.small else 2)))
+    entries = 3 * columns
+    with _style("figure"):
+        below = _LEGEND_ROW * math.ceil(len(chart.legend) / entries)
+        figure = _figure(chart.panels, chart.small, columns=columns, below=below)
+        if chart.legend:
+            lines = [Line2D([], [], color=item.colour, marker=item.marker, markersize=5) for item in chart.legend]
+            labels = [item.label for item in chart.legend]
+            figure.legend(lines, labels, loc="lower center", ncols=entries, frameon=False, borderaxespad=0.1)
+        return _text(figure)
+
+
+def swatch(style: Look) -> str:
+    """The marker, as an <svg> element to put before a name."""
+    marker = MarkerStyle(style.marker)
+    (outline,) = marker.get_path().to_polygons(marker.get_transform() + Affine2D().scale(10, -10))
+    points = " ".join(f"{x:.1f},{y:.1f}" for x, y in np.asarray(outline))
+    shape = f'<polygon points="{points}" fill="{style.colour}"/>'
+    return f'<svg class="swatch" viewBox="-7 -7 14 14" aria-hidden="true">{shape}</svg>'
+
+
+@contextlib.contextmanager
+def _style(salt: str) -> Iterator[None]:
+    """Sets the user's matplotlibrc aside. Without a salt, ids would be random."""
+    with matplotlib.style.context(["default", {**_STYLE, "svg.hashsalt": salt}]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
+        yield
+
+
+def _figure(panels: list[Panel], small: bool, *, columns: int, below: float) -> Figure:
+    width, height = _SMALL_SIZE if small else _SIZE
+    rows = math.ceil(len(panels) / columns)
+    across, up = columns * width, rows * height + below
+    figure = Figure((across, up))
+    for index, panel in enumerate(panels):
+        row, column = divmod(index, columns)
+        left = _LEFT_OF_NAMES if panel.y_label is None else _LEFT
+        x, y = column * width + left, up - (row + 1) * height + _BOTTOM
+        axes = figure.add_axes((x / across, y / up, (width - left - _RIGHT) / across, (height - _BOTTOM - _TOP) / up))
+        axes.locator_params(nbins=6, steps=[1, 2, 5, 10])
+        axes.set_title(panel.title, y=1)  # a given place spares a search for one
+        axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
+        panel.draw(axes)
+    return figure
+
+
+def _text(figure: Figure) -> str:
+    buffer = io.StringIO()
+    figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    text = buffer.getvalue()
+    return text[text.index("<svg") :]
