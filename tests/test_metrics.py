@@ -1,4 +1,4 @@
-"""ECE, NLL and the Brier score, against worked values and scikit-learn."""
+"""The metrics of one predictor, against worked values, scikit-learn and torchmetrics."""
 
 import math
 
@@ -8,10 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from structdrop_fast import metrics
-from structdrop_fast.metrics import _inputs, brier, ece, nll
-from structdrop_fast.metrics._totals import Totals
+from structdrop_fast.metrics import _inputs, accuracy, brier, ece, nll
 
-each_metric = pytest.mark.parametrize("metric", [ece, nll, brier])
+each_metric = pytest.mark.parametrize("metric", [ece, nll, brier, accuracy])
 
 
 def close(value):
@@ -25,7 +24,7 @@ def predictions(n=300, classes=5, *space):
 
 
 def test_the_public_names():
-    assert [name for name in dir(metrics) if not name.startswith("_")] == metrics.__all__ == ["brier", "ece", "nll"]
+    assert [name for name in dir(metrics) if not name.startswith("_")] == metrics.__all__
 
 
 def test_worked_example():
@@ -40,6 +39,9 @@ def test_worked_example():
 
 def test_full_confidence_belongs_to_the_last_bin():
     assert ece([[0.95, 0.05], [1.0, 0.0]], [0, 1], bins=10) == close(0.475)
+    assert metrics.reliability([[0.95, 0.05], [1.0, 0.0]], [0, 1], bins=10).count.tolist() == [0] * 9 + [2]
+    assert metrics.bootstrap([[0.95, 0.05], [1.0, 0.0]], [0, 1], bins=10, resamples=2)["ece"].value == close(0.475)
+    assert metrics.member_curves([[[0.95, 0.05], [1.0, 0.0]]], [0, 1], bins=10).ece.item() == close(0.475)
 
 
 @pytest.mark.parametrize("edge", [0.55, 0.6, 0.7, 0.85, 0.95])
@@ -51,13 +53,35 @@ def test_a_confidence_on_an_edge_belongs_to_the_lower_bin(edge):
 def test_agrees_with_scikit_learn():
     scores, calibration = pytest.importorskip("sklearn.metrics"), pytest.importorskip("sklearn.calibration")
     probs, labels = (tensor.numpy() for tensor in predictions())
+    assert accuracy(probs, labels) == close(scores.accuracy_score(labels, probs.argmax(1)))
     assert nll(probs, labels) == close(scores.log_loss(labels, probs))
     squared_error = scores.mean_squared_error(np.eye(5)[labels], probs)
     assert brier(probs, labels, over_classes="mean") == close(squared_error)
     assert brier(probs, labels) == close(sum(scores.brier_score_loss(labels == c, probs[:, c]) for c in range(5)))
-    accuracy, confidence = calibration.calibration_curve(probs.argmax(1) == labels, probs.max(1), n_bins=20)
+    right, confidence = calibration.calibration_curve(probs.argmax(1) == labels, probs.max(1), n_bins=20)
     sizes = np.histogram(probs.max(1), 20, (0, 1))[0]
-    assert ece(probs, labels) == close(np.average(abs(accuracy - confidence), weights=sizes[sizes > 0]))
+    assert ece(probs, labels) == close(np.average(abs(right - confidence), weights=sizes[sizes > 0]))
+    bins = metrics.reliability(probs, labels)
+    assert bins.count.tolist() == sizes.tolist()
+    assert bins.edges.tolist() == close(np.linspace(0, 1, 21))
+    np.testing.assert_allclose([bins.accuracy[sizes > 0], bins.confidence[sizes > 0]], [right, confidence])
+    assert bins.accuracy[sizes == 0].isnan().all()
+    bins = metrics.reliability(probs, labels, bins=4, positive_class=2)
+    expected = calibration.calibration_curve(labels == 2, probs[:, 2], n_bins=4)
+    np.testing.assert_allclose([bins.accuracy, bins.confidence], expected)
+
+
+def test_agrees_with_torchmetrics():
+    theirs = pytest.importorskip("torchmetrics.functional.classification")
+    probs, labels = predictions(20, 4, 5, 3)
+    labels[:, 0] = 255
+    expected = theirs.multiclass_calibration_error(probs, labels, 4, n_bins=20, ignore_index=255)
+    assert ece(probs, labels, ignore_index=255) == pytest.approx(expected.item(), abs=1e-6)
+    expected = theirs.multiclass_accuracy(probs, labels, 4, average="micro", ignore_index=255)
+    assert accuracy(probs, labels, ignore_index=255) == pytest.approx(expected.item())
+    expected = theirs.multiclass_calibration_error(probs, labels, 4, n_bins=20, norm="l2", ignore_index=255)
+    parts = metrics.calibration_decomposition(probs, labels, ignore_index=255)
+    assert parts.calibration_error == pytest.approx(expected.item() ** 2, abs=1e-6)
 
 
 def test_four_million_fp32_predictions_lose_no_precision():
@@ -145,16 +169,6 @@ def test_one_large_image_is_never_copied_whole():
     assert max(sizes) <= 2**21
 
 
-def test_totals_do_not_depend_on_the_batches():
-    probs, labels = predictions()
-    totals = Totals()
-    for batch in zip(probs.split(70), labels.split(70), strict=True):
-        totals.add(*batch)
-    assert [totals.ece(), totals.nll(), totals.brier()] == close([f(probs, labels) for f in (ece, nll, brier)])
-    with pytest.raises(ValueError, match="5 classes as before, got 2"):
-        totals.add([[0.5, 0.5]], [0])
-
-
 @each_metric
 @pytest.mark.parametrize(
     ("probs", "labels", "error", "message"),
@@ -188,6 +202,10 @@ def test_bad_input_is_named(metric, probs, labels, error, message):
         (ece, {"bins": 0}, ValueError, "bins .* got 0"),
         (ece, {"bins": 2.5}, TypeError, "bins .* got 2.5"),
         (brier, {"over_classes": "none"}, ValueError, "over_classes .* got 'none'"),
+        (metrics.reliability, {"positive_class": 2}, ValueError, "positive_class must be from 0 to 1, got 2"),
+        (metrics.bootstrap, {"resamples": 1}, ValueError, "resamples .* got 1"),
+        (metrics.bootstrap, {"level": 95}, ValueError, "level .* got 95"),
+        (metrics.bootstrap, {"seed": None}, TypeError, "seed .* got None"),
         (nll, {"ignore_index": "void"}, TypeError, "ignore_index .* got 'void'"),
         (nll, {"ignore_index": 1}, ValueError, "other than ignore_index=1, got none"),
     ],
@@ -195,3 +213,106 @@ def test_bad_input_is_named(metric, probs, labels, error, message):
 def test_bad_options_are_named(metric, options, error, message):
     with pytest.raises(error, match=message):
         metric([[0.5, 0.5]], [1], **options)
+
+
+def test_calibration_decomposition_of_a_forecast_with_two_values():
+    probs = [[0.8, 0.2]] * 4 + [[0.1, 0.9]] * 4
+    parts = metrics.calibration_decomposition(probs, [0, 0, 0, 1, 0, 0, 1, 1], positive_class=1)
+    assert parts.calibration_error == close((0.05**2 + 0.4**2) / 2)
+    assert parts.squared_error == close((3 * 0.04 + 0.64 + 2 * 0.81 + 2 * 0.01) / 8)
+    assert (parts.resolution, parts.label_variance) == close((0.125**2, 3 / 8 * 5 / 8))
+    assert parts.within_bins == pytest.approx(0, abs=1e-15)
+
+
+def test_within_bins_is_what_rounding_takes_from_the_squared_error():
+    probs, labels = predictions()
+    confidence, right = probs.amax(1), (probs.argmax(1) == labels).double()
+    rounded = metrics.reliability(probs, labels, bins=5).confidence[(confidence * 5).long()]
+    expected = ((confidence - right) ** 2 - (rounded - right) ** 2).mean().item()
+    assert metrics.calibration_decomposition(probs, labels, bins=5).within_bins == pytest.approx(expected)
+
+
+def test_bootstrap_matches_the_textbook_standard_errors():
+    probs, labels = predictions(10_000)
+    bars = metrics.bootstrap(probs, labels, over_classes="mean")
+    assert [bar.value for bar in bars.values()] == close(
+        [accuracy(probs, labels), nll(probs, labels), brier(probs, labels) / 5, ece(probs, labels)]
+    )
+    right = (probs.argmax(1) == labels).double()
+    each = {
+        "accuracy": right,
+        "nll": -probs[range(10_000), labels].log(),
+        "brier": (probs - torch.eye(5)[labels]).square().mean(1),
+        "ece": probs.amax(1) - right,  # random labels leave nearly every bin overconfident
+    }
+    for name, values in each.items():
+        error = values.std().item() / 100
+        assert bars[name].standard_error == pytest.approx(error, rel=0.1)  # 4.5 times its own error
+        assert bars[name].high - bars[name].low == pytest.approx(2 * 1.96 * error, rel=0.15)
+        assert bars[name].low < bars[name].value < bars[name].high
+
+
+def test_bootstrap_follows_its_seed_alone():
+    probs, labels = predictions()
+    state = torch.get_rng_state()
+    first, flipped, other = (
+        metrics.bootstrap(*data, resamples=20, seed=seed)["nll"].standard_error
+        for data, seed in [((probs, labels), 1), ((probs.flip(0), labels.flip(0)), 1), ((probs, labels), 2)]
+    )
+    assert first == flipped != other
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.filterwarnings("error")
+def test_bootstrap_of_degenerate_data():
+    assert metrics.bootstrap([[0.7, 0.3]], [0], resamples=50)["accuracy"] == metrics.Estimate(1, 0, 1, 1)
+    assert metrics.bootstrap(torch.eye(2), [0, 0], resamples=50)["nll"] == metrics.Estimate(
+        math.inf, math.inf, 0, math.inf
+    )
+
+
+@pytest.mark.parametrize("temperature", [0.01, 0.7, 2.5, 300])
+def test_the_fitted_temperature_has_the_lowest_nll(temperature):
+    logits = 2 * torch.randn(3000, 5)
+    labels = torch.multinomial(logits.softmax(1), 1)[:, 0]
+    logits = logits * temperature
+    found = metrics.fit_temperature(logits, labels)
+    assert found == pytest.approx(temperature, rel=0.1)
+    losses = [nll(metrics.apply_temperature(logits, found * factor), labels) for factor in (1, 0.9999, 1.0001)]
+    assert losses[0] < min(losses[1:])
+
+
+def test_temperature_of_maps_with_a_class_ruled_out():
+    logits = torch.randn(6, 3, 4, 5).half()
+    logits[:, 2] = -math.inf
+    labels = (logits + torch.randn_like(logits)).argmax(1)
+    labels[0] = 255
+    flat = metrics.fit_temperature(logits[1:, :2].movedim(1, -1).reshape(-1, 2).numpy(), labels[1:].flatten())
+    assert metrics.fit_temperature(logits, labels, ignore_index=255) == pytest.approx(flat)
+    torch.testing.assert_close(metrics.apply_temperature(logits, 2), (logits.double() / 2).softmax(1))
+
+
+def test_temperature_without_an_optimum():
+    logits = [[2.0, 0.0], [-1.0, 1.0]]
+    with pytest.warns(UserWarning, match="no example is wrong"):
+        assert metrics.fit_temperature(logits, [0, 1]) == 1
+    with pytest.warns(UserWarning, match="no better than chance"):
+        assert metrics.fit_temperature(logits, [1, 0]) == 1000
+
+
+def test_temperature_names_bad_input():
+    for logits, labels, message in [
+        ([[0.3, 0.7]], [0], "look like probabilities"),
+        ([[math.nan, 0.0]], [0], "logits must be finite, got NaN"),
+        ([[math.inf, 0.0]], [0], "logits must be finite, got inf"),
+        ([[-math.inf, 0.0]], [0], "infinite at every temperature"),
+        ([[2.0, 0.0]], [2], "labels must be from 0 to 1"),
+        (torch.zeros(0, 2), [], "at least one label"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            metrics.fit_temperature(logits, labels)
+    for temperature in (0, -1, math.nan, math.inf):
+        with pytest.raises(ValueError, match="temperature must be positive and finite"):
+            metrics.apply_temperature([[2.0, 0.0]], temperature)
+    with pytest.warns(UserWarning, match="look like probabilities"):
+        metrics.apply_temperature([[0.3, 0.7]], 2)

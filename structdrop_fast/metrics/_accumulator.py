@@ -1,0 +1,113 @@
+"""Sums over examples. Being sums, they do not depend on how the data is split among batches or ranks."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._inputs import no_examples
+
+Sums: TypeAlias = dict[str, Tensor]
+Sizes: TypeAlias = dict[str, int]
+_Self = TypeVar("_Self", bound="Accumulator")
+
+_VERSION = 1
+
+
+class Accumulator:
+    """Named float64 sums, and optionally rows that are kept. A call that raises leaves them as they were."""
+
+    _FORMAT: str
+
+    def __init__(self, **options: Any) -> None:
+        self._options = options
+        self._sizes: Sizes = {}  # the numbers of classes and members, once there are examples
+        self._sums: Sums = {}
+        self._rows: list[Tensor] = []
+
+    @property
+    def examples(self) -> int:
+        """How many examples have been added, without those that were ignored."""
+        return int(self._sums.get("examples", 0))
+
+    def merge(self: _Self, other: _Self) -> _Self:
+        """Add the examples of another accumulator with the same options. Returns this one."""
+        if not isinstance(other, Accumulator) or other._FORMAT != self._FORMAT:
+            raise TypeError(f"other must be a {type(self).__name__}, got {type(other).__name__}")
+        self._check_options(other._options)
+        self._add([(other._sizes, other._sums, other._rows)])
+        return self
+
+    def all_reduce(self: _Self, *, group: "dist.ProcessGroup | None" = None) -> _Self:
+        """Merge the accumulators of all ranks, in place. Every rank calls it once, even one with no examples.
+
+        All get the same bits. Without a torch.distributed process group it changes nothing. Returns this one.
+        """
+        if dist.is_available() and dist.is_initialized():
+            states: list[Any] = [None] * dist.get_world_size(group)
+            dist.all_gather_object(states, self.state_dict(), group)
+            self._replace(states)
+        return self
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state, as tensors and plain values that `torch.load(weights_only=True)` reads."""
+        return {
+            "format": self._FORMAT,
+            "version": _VERSION,
+            "options": dict(self._options),
+            "sizes": dict(self._sizes),
+            "sums": {name: value.clone() for name, value in self._sums.items()},
+            "rows": [torch.cat(self._rows)] if self._rows else [],
+        }
+
+    def load_state_dict(self: _Self, state: Mapping[str, Any]) -> _Self:
+        """Replace the state with one saved under the same options. Returns this accumulator."""
+        self._replace([state])
+        return self
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+        return f"<{type(self).__name__}({options}) of {self.examples} examples>"
+
+    def _replace(self, states: list[Any]) -> None:
+        parts = []
+        for state in states:
+            keys = {"format", "version", "options", "sizes", "sums", "rows"}
+            if not isinstance(state, Mapping) or not keys <= state.keys() or state["format"] != self._FORMAT:
+                raise ValueError(f"state must come from {type(self).__name__}.state_dict()")
+            if state["version"] != _VERSION:
+                raise ValueError(f"the state has version {state['version']}, and this release reads {_VERSION}")
+            self._check_options(state["options"])
+            sums = {name: value.to("cpu", copy=True) for name, value in state["sums"].items()}
+            parts.append((dict(state["sizes"]), sums, [rows.to("cpu", copy=True) for rows in state["rows"]]))
+        new = Accumulator()
+        new._add(parts)
+        self._sizes, self._sums, self._rows = new._sizes, new._sums, new._rows
+
+    def _check_options(self, theirs: Mapping[str, Any]) -> None:
+        for name, value in self._options.items():
+            if theirs.get(name) != value:
+                raise ValueError(f"accumulators must agree on {name}, got {value!r} and {theirs.get(name)!r}")
+
+    def _add(self, parts: Iterable[tuple[Sizes, Sums, list[Tensor]]]) -> None:
+        sizes, sums, rows = self._sizes, dict(self._sums), []
+        for part_sizes, part_sums, part_rows in parts:
+            sizes = sizes or part_sizes
+            for name, size in part_sizes.items():
+                if size != sizes[name]:
+                    raise ValueError(f"predictions must have {sizes[name]} {name} as before, got {size}")
+            for name, value in part_sums.items():
+                sums[name] = sums.get(name, 0) + value  # never in place, so accumulators may share tensors
+            rows += part_rows
+        self._sizes, self._sums = sizes, sums
+        self._rows += rows
+
+    def _mean(self, name: str) -> Tensor:
+        self._check_examples()
+        return self._sums[name] / self.examples
+
+    def _check_examples(self) -> None:
+        if not self.examples:
+            raise no_examples(self._options["ignore_index"])
