@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -50,9 +50,12 @@ class Splits:
     test: Images
     unfamiliar: Images
     held_out: int  # how many test images were taken from the training data
+    _fingerprints: dict[str, str] = field(default_factory=dict, init=False)
 
     def fingerprints(self, *splits: str) -> dict[str, str]:
-        return {f"{split}_data": getattr(self, split).fingerprint(self.classes) for split in splits}
+        for split in set(splits) - set(self._fingerprints):
+            self._fingerprints[split] = getattr(self, split).fingerprint(self.classes)
+        return {f"{split}_data": self._fingerprints[split] for split in splits}
 
     def summary(self) -> _results.Data:
         return {

@@ -57,8 +57,8 @@ class Ranks:
 
 def alone(command: str, device: str | None) -> Ranks:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        shares = "" if command == "evaluate" else "; start it once for each device, with the same --out, to share work"
-        raise CommandError(f"{command} does not run under torchrun{shares}")
+        hint = "; start it once for each device, with the same --out" if command in ("study", "active") else ""
+        raise CommandError(f"{command} does not run under torchrun{hint}")
     return Ranks(_device(device))
 
 

@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, carry a format version, and load without running code."""
 
 import contextlib
+import hashlib
 import json
 import os
 import pickle
@@ -35,6 +36,10 @@ def atomic(path: Path) -> Iterator[IO[bytes]]:
 def is_partial(path: Path) -> bool:
     """Whether this is a file that `atomic` is writing, or was writing when its process was killed."""
     return path.name.startswith(".") and ".partial-" in path.name
+
+
+def digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
 
 
 def save_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:

@@ -22,7 +22,7 @@ class Network:
     def settings(self) -> dict[str, Any]:
         """All that the weights depend on."""
         return {
-            **dataclasses.asdict(self.job.recipe),
+            **self.job.recipe.settings(),
             **dataclasses.asdict(self.job.architecture),
             "seed": self.job.seed,
             "validation_size": len(self.data.validation),
@@ -32,7 +32,8 @@ class Network:
 
     def train(self, ranks: Ranks) -> None:
         """Does whatever is left to do. Rank 0 has claimed the folder, and holds its lock."""
+        state = self.folder / "state.pt"
         if not ranks.lead(self.path.exists):
-            checkpoint = _training.fit(self.job, self.folder, ranks, title=self.folder.absolute().name)
+            checkpoint = _training.fit(self.job, state, ranks, title=self.folder.absolute().name)
             ranks.lead(lambda: _checkpoint.save(dataclasses.replace(checkpoint, settings=self.settings()), self.path))
-        ranks.lead(lambda: (self.folder / _training.STATE).unlink(missing_ok=True))
+        ranks.lead(lambda: state.unlink(missing_ok=True))

@@ -1,7 +1,8 @@
 """Recipes for training, and the named sets of defaults. A released preset does not change."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 DATA_SETS = ("svhn", "cifar10", "cifar100")
 KINDS = ("element", "block", "channel", "layer")
@@ -22,6 +23,9 @@ class Recipe:
     def with_epochs(self, epochs: int) -> "Recipe":
         milestones = tuple(math.ceil(milestone * epochs / self.epochs) for milestone in self.milestones)
         return replace(self, epochs=epochs, milestones=milestones)
+
+    def settings(self) -> dict[str, Any]:
+        return {**asdict(self), "milestones": list(self.milestones), "augment": list(self.augment)}
 
     def rate_in(self, epoch: int) -> float:
         """The learning rate after `epoch` whole epochs."""

@@ -22,8 +22,8 @@ from ._errors import CommandError
 from ._inference import one_pass
 from ._presets import Recipe
 
-STATE = "state.pt"
 _MOMENTUM = 0.9
+_NORM_MOMENTUM = 0.1
 _WEIGHT_DECAY = 1e-4
 
 
@@ -41,12 +41,12 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(" ".join(map(str, parts)).encode()).digest()[:8], "little")
 
 
-def fit(job: Job, folder: Path, ranks: Ranks, *, title: str) -> Checkpoint:
-    """Trains from the state in `folder`, if any, and saves it there after each epoch. Rank 0 holds the lock."""
+def fit(job: Job, state: Path, ranks: Ranks, *, title: str) -> Checkpoint:
+    """Trains from the file `state`, if it exists, and replaces it after each epoch. Only rank 0 touches it."""
     if min(job.recipe.batch_size, len(job.train)) < 2 * ranks.count:
         raise CommandError(f"BatchNorm needs 2 images on each rank: batches must have at least {2 * ranks.count}")
     run = _Run(job, ranks)
-    run.restore(folder / STATE)
+    run.restore(state)
     epochs, quiet = job.recipe.epochs, None if ranks.rank == 0 else True
     total, done = epochs * run.steps, run.epoch * run.steps
     with tqdm(desc=title, total=total, initial=done, unit="batch", disable=quiet, leave=False) as bar:
@@ -58,7 +58,7 @@ def fit(job: Job, folder: Path, ranks: Ranks, *, title: str) -> Checkpoint:
                     f"{title} diverged in epoch {run.epoch}: its loss or weights are not finite; "
                     f"try a --learning-rate below {job.recipe.learning_rate:g}, with another --out"
                 )
-            remark = ranks.lead(lambda: run.end_epoch(folder / STATE))
+            remark = ranks.lead(lambda: run.end_epoch(state))
             if ranks.rank == 0:
                 seconds = time.perf_counter() - start
                 bar.write(f"{title}: epoch {run.epoch}/{epochs}, loss {loss:.3f}{remark}, {seconds:.1f} s", sys.stderr)
@@ -87,7 +87,11 @@ class _Run:
         self.optimizer.param_groups[0]["lr"] = job.recipe.rate_in(self.epoch)
         self.model.train()
         mean, total = self.mean.to(device), torch.zeros((), device=device)
-        for rows in torch.randperm(len(job.train), generator=shuffle).tensor_split(self.steps):
+        norms = [module for module in self.model.modules() if isinstance(module, nn.BatchNorm2d)]
+        batches = torch.randperm(len(job.train), generator=shuffle).tensor_split(self.steps)
+        for step, rows in enumerate(batches, start=self.epoch * self.steps + 1):
+            for norm in norms:  # a plain mean at first, or the initial variance of 1 would outlast a short run
+                norm.momentum = max(_NORM_MOMENTUM, 1 / step)
             batch = job.train[rows.tensor_split(ranks.count)[ranks.rank]]
             inputs = augment(_checkpoint.centre(batch.pixels.to(device), mean), job.recipe.augment)
             loss = F.cross_entropy(self.model(inputs), batch.labels.to(device), reduction="sum")

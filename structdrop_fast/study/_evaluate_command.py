@@ -1,0 +1,76 @@
+"""`structdrop evaluate`: the measures of one checkpoint, or of several as an ensemble."""
+
+import argparse
+from typing import Any
+
+from . import _checkpoint, _data, _devices, _files, _folders, _outputs, _publish
+from ._checkpoint import Checkpoint
+from ._errors import CommandError
+from ._measures import Measures
+from ._presets import DATA_SETS
+from ._results import Results
+from ._summary import summary
+
+
+def run(args: argparse.Namespace) -> None:
+    device = _devices.alone("evaluate", args.device).device
+    if args.data is None and args.test_data is None:
+        raise CommandError("--test-data is needed, or --data if test images were held out of the training data")
+    paths = [path / _checkpoint.FILE_NAME if path.is_dir() else path for path in args.checkpoints]
+    checkpoints = [_checkpoint.load(path) for path in paths]
+    first = checkpoints[0]
+    for path, checkpoint in zip(paths, checkpoints, strict=True):
+        if (checkpoint.classes, checkpoint.image_shape) != (first.classes, first.image_shape):
+            raise CommandError(f"{path} and {paths[0]} have different classes or image shapes")
+    data = _splits(args, first)
+    if args.data is not None:
+        fingerprints = data.fingerprints("train", "validation")
+        for path, checkpoint in zip(paths, checkpoints, strict=True):
+            if any(checkpoint.settings.get(name) != value for name, value in fingerprints.items()):
+                raise CommandError(f"{path} was not trained on this split of {args.data}; give only --test-data")
+    if not len(data.test):
+        raise CommandError(f"no test images were held out of {args.data}, so --test-data is needed")
+
+    settings: dict[str, Any] = {"samples": args.samples, "seed": args.seed}
+    if args.out is not None:
+        origin = {"checkpoints": [_files.digest(path) for path in paths]}
+        _folders.claim(args.out, "evaluate", settings | origin | data.fingerprints("validation", "test", "unfamiliar"))
+
+    sets = {"validation": data.validation, "test": data.test, "unfamiliar": data.unfamiliar}
+    samples = args.samples if len(paths) == 1 else 0
+    outputs = [
+        _outputs.compute(checkpoint, sets, device, samples=samples, seed=args.seed, title=str(path))
+        for path, checkpoint in zip(paths, checkpoints, strict=True)
+    ]
+    measures = Measures(validation=data.validation.labels, test=data.test.labels)
+    dropout, p = first.architecture.dropout, first.architecture.p
+    measures.add_one_pass("deterministic" if dropout is None else "one pass", outputs[0])
+    if len(outputs) > 1:
+        measures.add_ensemble(outputs)
+    elif dropout is not None:
+        measures.add_samples(dropout, p, outputs[0])
+        measures.add_agreement(dropout, p, outputs[0].members)
+
+    settings["checkpoints"] = [str(path) for path in paths]
+    results: Results = {"settings": settings, "data": data.summary(), **measures.results}
+    print(summary(results))
+    if args.out is not None:
+        _publish.publish(args.out, results)
+
+
+def _splits(args: argparse.Namespace, checkpoint: Checkpoint) -> _data.Splits:
+    """With --data, the training data is split again as the checkpoint records."""
+    shape = checkpoint.image_shape
+    if args.data is None:
+        test, none = _data.load_test(args.test_data, checkpoint.classes, shape), _data.empty(shape)
+        unfamiliar = _data.load_unfamiliar(args.unfamiliar, shape)
+        return _data.Splits(_data.name_of(args.test_data), checkpoint.classes, none, none, test, unfamiliar, held_out=0)
+    held_out = checkpoint.settings.get("test_size", 0)
+    return _data.load(
+        args.data,
+        test_data=args.test_data,
+        test_size=None if args.data in DATA_SETS and not held_out else held_out,
+        validation_size=checkpoint.settings.get("validation_size", 0),
+        image_size=shape[1:],
+        unfamiliar=args.unfamiliar,
+    )

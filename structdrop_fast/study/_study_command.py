@@ -1,0 +1,89 @@
+"""`structdrop study`: train every method's networks, choose each rate, and measure."""
+
+import argparse
+import functools
+import sys
+from typing import Any
+
+from .._keys.key import SEEDS
+from . import _checkpoint, _devices, _files, _folders, _locks, _options, _outputs, _publish
+from ._measures import Measures
+from ._network import Network
+from ._presets import COMMON_RATE, KINDS, PRESETS
+from ._results import Results
+from ._summary import summary
+
+_NETWORKS = "networks"
+
+
+def run(args: argparse.Namespace) -> None:
+    study = _Study(args)
+    settings = {**study.settings, **study.data.fingerprints("train", "validation", "test", "unfamiliar")}
+    networks = [*study.sampled.values(), *study.ensemble]
+    _folders.check(args.out, "study", settings, adopt=[_NETWORKS])
+    for network in networks:  # `structdrop train` may have made some
+        _folders.check(network.folder, "train", network.settings())
+    _folders.claim(args.out, "study", settings, adopt=[_NETWORKS])
+    print(f"The study has {len(networks)} networks, in {args.out / _NETWORKS}", file=sys.stderr)
+    _locks.share({network.folder: functools.partial(study.finish, network) for network in networks})
+    results: Results = {"settings": study.settings, "data": study.data.summary(), **study.measure()}
+    print(summary(results))
+    _publish.publish(args.out, results)
+
+
+class _Study:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.ranks = _devices.alone("study", args.device)
+        self.data, recipe = _options.data(args), _options.recipe(args)
+        self.grid = sorted(set(args.p or PRESETS[args.preset].grid))
+        self.samples, self.seed = args.samples, args.seed
+        self.settings: dict[str, Any] = {
+            **recipe.settings(),
+            "p": self.grid,
+            "samples": self.samples,
+            "ensemble_size": args.ensemble_size,
+            "seed": self.seed,
+        }
+
+        def network(name: str, dropout: str | None, p: float, seed: int) -> Network:
+            return Network(args.out / _NETWORKS / name, self.data, recipe, dropout, p, seed)
+
+        rates = sorted({*self.grid, COMMON_RATE})
+        self.sampled = {(kind, p): network(f"{kind}-{p}", kind, p, self.seed) for kind in KINDS for p in rates}
+        self.ensemble = [
+            network(f"deterministic-{index + 1}", None, 0.0, (self.seed + index) % SEEDS)
+            for index in range(args.ensemble_size)
+        ]
+
+    def finish(self, network: Network) -> None:
+        """Trains it and stores its predictions, unless that is done. The caller holds its lock."""
+        _folders.record(network.folder, "train", network.settings())
+        network.train(self.ranks)
+        checkpoint, path = _checkpoint.load(network.path), network.folder / _outputs.FILE_NAME
+        # A network's folder may have been copied from a study with other test data.
+        origin = {"checkpoint": _files.digest(network.path), "samples": self.samples, "seed": self.seed}
+        origin |= self.data.fingerprints("test", "unfamiliar")
+        if not _outputs.is_current(path, origin):
+            title = network.folder.name
+            print(f"{title}: predicting with the weights of epoch {checkpoint.epoch}", file=sys.stderr)
+            sets = {"validation": self.data.validation, "test": self.data.test, "unfamiliar": self.data.unfamiliar}
+            outputs = _outputs.compute(
+                checkpoint, sets, self.ranks.device, samples=self.samples, seed=self.seed, title=title
+            )
+            _outputs.save(outputs, path, origin)
+
+    def measure(self) -> Results:
+        """Holds the samples of one network at a time."""
+        measures = Measures(validation=self.data.validation.labels, test=self.data.test.labels)
+        members = [_load(network) for network in self.ensemble]
+        measures.add_one_pass("deterministic", members[0])
+        for kind in KINDS:
+            p = measures.add_search(kind, {p: _load(self.sampled[kind, p]).means for p in self.grid})
+            measures.add_samples(kind, p, _load(self.sampled[kind, p]))
+            measures.add_agreement(kind, COMMON_RATE, _load(self.sampled[kind, COMMON_RATE]).members)
+        measures.add_ensemble(members)
+        return measures.results
+
+
+def _load(network: Network) -> _outputs.Outputs:
+    return _outputs.load(network.folder / _outputs.FILE_NAME)
