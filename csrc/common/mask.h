@@ -14,6 +14,7 @@ struct Mask {
   double scale;
   const double* scales;  // if set, replaces `scale` for each sample
   const int64_t* state;  // the seed, the first sample, the first example
+  const int64_t* offsets;  // if set, how far each example lies from the first; else they are consecutive
 
   SD_INLINE int64_t origins(int axis) const { return size[axis] - block[axis] + 1; }
   SD_INLINE int64_t cells() const { return size[0] * size[1] * size[2]; }
@@ -41,11 +42,16 @@ struct Mask {
 
   SD_INLINE Stream stream() const { return {uint64_t(state[0]), uint64_t(threshold), uint32_t(site), bits_of(0)}; }
 
+  // A window's halo also asks for examples outside the batch, whose words it never uses.
+  SD_INLINE uint32_t offset(int64_t index) const {
+    return uint32_t(offsets && uint64_t(index) < uint64_t(examples) ? offsets[index] : index);
+  }
+
   // The counter's first three words.
   SD_INLINE uint32_t position(int64_t group, int64_t z, int64_t y, int64_t x) const {
     return uint32_t(((group * origins(0) + z) * origins(1) + y) * origins(2) + x);
   }
-  SD_INLINE uint32_t example(int64_t row) const { return shared ? 0 : uint32_t(state[2]) + uint32_t(row % examples); }
+  SD_INLINE uint32_t example(int64_t row) const { return shared ? 0 : uint32_t(state[2]) + offset(row % examples); }
   SD_INLINE uint32_t sample(int64_t row) const {
     return (uint32_t(state[1]) + uint32_t(row / examples)) & ((1u << kSampleBits) - 1);
   }

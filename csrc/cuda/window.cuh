@@ -87,20 +87,22 @@ struct DeviceLane : OneLane {
 class Drawer {
  public:
   SD_DEVICE Drawer(const Mask& mask, int64_t sample)
-      : stream_(mask.stream()),
+      : mask_(mask),
+        stream_(mask.stream()),
         sample_((mask.sample(0) + uint32_t(sample)) & ((1u << kSampleBits) - 1)),
-        first_example_(mask.example(0)),
+        first_example_(mask.shared ? 0 : uint32_t(mask.state[2])),
         example_step_(!mask.shared),
         coupled_(mask.coupled) {}
 
   // Coupled channels all get channel 0's bit.
   SD_DEVICE uint32_t operator()(int64_t example, uint32_t position) const {
-    const uint32_t number = first_example_ + example_step_ * uint32_t(example);
+    const uint32_t number = first_example_ + example_step_ * mask_.offset(example);
     const uint32_t fired = fired_word<DeviceLane>(stream_, position, number, sample_);
     return coupled_ ? 0u - fired : fired;
   }
 
  private:
+  const Mask& mask_;
   Stream stream_;
   uint32_t sample_, first_example_, example_step_;
   bool coupled_;

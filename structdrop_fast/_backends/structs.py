@@ -26,7 +26,7 @@ class MaskStruct(ctypes.Structure):
         *fields(c_int64 * 3, "size block"),
         *fields(c_int64, "coupled shared site threshold"),
         ("scale", c_double),
-        *fields(c_void_p, "scales state"),
+        *fields(c_void_p, "scales state offsets"),
     )
 
 
@@ -48,7 +48,8 @@ def mask_pointer(mask: Mask | None, scales: Tensor | None) -> Any:
         return None
     shape = (mask.samples, mask.examples, mask.channels, mask.size, mask.block)
     stream = (mask.coupled, mask.draw.shared, mask.draw.site, mask.threshold)
-    return ctypes.pointer(MaskStruct(*shape, *stream, mask.scale, address(scales), address(mask.draw.state)))
+    pointers = (address(scales), address(mask.draw.state), address(mask.draw.offsets))
+    return ctypes.pointer(MaskStruct(*shape, *stream, mask.scale, *pointers))
 
 
 def activation_struct(activation: Activation) -> ActivationStruct:

@@ -53,9 +53,14 @@ class Draw(NamedTuple):
     What changes from call to call is in a tensor on the input's device, so compiled and captured graphs can be reused.
     """
 
-    state: Tensor  # int64: the seed, the first sample, the first example
+    state: Tensor  # int64: the seed, the first sample, the first example; then the `offsets`, if any
     site: int  # the counter's last word
     shared: bool
+
+    @property
+    def offsets(self) -> Tensor | None:
+        """How far each row's example lies from the first example, or None if they are consecutive."""
+        return self.state[3:] if self.state.numel() > 3 else None
 
     @staticmethod
     def of(key: Key | None, rows: int, device: torch.device) -> "Draw":

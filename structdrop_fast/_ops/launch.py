@@ -54,11 +54,16 @@ def check_operands(x: Tensor, mask: Mask | None, activation: Activation) -> None
             raise ValueError(f"the mask was not made for input of shape {tuple(x.shape)}")
         if mask.centred:
             raise ValueError("timm's DropBlock cannot be fused into another kernel; call it as a layer of its own")
-        check_vector("state", mask.draw.state, 3, torch.int64, x.device)
+        check_state(mask, x.device)
     if activation.scale is not None or activation.shift is not None:
         dtype = torch.promote_types(x.dtype, torch.float32)
         check_vector("BatchNorm's scale", activation.scale, x.shape[1], dtype, x.device)
         check_vector("BatchNorm's shift", activation.shift, x.shape[1], dtype, x.device)
+
+
+def check_state(mask: Mask, device: torch.device) -> None:
+    with_offsets = 3 + mask.examples
+    check_vector("state", mask.draw.state, with_offsets if mask.draw.state.numel() > 3 else 3, torch.int64, device)
 
 
 def check_vector(name: str, vector: Tensor | None, length: int, dtype: torch.dtype, device: torch.device) -> None:

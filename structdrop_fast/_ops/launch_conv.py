@@ -262,7 +262,7 @@ def check(conv: Conv) -> None:
     if epilogue.row_mask is not None and epilogue.row_mask.rows != rows:
         raise ValueError(f"the row mask has {epilogue.row_mask.rows} rows, the output {rows}")
     if epilogue.row_mask is not None:
-        launch.check_vector("state", epilogue.row_mask.draw.state, 3, torch.int64, x.device)
+        launch.check_state(epilogue.row_mask, x.device)
     residual = epilogue.residual
     if residual is not None:
         fits = residual.shape[1:] == (channels, *size) and len(residual) and rows % len(residual) == 0

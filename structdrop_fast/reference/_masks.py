@@ -73,10 +73,11 @@ def _fired_words(mask: Mask) -> Tensor:
     A position has 32 random words, from 8 Philox calls. Bit j of each, first word first, spells the 32-bit number of
     channel j, which fires if that number is under the threshold. All 32 comparisons run at once, a bit at a time.
     """
-    seed, first_sample, first_example = mask.draw.state.unbind()
+    seed, first_sample, first_example = mask.draw.state[:3].unbind()
     device = seed.device
     position = torch.arange(mask.groups * math.prod(mask.origins), device=device)
-    example = (first_example + torch.arange(mask.examples, device=device).view(-1, 1)) % EXAMPLES
+    offsets = torch.arange(mask.examples, device=device) if mask.draw.offsets is None else mask.draw.offsets
+    example = (first_example + offsets.view(-1, 1)) % EXAMPLES
     sample = (first_sample + torch.arange(mask.samples, device=device).view(-1, 1, 1)) % SAMPLES
     if mask.draw.shared:
         example = torch.zeros_like(example)

@@ -35,9 +35,10 @@ class Case(NamedTuple):
     relu: bool = True
     offset: int = 0  # values from an aligned address
     inplace: bool = False
+    examples: tuple[int, ...] = ()  # the draw's offsets
 
     def mask(self, device="cpu", state=STATE):
-        draw = Draw(torch.tensor(state, device=device), 0x90000003, self.shared)
+        draw = Draw(torch.tensor((*state, *self.examples), device=device), 0x90000003, self.shared)
         return self.spec and Mask.of(self.spec, self.p, draw, self.shape, self.samples)
 
     def rows(self, of_input):
@@ -77,6 +78,9 @@ def _cases():
             }  # fmt: skip
     yield "once", {
         "one-value": Case(ELEMENT, (1, 1), False),
+        "listed-element": Case(ELEMENT, (3, 8, 5), True, samples=2, examples=(9, 0, 4)),
+        "listed-channel": Case(CHANNEL, (3, 8, 5), False, samples=2, examples=(9, 0, 4)),
+        "listed-block": Case(block(3), (3, 8, 4, 5), True, samples=2, examples=(9, 0, 4)),
         "one-channel": Case(ELEMENT, (301, 1), False),
         "flat": Case(ELEMENT, (5, 136), False, samples=2),
         "longest-halo": Case(block(2), (1, 8, 2, 1023), True),

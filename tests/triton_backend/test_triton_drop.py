@@ -137,6 +137,12 @@ def test_sample_and_example_numbers_wrap(spec, state):
     check_drop(make_input((4, 16, 3, 3)), mask, channels_last=True)
 
 
+@pytest.mark.parametrize("spec", [ELEMENT, CHANNEL, block(2)], ids=lambda spec: spec.kind)
+def test_examples_that_are_not_consecutive(spec):
+    mask = make_mask(spec, (3, 16, 3, 3), samples=2, state=(1, 2, 3, 9, 0, 4))
+    check_drop(make_input((3, 16, 3, 3)), mask, channels_last=True)
+
+
 @layouts
 @pytest.mark.parametrize("spec", [ELEMENT, block(3)], ids=lambda spec: spec.kind)
 def test_tensors_that_are_not_aligned(spec, channels_last):

@@ -27,6 +27,7 @@ class Variant(NamedTuple):
     dtype: torch.dtype
     channels_last: bool
     activated: bool = False
+    listed: bool = False  # the draw has offsets
 
 
 def block(dims, size, **options):
@@ -43,6 +44,7 @@ VARIANTS = {
     "block": Variant(block(2, 3), (8192, 64, 32, 32), torch.bfloat16, True, activated=True),
     "block-contiguous": Variant(block(2, 7), (64, 64, 56, 56), torch.bfloat16, False, activated=True),
     "block-counted": Variant(block(2, 2, count_kept=True), (64, 24, 14, 14), torch.float32, True),
+    "block-listed": Variant(block(2, 3), (64, 64, 32, 32), torch.bfloat16, True, activated=True, listed=True),
     "block-stored": Variant(block(3, 3), (2, 32, 16, 64, 64), torch.float64, True),
     "no-mask": Variant(None, (64, 64, 32, 32), torch.float16, False, activated=True),
 }
@@ -74,7 +76,7 @@ def launches(variant, p=0.1, site=0, examples=None, samples=1):
         x = torch.empty(shape, dtype=variant.dtype)
         out = torch.empty(samples * shape[0], *shape[1:], dtype=variant.dtype)
         vector = torch.empty(shape[1], dtype=torch.promote_types(variant.dtype, torch.float32))
-        draw = Draw(torch.empty(3, dtype=torch.int64), site, False)
+        draw = Draw(torch.empty(3 + variant.listed * shape[0], dtype=torch.int64), site, False)
     mask = None if variant.spec is None else Mask.of(variant.spec, p, draw, shape, samples)
     scales = None if mask is None or mask.eps is None else backend.count_dropped(mask).double()
     activation = Activation(vector, vector, True) if variant.activated else Activation()

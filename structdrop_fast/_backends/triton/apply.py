@@ -67,6 +67,7 @@ def drop(
             scales,
             stored,
             state,
+            None if mask is None or state is None else mask.draw.offsets,
             site,
             threshold,
             samples,

@@ -8,7 +8,7 @@ from .stream import halo_of, locate, program_place, window_words
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
-@triton.jit(do_not_specialize=["scales", "state", "site", "threshold", "samples", "examples", "fan_out"])
+@triton.jit(do_not_specialize=["scales", "state", "offsets", "site", "threshold", "samples", "examples", "fan_out"])
 def drop_kernel(
     x: tl.tensor,
     out: tl.tensor,
@@ -17,6 +17,7 @@ def drop_kernel(
     scales: tl.tensor,
     stored: tl.tuple,
     state: tl.tensor,
+    offsets: tl.tensor,
     site: tl.int64,
     threshold: tl.int64,
     samples: tl.int32,
@@ -42,7 +43,7 @@ def drop_kernel(
     lane = tl.arange(0, TILE.lanes)[None, None, :] if TILE.channels_last else tl.arange(0, TILE.lanes)[:, None, None]
     channel = 32 * (first_group + tl.arange(0, WINDOW.groups)).to(tl.int64)[None, :, None] + lane
     if state is not None:
-        window = window_words((state, site, 0, threshold), shape, sample, first, first_group, WINDOW)
+        window = window_words((state, site, 0, threshold), offsets, examples, shape, sample, first, first_group, WINDOW)
 
     done = 0
     more = True

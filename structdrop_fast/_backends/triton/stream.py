@@ -76,7 +76,14 @@ def halo_of(shape: tl.tuple, WINDOW: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def window_words(
-    draw: tl.tuple, shape: tl.tuple, sample: tl.tensor, first: tl.tensor, first_group: tl.tensor, WINDOW: tl.constexpr
+    draw: tl.tuple,
+    offsets: tl.tensor,
+    examples: tl.tensor,
+    shape: tl.tuple,
+    sample: tl.tensor,
+    first: tl.tensor,
+    first_group: tl.tensor,
+    WINDOW: tl.constexpr,
 ) -> tl.tensor:
     """Flat words of (WINDOW.pixels, WINDOW.groups), in which pixel `first` comes after the halo.
 
@@ -102,7 +109,10 @@ def window_words(
     absent = 32 - tl.minimum(shape.channels - 32 * group.to(tl.int64), 32)
     channels = tl.full((), 0xFFFFFFFF, tl.uint32) >> absent.to(tl.uint32)
     wanted = tl.where((z < origins_z) & (y < origins_y) & (x < origins_x), channels, 0)
-    words = fired_words(draw, sample, example - 1, position, wanted)
+    example -= 1
+    if offsets is not None:
+        example = tl.load(offsets + example, mask=(example >= 0) & (example < examples), other=0)
+    words = fired_words(draw, sample, example, position, wanted)
 
     if WINDOW.spreads:
         # Origins lie only where their box fits, so no shift carries a bit over the edge of a line, plane or example.

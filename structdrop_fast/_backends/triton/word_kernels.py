@@ -6,10 +6,11 @@ import triton.language as tl
 from .stream import halo_of, program_place, window_words
 
 
-@triton.jit(do_not_specialize=["state", "site", "shared", "threshold", "samples", "examples"])
+@triton.jit(do_not_specialize=["state", "offsets", "site", "shared", "threshold", "samples", "examples"])
 def draw_kernel(
     words: tl.tensor,
     state: tl.tensor,
+    offsets: tl.tensor,
     site: tl.int64,
     shared: tl.int32,
     threshold: tl.int64,
@@ -20,7 +21,7 @@ def draw_kernel(
     WINDOW: tl.constexpr,
 ) -> None:
     sample, first, first_group = program_place(shape, samples, span, WINDOW)
-    drawn = window_words((state, site, shared, threshold), shape, sample, first, first_group, WINDOW)
+    drawn = window_words((state, site, shared, threshold), offsets, examples, shape, sample, first, first_group, WINDOW)
 
     index = tl.arange(0, WINDOW.pixels * WINDOW.groups)
     offset = index // WINDOW.groups - halo_of(shape, WINDOW)

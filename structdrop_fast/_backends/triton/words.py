@@ -31,6 +31,7 @@ def dropped_words(mask: Mask) -> Tensor:
         draw_kernel[window.grid(shape, mask.samples, examples)](
             words,
             state,
+            mask.draw.offsets,
             site,
             int(shared),
             mask.threshold,
