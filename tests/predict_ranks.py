@@ -87,6 +87,15 @@ def a_drawn_seed_is_that_of_rank_0(rank, folder):
 
 
 @case
+def examples_stop_as_in_one_process(rank, folder):
+    mc = sd.MonteCarlo(sd.Dropout(), 30, seed=0, task="regression", tolerance=0.3)
+    assert len(mc(X).samples.unique()) > 2
+    torch.testing.assert_close(vars(mc.predict(DataLoader(X, 3))), vars(mc(X)))
+    with pytest.raises(ValueError, match="agree on tolerance"):
+        sampler(tolerance=1 + rank).predict([X])
+
+
+@case
 def a_distributed_sampler_is_undone(rank, folder):
     for options in ({}, {"shuffle": False, "drop_last": True}):
         assert_same(sampler().predict(DataLoader(X, 4, sampler=DistributedSampler(X, **options))), sampler()(X))

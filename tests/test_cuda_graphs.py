@@ -110,3 +110,14 @@ def test_the_graph_is_free_again_after_an_error():
     replayed = StandIn.replayed
     mc.sample(x)
     assert StandIn.replayed == replayed + 2
+
+
+def test_with_a_tolerance_only_chunks_of_the_whole_batch_are_graphs():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3, bias=False), sd.Dropout())
+    mc, plain = (sd.MonteCarlo(model, 30, task="regression", tolerance=0.1, cuda_graphs=on) for on in (True, False))
+    x = torch.randn(8, 3)
+    for mc.seed, scale in enumerate([1e3, 1e3, 1, 0.7, 0.5, 1e-3]):
+        plain.seed = mc.seed
+        assert_same(vars(mc(scale * x, first_example=5)), vars(plain(scale * x, first_example=5)))
+    assert StandIn.recorded == 4  # the shared steps, and chunks of 8, 4 and 6
+    assert len(mc(x).samples.unique()) > 1

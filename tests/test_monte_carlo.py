@@ -45,6 +45,8 @@ def test_prediction_follows_its_formulas(model, x):
         entropy=entropy,
         mutual_information=entropy + (probabilities * probabilities.log()).sum(2).mean(0),
         variation_ratio=1 - mean.amax(1),
+        samples=torch.full((len(x),), 30),
+        standard_error=probabilities.std(0).amax(1) / 30**0.5,
     )
     torch.testing.assert_close(vars(mc(x)), vars(expected), check_dtype=False, rtol=1e-5, atol=1e-6)
 

@@ -104,7 +104,7 @@ def test_streams_and_empty_batches(x):
 
 def test_inputs_move_to_the_device_of_the_model(x, monkeypatch):
     mc, devices = sampler(nn.Linear(3, 3, device="meta")), []
-    monkeypatch.setattr(mc, "_reduce", lambda make, inputs, *_: devices.append(inputs[0][0].device.type))
+    monkeypatch.setattr(mc, "_reduce", lambda inputs, *_: devices.append(inputs[0][0].device.type))
     mc.predict(x.split(6), callback=lambda *_: None)
     assert devices == ["meta", "meta"]
 
@@ -196,10 +196,11 @@ def test_the_format(x, saved):
         "version": 1,
         "examples": 11,
         "samples": 4,
+        "tolerance": None,
         "seed": 0,
         "masks": "independent",
         "task": "regression",
-        "output": {"prediction": {"mean": "0.mean.npy", "variance": "0.variance.npy"}},
+        "output": {"prediction": {name: f"0.{name}.npy" for name in ("mean", "variance", "samples", "standard_error")}},
     }
     load_prediction(saved).mean.zero_()
     assert_same(numpy.load(saved / "0.mean.npy", allow_pickle=False), sampler()(x).mean.numpy())

@@ -31,9 +31,11 @@ def formulas(samples, task):
 
 def assert_follows(prediction, samples, task):
     dtype = torch.promote_types(samples.dtype, torch.float32)
-    assert {x.dtype for x in vars(prediction).values() if x is not None} == {dtype}
+    assert {x.dtype for name, x in vars(prediction).items() if x is not None and name != "samples"} == {dtype}
     error = 8 * torch.finfo(dtype).eps  # the results are of the order of 1, and take a few roundings
-    expected = vars(formulas(samples, task))
+    expected, count, rows = vars(formulas(samples, task)), len(samples), samples.shape[1:2]
+    largest = expected["variance"].reshape(*rows, -1).amax(-1)
+    expected |= {"samples": torch.full(rows, count), "standard_error": (largest / (count - 1)).sqrt()}
     torch.testing.assert_close(vars(prediction), expected, check_dtype=False, rtol=error, atol=error)
 
 
@@ -119,7 +121,9 @@ def test_sure_labels_keep_their_entropy():
 def test_nan_stays_in_its_example():
     samples = torch.randn(4, 3, 5)
     samples[2, 1, 0] = math.nan
-    for value in vars(reduce(samples, "softmax", 3)).values():
+    for name, value in vars(reduce(samples, "softmax", 3)).items():
+        if name == "samples":
+            continue
         assert value[1].isnan().all()
         assert value[::2].isfinite().all()
 

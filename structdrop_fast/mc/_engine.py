@@ -1,6 +1,6 @@
 """Produces a model's samples chunk by chunk: by a plan that has passed its check, or else as plain passes."""
 
-import dataclasses
+import contextlib
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -16,36 +16,17 @@ from ..nn._sites import is_named, unknown_layers
 from ..nn._structure import fingerprint
 from . import _tree
 from ._capture import Unplannable, describe
-from ._graphs import Graphs
+from ._graphs import Graphs, Recording
+from ._narrowing import Narrowing, Narrowings
 from ._plain import PlainPasses, disagreement, generator_states, with_variety
 from ._plan import Plan
+from ._route import Route, Settings, chunk_size, chunk_sizes, shapes_of
 from ._run import Run
+from ._stopping import Stopping
 
 _MOST_ROUTES = 8
 _MOST_SHAPES = 256
 _OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
-
-
-@dataclasses.dataclass
-class Route:
-    """How the model runs on one kind of input."""
-
-    signature: list[Any]
-    plan: Plan | None = None
-    reason: str = ""  # why there is no plan
-    checked: bool = False
-    sample_bytes: dict[tuple, int] = dataclasses.field(default_factory=dict)  # by the input's shapes
-    most_samples: dict[tuple, int] = dataclasses.field(default_factory=dict)  # where memory has run out
-    graphs: Graphs | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    samples: int
-    chunk_size: int | None
-    memory_budget: int | None
-    extra_layers: tuple[Any, ...] = ()
-    cuda_graphs: bool = True
 
 
 class Engine:
@@ -63,13 +44,18 @@ class Engine:
         with self._lock:  # not while another thread watches the generator
             return int(torch.randint(2**63 - 1, (), device="cpu"))
 
-    def chunks(self, model: nn.Module, inputs: Any, key: Key, settings: Settings) -> Iterator[Any]:
-        """Yield the model's output for consecutive chunks of samples, each tensor as (chunk, *shape)."""
+    def chunks(
+        self, model: nn.Module, inputs: Any, key: Key, settings: Settings, stopping: Stopping | None = None
+    ) -> Iterator[Any]:
+        """Yield the model's output for consecutive chunks of samples, each tensor as (chunk, *shape).
+
+        No chunk spans two rounds. Once examples have stopped, a chunk has `stopping.rows` only, if the model allows.
+        """
         route, start = self.route(model, inputs, key, settings)
         done, failure = 0, None
         if route.plan is not None:
             try:
-                for output, count in self._planned(route, route.plan, start, inputs, key, settings):
+                for output, count in self._planned(route, route.plan, start, inputs, key, settings, stopping):
                     yield output
                     del output
                     done += count
@@ -87,6 +73,8 @@ class Engine:
         plain = PlainPasses(model, inputs, key, settings.extra_layers)
         for sample in range(done, settings.samples):
             yield plain.chunk(sample)
+            if stopping is not None and stopping.finished:
+                break
         if failure is not None:  # only now: had the plain passes raised too, the input would be at fault
             _give_up(route, failure)
         if not plain.site_words and generator_states(inputs) == before:
@@ -100,47 +88,81 @@ class Engine:
         return Workspace(self._pool, self._weights)
 
     def _planned(
-        self, route: Route, plan: Plan, start: Run | None, inputs: Any, key: Key, settings: Settings
+        self,
+        route: Route,
+        plan: Plan,
+        start: Run | None,
+        inputs: Any,
+        key: Key,
+        settings: Settings,
+        stopping: Stopping | None,
     ) -> Iterator[tuple[Any, int]]:
         """Yield each chunk's output and size."""
-        sizes = chunk_sizes(route, inputs, settings)
-        graphs = route.graphs if settings.cuda_graphs else None
-        call = None if graphs is None else graphs.call_of(inputs, key, sizes)
-        if graphs is not None and call is not None:
-            with self._lock:
-                recording = graphs.obtain(call, inputs, key, sizes, self.workspace())
-            if recording is not None and recording.lock.acquire(blocking=False):  # else another thread is replaying
-                try:
-                    yield from zip(recording.replay(inputs, key), sizes, strict=True)
-                finally:
-                    recording.lock.release()
-                return
+        graphs, narrowings = route.graphs if settings.cuda_graphs else None, route.narrowings
+        call = None if graphs is None else graphs.call_of(inputs, key, chunk_sizes(route, inputs, settings))
+        whole_sizes: list[int] = []  # of the chunks with all rows. Only they become graphs: other row counts vary.
+        with self._recording(graphs, call, inputs, key) as recording:
+            if recording is not None:
+                start = recording.start(inputs, key, self.workspace())
+            run = start = start or plan.start(inputs, key, self.workspace())
+            narrowing: Narrowing | str | None = None
+            share = 1.0
+            for part in settings.rounds:
+                if stopping is not None and stopping.finished:
+                    break
+                if stopping is not None and narrowings is not None and stopping.rows is not None:
+                    narrowing = narrowing or narrowings.find(start, inputs, stopping.watched)
+                    if isinstance(narrowing, Narrowing) and stopping.rows is not run.offsets:
+                        run = narrowing.apply(start, stopping.rows, stopping.watched.examples)
+                        share = len(stopping.rows) / stopping.watched.examples
 
-        start = start or plan.start(inputs, key, self.workspace())
-        done, size = 0, sizes[0]
-        while done < settings.samples:
-            count = min(size, settings.samples - done)
-            try:
-                output = plan.chunk(start, done, count)
-            except _OUT_OF_MEMORY:
-                if count == 1:
-                    raise
-                size, call = count // 2, None
-                route.most_samples[_shapes(inputs)] = size
-                self.release_graphs()
-                continue
-            yield output, count
-            del output
-            done += count
+                done, size = part.start, chunk_size(route, inputs, settings, len(part), share)
+                while done < part.stop:
+                    count = min(size, part.stop - done)
+                    try:
+                        if recording is not None and run is start and count in recording.sizes:
+                            output = recording.chunk(key, done, count)
+                        else:
+                            output = plan.chunk(run, done, count)
+                    except _OUT_OF_MEMORY:
+                        if count == 1:
+                            raise
+                        size, call = count // 2, None
+                        route.most_samples[shapes_of(inputs)] = size
+                        self.release_graphs()
+                        continue
+                    yield output, count
+                    del output
+                    done += count
+                    if run is start:
+                        whole_sizes.append(count)
+        if graphs is not None and call is not None and recording is None:
+            with self._lock:
+                graphs.note(call, whole_sizes)
+
+    @contextlib.contextmanager
+    def _recording(
+        self, graphs: Graphs | None, call: tuple | None, inputs: Any, key: Key
+    ) -> Iterator[Recording | None]:
+        """The graphs for this call, reserved for it, or None."""
+        recording = None
         if graphs is not None and call is not None:
             with self._lock:
-                graphs.note(call)
+                recording = graphs.obtain(call, inputs, key, self.workspace())
+        if recording is None or not recording.lock.acquire(blocking=False):  # another thread is replaying
+            yield None
+            return
+        try:
+            with recording.turn():
+                yield recording
+        finally:
+            recording.lock.release()
 
     def route(self, model: nn.Module, inputs: Any, key: Key, settings: Settings) -> tuple[Route, Run | None]:
         """The route for these inputs, and the shared steps if they had to be run to try it."""
         with self._lock:
             route = self._find_route(model, inputs, settings.extra_layers)
-            if route.plan is None or (route.checked and _shapes(inputs) in route.sample_bytes):
+            if route.plan is None or (route.checked and shapes_of(inputs) in route.sample_bytes):
                 return route, None
             return route, self._try(route, route.plan, model, inputs, key)
 
@@ -160,7 +182,7 @@ class Engine:
             if extra_layers:
                 raise Unplannable("its extra_layers draw from torch's generator")
             route.plan = Plan(model, inputs)
-            route.graphs = Graphs(route.plan)
+            route.graphs, route.narrowings = Graphs(route.plan), Narrowings(route.plan)
             _refuse_randomness(before, inputs)
         except Exception as error:
             _give_up(route, error)
@@ -197,7 +219,7 @@ class Engine:
             del route.sample_bytes[oldest]
             route.most_samples.pop(oldest, None)
         # Reducing an output takes a few copies of it, in up to float64.
-        route.sample_bytes[_shapes(inputs)] = max([1, 24 * sum(y.numel() for y in tensors), *live_bytes])
+        route.sample_bytes[shapes_of(inputs)] = max([1, 24 * sum(y.numel() for y in tensors), *live_bytes])
         return start
 
     def _check(self, plan: Plan, model: nn.Module, inputs: Any, key: Key, output: Any) -> str | None:
@@ -211,17 +233,6 @@ class Engine:
         return disagreement(output, expected)
 
 
-def chunk_sizes(route: Route, inputs: Any, settings: Settings) -> list[int]:
-    samples, shapes = settings.samples, _shapes(inputs)
-    size = settings.chunk_size
-    if size is None:
-        budget = settings.memory_budget or _default_budget(_tree.leaves(inputs, Tensor))
-        chunks = -(-samples // max(1, budget // route.sample_bytes.get(shapes, budget)))
-        size = -(-samples // chunks)
-    size = min(size, route.most_samples.get(shapes, size))
-    return [min(size, samples - first) for first in range(0, samples, size)]
-
-
 def _check_layers(model: nn.Module, extra_layers: tuple[Any, ...]) -> None:
     if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
         raise ValueError("the model has lazy parameters that are not initialised yet; run it once first")
@@ -231,16 +242,6 @@ def _check_layers(model: nn.Module, extra_layers: tuple[Any, ...]) -> None:
     unknown = unknown_layers(model, extra_layers)
     if unknown:
         warn(f"these layers look stochastic but are not sampled: {unknown}. Name them in extra_layers to sample them.")
-
-
-def _default_budget(tensors: list[Tensor]) -> int:
-    # A share of the whole memory and not of the free, so that chunks are the same from call to call.
-    totals = [torch.cuda.get_device_properties(x.device).total_memory for x in tensors if x.is_cuda]
-    return totals[0] // 8 if totals else 256 << 20
-
-
-def _shapes(inputs: Any) -> tuple:
-    return tuple(x.shape for x in _tree.leaves(inputs, Tensor))
 
 
 def _signature(inputs: Any) -> list[Any]:
@@ -260,7 +261,7 @@ def _refuse_randomness(before: list[Any], inputs: Any) -> None:
 
 
 def _give_up(route: Route, error: Exception) -> None:
-    route.plan = route.graphs = None
+    route.plan = route.graphs = route.narrowings = None
     route.reason = str(error) if isinstance(error, Unplannable) else f"its traced graph failed ({describe(error)})"
 
 

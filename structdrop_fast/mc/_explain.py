@@ -8,13 +8,15 @@ from .. import _backends
 from .._keys import Key
 from .._keys.key import CALLS
 from ..nn._sites import masking_of, unknown_layers
-from . import _tree
-from ._engine import Engine, Settings, chunk_sizes
+from . import _tasks, _tree
+from ._engine import Engine
 from ._plain import PlainPasses
+from ._route import Settings, chunk_sizes
 from ._steps import Step
+from ._stopping import FIRST_TEST, Watched
 
 
-def explain(engine: Engine, model: nn.Module, inputs: Any, key: Key, settings: Settings) -> str:
+def explain(engine: Engine, model: nn.Module, inputs: Any, key: Key, settings: Settings, task: _tasks.Task) -> str:
     notes: dict[Any, str] = {}
     route, _ = engine.route(model, inputs, key, settings)
     devices = dict.fromkeys(x.device for x in _tree.leaves(inputs, Tensor))
@@ -26,12 +28,19 @@ def explain(engine: Engine, model: nn.Module, inputs: Any, key: Key, settings: S
         lines.append(f"{settings.samples} plain passes, with nothing shared or fused, because {route.reason}")
         plain = PlainPasses(model, inputs, key, settings.extra_layers)
         plain.chunk(0)
+        lines += _stopping(settings, "plain passes take the whole batch")
         lines += _never_called(model, plain.site_words)
         return "\n".join(lines)
 
     sizes = chunk_sizes(route, inputs, settings)
-    plan.chunk(plan.start(inputs, key, engine.workspace(), notes), 0, sizes[0])  # routes depend on the rows
+    start = plan.start(inputs, key, engine.workspace(), notes)
+    output = plan.chunk(start, 0, sizes[0])  # routes depend on the rows
     lines.append(f"{settings.samples} samples, {sizes[0]} in each pass")
+    verdict = None
+    if len(settings.rounds) > 1 and route.narrowings is not None:
+        watched, start.notes = Watched.of(_tasks.reducers(task, output)), None
+        verdict = route.narrowings.find(start, inputs, watched) if watched.examples > 1 else None
+    lines += _stopping(settings, verdict if isinstance(verdict, str) else None)
     if settings.cuda_graphs and route.graphs is not None:
         call = route.graphs.call_of(inputs, key, sizes)
         if call is not None:
@@ -44,6 +53,18 @@ def explain(engine: Engine, model: nn.Module, inputs: Any, key: Key, settings: S
         lines.append(f"not sampled: F.dropout, which is off in eval mode, in {', '.join(plan.switched_off)}")
     lines += _never_called(model, plan.site_words)
     return "\n".join(lines)
+
+
+def _stopping(settings: Settings, why_all_rows: str | None) -> list[str]:
+    if settings.tolerance is None:
+        return []
+    title, tests = f"tolerance {settings.tolerance:g}", [str(part.stop) for part in settings.rounds[:-1]]
+    if not tests:
+        return [f"{title}: no effect, since no example stops before {FIRST_TEST} samples"]
+    rows = "stopped examples leave the batch"
+    if why_all_rows is not None:
+        rows = f"all rows run until the last example stops, because {why_all_rows}"
+    return [f"{title}: tested after {', '.join(tests)} samples; {rows}"]
 
 
 def _never_called(model: nn.Module, site_words: set[int]) -> list[str]:

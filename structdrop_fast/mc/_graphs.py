@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import itertools
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from .._ops.workspace import Workspace
 from . import _tree
 from ._capture import describe
 from ._plan import Plan
+from ._run import Run
 
 _MOST_RECORDINGS = 3  # each holds the memory of a chunk
 _MOST_SEEN = 64
@@ -109,7 +109,7 @@ class Recording:
 
     def __init__(self, plan: Plan, inputs: Any, key: Key, sizes: list[int], workspace: Workspace) -> None:
         self.lock = threading.Lock()
-        self._sizes = sizes
+        self.sizes = frozenset(sizes)
         self._inputs = [x.clone() for x in _tree.leaves(inputs, Tensor)]
         device = self._inputs[0].device
         self._state = torch.zeros(3, dtype=torch.int64, device=device)
@@ -123,18 +123,26 @@ class Recording:
         with self._recorder.turn():  # the first replay may come from another stream
             pass
 
-    def replay(self, inputs: Any, key: Key) -> Iterator[Any]:
-        """Yield each chunk's output. The next one overwrites it."""
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        """The context in which to replay, and to read the results."""
+        return self._recorder.turn()
+
+    def start(self, inputs: Any, key: Key, workspace: Workspace) -> Run:
+        """Replay the shared steps. The result also serves chunks that have no graph."""
         check_examples(key.first_example, max(self._start.masked_rows, default=0))
-        with self._recorder.turn():
-            for own, given in zip(self._inputs, _tree.leaves(inputs, Tensor), strict=True):
-                own.copy_(given)
-            self._shared()
-            for first, size in zip(itertools.accumulate(self._sizes, initial=0), self._sizes, strict=False):
-                write_state(self._state, Key(key.seed, sample=first, first_example=key.first_example))
-                replay, output = self._chunks[size]
-                replay()
-                yield output
+        for own, given in zip(self._inputs, _tree.leaves(inputs, Tensor), strict=True):
+            own.copy_(given)
+        self._shared()
+        run = Run(self._start.root, key, workspace)
+        run.values = self._start.values
+        return run
+
+    def chunk(self, key: Key, first: int, count: int) -> Any:
+        """Replay a chunk of one of the `sizes`. The next one overwrites its output."""
+        write_state(self._state, Key(key.seed, sample=first, first_example=key.first_example))
+        replay, output = self._chunks[count]
+        replay()
+        return output
 
 
 class Graphs:
@@ -142,7 +150,7 @@ class Graphs:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._seen: dict[tuple, None] = {}
+        self._seen: dict[tuple, list[int]] = {}
         self._recordings: dict[tuple, Recording] = {}
         self.refusal: str | None = None
 
@@ -173,10 +181,10 @@ class Graphs:
     def find(self, call: tuple) -> Recording | None:
         return self._recordings.get(call)
 
-    def obtain(self, call: tuple, inputs: Any, key: Key, sizes: list[int], workspace: Workspace) -> Recording | None:
+    def obtain(self, call: tuple, inputs: Any, key: Key, workspace: Workspace) -> Recording | None:
         """The recording for this call, made now if the call has been seen before."""
         if call in self._seen and call not in self._recordings:
-            del self._seen[call]
+            sizes = self._seen.pop(call)
             _trim(self._recordings, _MOST_RECORDINGS - 1)
             try:
                 self._recordings[call] = Recording(self._plan, inputs, key, sizes, workspace)
@@ -187,9 +195,9 @@ class Graphs:
                 self.forget()
         return self.find(call)
 
-    def note(self, call: tuple) -> None:
-        """This call has run to its end, so its kernels are compiled and its routes chosen."""
-        self._seen[call] = None
+    def note(self, call: tuple, sizes: list[int]) -> None:
+        """This call has run chunks of these sizes, so their kernels are compiled and their routes chosen."""
+        self._seen[call] = sizes
         _trim(self._seen, _MOST_SEEN)
 
     def forget(self) -> bool:

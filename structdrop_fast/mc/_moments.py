@@ -1,5 +1,7 @@
 """From samples of one output to its `Prediction`, a chunk at a time. The torch code here defines the kernels."""
 
+import copy
+import dataclasses
 import functools
 import itertools
 import math
@@ -43,33 +45,51 @@ class Moments:
 
     def __init__(self, chunk: Tensor, link: str) -> None:
         self._link = link
-        self._shape = chunk.shape[1:]
+        self.shape = chunk.shape[1:]
         self._dtype = torch.promote_types(chunk.dtype, torch.float32)
-        self._count = 0
-        rows, classes, *space = (*self._shape, 1, 1)
+        self.count = 0
+        rows, classes, *space = (*self.shape, 1, 1)
         self._sums = Sums.zeros((rows, classes, math.prod(space)), link, chunk.device)
 
     def add(self, chunk: Tensor) -> None:
         if chunk.numel():
             add = add_fused if _fuses(chunk.device) else add_native if self._is_native(chunk) else add_in_blocks
-            add(self._sums, self._count, chunk.reshape(len(chunk), *self._sums.mean.shape), self._link)
-        self._count += len(chunk)
+            add(self._sums, self.count, chunk.reshape(len(chunk), *self._sums.mean.shape), self._link)
+        self.count += len(chunk)
 
     def _is_native(self, chunk: Tensor) -> bool:
         """The C++ kernel's vectors run over cells, so it serves maps."""
         suits = self._link == "softmax" and chunk.dtype == torch.float32 and self._sums.mean.shape[2] >= 8
         return suits and type(chunk) is Tensor and _backends.choose(chunk.device).NAME == "cpu"
 
+    def of_rows(self, rows: Tensor) -> "Moments":
+        """A reduction that goes on with these rows alone."""
+        mean, squares, entropies = self._sums
+        part = copy.copy(self)
+        part.shape = torch.Size([len(rows), *self.shape[1:]])
+        part._sums = Sums(mean[rows], squares[rows], None if entropies is None else entropies[rows])
+        return part
+
+    def standard_error(self) -> Tensor:
+        """For each row, the largest over its values of sqrt(unbiased variance / count), in float64."""
+        squares = self._sums.squares
+        if self.count < 2 or not squares.numel():
+            return squares.new_full(squares.shape[:1], math.inf if self.count < 2 else 0.0)
+        return squares.amax((1, 2)).clamp_min_(0).div_(self.count * (self.count - 1)).sqrt_()
+
     def result(self) -> Prediction:
         sums = self._sums
         shapes = [sums.mean.shape] * 2 + ([] if sums.entropies is None else [sums.entropies.shape] * 3)
         measures = [sums.mean.new_empty(shape, dtype=self._dtype) for shape in shapes]
         for rows, cells in _blocks(sums.mean, 1):
-            parts = _measures(sums.part(rows, cells), self._count, self._link)
+            parts = _measures(sums.part(rows, cells), self.count, self._link)
             for measure, part in zip(measures, parts, strict=True):
                 measure[rows, :, cells] = part
-        rest = (self._shape[0], *self._shape[2:]) if self._link == "softmax" else self._shape
-        return Prediction(*[x.view(self._shape) for x in measures[:2]], *[x.view(rest) for x in measures[2:]])
+        rest = (self.shape[0], *self.shape[2:]) if self._link == "softmax" else self.shape
+        fields = [x.view(self.shape) for x in measures[:2]] + [x.view(rest) for x in measures[2:]]
+        error = self.standard_error().to(self._dtype).view(self.shape[:1])
+        samples = torch.full_like(error, self.count, dtype=torch.int64)
+        return dataclasses.replace(Prediction(*fields), samples=samples, standard_error=error)
 
 
 def add_samples(sums: Sums, count: int, logits: Tensor, link: str) -> None:

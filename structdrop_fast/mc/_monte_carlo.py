@@ -1,9 +1,9 @@
 """The public face of the engine."""
 
-import functools
+import dataclasses
 import os
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,12 @@ from .._keys.key import SAMPLES
 from ..nn._sampling import check_extra_layers, check_model
 from . import _tasks, _tree
 from ._batches import Selector
-from ._engine import Engine, Settings
+from ._engine import Engine
 from ._explain import explain
 from ._predict import Callback, Job
+from ._reduce import predictions, stacks
+from ._route import Settings
+from ._stopping import check_tolerance
 
 
 class MonteCarlo:
@@ -24,11 +27,13 @@ class MonteCarlo:
 
     Args:
         model: any module. Its weights and attributes may change between calls.
-        samples: how many samples to draw.
+        samples: how many samples to draw; with a tolerance, the most.
         seed: fixes the masks. None draws a new seed from torch's generator for each call.
         masks: "independent" gives each example its own masks; under "shared" a sample is one subnetwork.
         task: "classification" or "segmentation" for logits with the classes on axis 1, "multilabel" for logits that
             each stand alone, or "regression". For a model with several outputs, also a dict or tuple of these.
+        tolerance: stop sampling an example once the standard error of its mean, the largest over its outputs, is under
+            this. It is tested after 8, 12, 16, 24, 32, 48, ... samples. `sample` ignores it.
         chunk_size: samples in one pass. By default, as many as `memory_budget` allows.
         memory_budget: bytes for a chunk's activations; a chunk has at least one sample. By default 256 MiB on the
             CPU, and an eighth of a GPU's memory.
@@ -45,6 +50,7 @@ class MonteCarlo:
         seed: int | None = None,
         masks: str = "independent",
         task: _tasks.Task = "classification",
+        tolerance: float | None = None,
         chunk_size: int | None = None,
         memory_budget: int | None = None,
         extra_layers: Iterable[type[nn.Module] | nn.Module] = (),
@@ -55,6 +61,7 @@ class MonteCarlo:
         self.seed = seed
         self.masks = masks
         self.task = task
+        self.tolerance = tolerance
         self.chunk_size = chunk_size
         self.memory_budget = memory_budget
         self.extra_layers = check_extra_layers(extra_layers)
@@ -64,14 +71,14 @@ class MonteCarlo:
 
     def __call__(self, *args: Any, first_example: int = 0, **kwargs: Any) -> Any:
         """The `Prediction` for `model(*args, **kwargs)`; if the model returns several tensors, one in each place."""
-        return self._reduce(self._moments, (args, kwargs), self.seed, first_example)
+        return self._reduce((args, kwargs), self.seed, first_example)
 
     def sample(self, *args: Any, first_example: int = 0, **kwargs: Any) -> Any:
-        """The samples of `model(*args, **kwargs)`, each tensor in it as (samples, *shape).
+        """The samples of `model(*args, **kwargs)`, each tensor in it as (samples, *shape), whatever the tolerance.
 
         `first_example` is the number of the batch's first row. With a seed, an example's masks depend on its number.
         """
-        return self._reduce(self._stacks, (args, kwargs), self.seed, first_example)
+        return self._reduce((args, kwargs), self.seed, first_example, raw=True)
 
     def predict(
         self,
@@ -96,24 +103,26 @@ class MonteCarlo:
         """
 
         def settings() -> dict[str, Any]:
-            samples = self._check().samples
+            checked = self._check()
             seed = None if self.seed is None else int(self.seed)
             drawn = self._engine.new_seed() if seed is None else seed
-            return {"samples": samples, "seed": seed, "drawn_seed": drawn, "masks": self.masks, "task": str(self.task)}
+            counts = {"samples": checked.samples, "tolerance": checked.tolerance}
+            return {**counts, "seed": seed, "drawn_seed": drawn, "masks": self.masks, "task": str(self.task)}
 
         check_model(self.model)
-        job = Job(_unwrap(self.model), functools.partial(self._reduce, self._moments), inputs, callback, directory)
+        job = Job(_unwrap(self.model), self._reduce, inputs, callback, directory)
         return job.run(loader, settings, progress, shard)
 
     @torch.no_grad()
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """The plan for this input: what is shared, fused and skipped, on which backend, and why not."""
-        return explain(self._engine, _unwrap(self.model), (args, kwargs), Key(0, masks=self.masks), self._check())
+        key = Key(0, masks=self.masks)
+        return explain(self._engine, _unwrap(self.model), (args, kwargs), key, self._check(), self.task)
 
     def __repr__(self) -> str:
-        return (
-            f"MonteCarlo({type(self.model).__name__}, samples={self.samples}, seed={self.seed}, masks={self.masks!r})"
-        )
+        options = f"samples={self.samples}, seed={self.seed}, masks={self.masks!r}"
+        tolerance = "" if self.tolerance is None else f", tolerance={self.tolerance}"
+        return f"MonteCarlo({type(self.model).__name__}, {options}{tolerance})"
 
     def _check(self) -> Settings:
         check_model(self.model)
@@ -125,54 +134,33 @@ class MonteCarlo:
             None if self.memory_budget is None else check_int("memory_budget", self.memory_budget, 1),
             check_extra_layers(self.extra_layers),
             bool(self.cuda_graphs),
+            check_tolerance(self.tolerance),
         )
 
-    def _moments(self, chunk: Any) -> Sequence["_Reducer | None"]:
-        return _tasks.reducers(self.task, chunk)
-
-    def _stacks(self, chunk: Any) -> Sequence["_Reducer"]:
-        return [_Stack(tensor, self.samples) for tensor in _tree.leaves(chunk, Tensor)]
-
     @torch.no_grad()
-    def _reduce(
-        self, make: Callable[[Any], Sequence["_Reducer | None"]], inputs: Any, seed: int | None, first_example: int
-    ) -> Any:
-        settings = self._check()
-        if seed is None and any(x.is_cuda and _backends.capturing(x.device) for x in _tree.leaves(inputs, Tensor)):
-            raise RuntimeError("seed=None would be frozen into this CUDA graph; MonteCarlo captures graphs of its own")
+    def _reduce(self, inputs: Any, seed: int | None, first_example: int, raw: bool = False) -> Any:
+        settings = dataclasses.replace(self._check(), tolerance=None) if raw else self._check()
+        if any(x.is_cuda and _backends.capturing(x.device) for x in _tree.leaves(inputs, Tensor)):
+            _check_capturable(seed, settings)
         key = Key(self._engine.new_seed() if seed is None else seed, first_example=first_example, masks=self.masks)
+        call = (self._engine, _unwrap(self.model), inputs, key, settings)
+
+        def attempt() -> Any:
+            return stacks(*call) if raw else predictions(*call, self.task)
+
         try:
-            return self._reduce_chunks(make, inputs, key, settings)
+            return attempt()
         except torch.OutOfMemoryError:
             if not self._engine.release_graphs():
                 raise
-        return self._reduce_chunks(make, inputs, key, settings)
+        return attempt()
 
-    def _reduce_chunks(
-        self, make: Callable[[Any], Sequence["_Reducer | None"]], inputs: Any, key: Key, settings: Settings
-    ) -> Any:
-        reducers: Sequence[_Reducer | None] = []
-        structure, shapes = None, []
-        for chunk in self._engine.chunks(_unwrap(self.model), inputs, key, settings):
-            tensors = _tree.leaves(chunk, Tensor)
-            if not tensors:
-                raise TypeError(
-                    f"the model must return tensors, or tuples, lists, dicts or dataclasses of them, got {type(chunk)}"
-                )
-            if not reducers:
-                reducers, shapes = make(chunk), [tuple(tensor.shape[1:]) for tensor in tensors]
-                structure = _tree.replace(chunk, Tensor, [torch.empty(0)] * len(tensors))
-            if len(tensors) != len(shapes):
-                raise ValueError(f"the model returned {len(shapes)} tensors in one sample, {len(tensors)} in another")
-            for reducer, shape, tensor in zip(reducers, shapes, tensors, strict=True):
-                if reducer is None:
-                    continue
-                if tensor.shape[1:] != shape:
-                    both = f"{shape} and {tuple(tensor.shape[1:])}"
-                    raise ValueError(f"the model's output has different shapes in different samples: {both}")
-                reducer.add(tensor)
-            del chunk, tensors, tensor  # the next chunk reuses their memory
-        return _tree.replace(structure, Tensor, [reducer and reducer.result() for reducer in reducers])
+
+def _check_capturable(seed: int | None, settings: Settings) -> None:
+    if seed is None:
+        raise RuntimeError("seed=None would be frozen into this CUDA graph; MonteCarlo captures graphs of its own")
+    if len(settings.rounds) > 1:
+        raise RuntimeError("tolerance reads results while it samples, which a CUDA graph cannot; pass tolerance=None")
 
 
 def _unwrap(model: nn.Module) -> nn.Module:
@@ -181,22 +169,3 @@ def _unwrap(model: nn.Module) -> nn.Module:
         return _unwrap(model.module)
     inner = vars(model).get("_modules", {}).get("_orig_mod")
     return model if inner is None else _unwrap(inner)
-
-
-class _Reducer(Protocol):
-    def add(self, chunk: Tensor, /) -> None: ...
-
-    def result(self) -> Any: ...
-
-
-class _Stack:
-    def __init__(self, chunk: Tensor, samples: int) -> None:
-        self._all = chunk.new_empty(samples, *chunk.shape[1:])
-        self._count = 0
-
-    def add(self, chunk: Tensor) -> None:
-        self._all[self._count : self._count + len(chunk)] = chunk
-        self._count += len(chunk)
-
-    def result(self) -> Tensor:
-        return self._all

@@ -30,6 +30,9 @@ class Plan:
         for node in graph.nodes:
             if node.target is mask or sampled.intersection(node.all_input_nodes):
                 sampled.add(node)
+        self.batch_statistics = [
+            node.meta["module"] or "the model" for node in graph.nodes if node in sampled and _pools_rows(node, root)
+        ]
         steps = fuse(graph, sampled)
         self.shared = [step for step in steps if step.result not in sampled]
         self.sampled = [step for step in steps if step.result in sampled]
@@ -84,6 +87,14 @@ class Plan:
             yield step
             for node in self._dead_after[step]:
                 del run.values[node]
+
+
+def _pools_rows(node: fx.Node, root: nn.Module) -> bool:
+    """Whether a node normalises over the batch, which can move a result by less than a comparison would show."""
+    if node.op == "call_module":
+        module = root.get_submodule(str(node.target))
+        return isinstance(module, nn.modules.batchnorm._BatchNorm) and module.running_mean is None
+    return node.target is mask and node.meta["site"].spec.count_kept
 
 
 def _bytes(value: Any) -> int:

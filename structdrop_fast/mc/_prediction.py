@@ -11,8 +11,9 @@ from torch import Tensor
 class Prediction:
     """Measures over T samples. Entropies are in nats.
 
-    `mean` and `variance` have the shape of the model's output. The other three lack its axis 1 for classification and
-    segmentation, have one value for each label for "multilabel", and are None for regression.
+    `mean` and `variance` have the shape of the model's output. The next three lack its axis 1 for classification and
+    segmentation, have one value for each label for "multilabel", and are None for regression. The last two have one
+    value for each example.
 
     Attributes:
         mean: of the samples' probabilities or, for regression, of the samples.
@@ -20,6 +21,8 @@ class Prediction:
         entropy: of the mean.
         mutual_information: that entropy minus the samples' mean entropy (BALD).
         variation_ratio: one minus the mean probability of the likeliest outcome.
+        samples: T, in int64. With a tolerance it differs between examples.
+        standard_error: of `mean`, the largest over the example's values: sqrt(variance / (T - 1)). Infinite if T is 1.
     """
 
     mean: Tensor
@@ -27,6 +30,8 @@ class Prediction:
     entropy: Tensor | None = None
     mutual_information: Tensor | None = None
     variation_ratio: Tensor | None = None
+    samples: Tensor | None = None
+    standard_error: Tensor | None = None
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """For regression, the ends of the central interval that holds `level` of a normal with this mean and variance.

@@ -12,9 +12,11 @@ from .._keys.key import check_examples
 from .._ops import launch
 from .._ops.workspace import Workspace
 from . import _pooled, _samples
-from ._capture import Site, mask
+from ._capture import Site, Unplannable, mask
 from ._purify import reads_metadata
 from ._samples import Samples
+
+ROWS_ARE_NOT_EXAMPLES = "a mask's rows are not the examples"
 
 
 class Run:
@@ -29,6 +31,7 @@ class Run:
         self.folded: dict[fx.Node, tuple[Tensor, Tensor]] = {}  # each BatchNorm's scale and shift
         self.first, self.count = 0, 1
         self.masked_rows: set[int] = set()
+        self.offsets: Tensor | None = None  # if set, the run has only these rows of the batch
         self.state: Tensor | None = None  # if set, it stands for the key and the first sample, and may be rewritten
         self._states: dict[torch.device, Tensor] = {}
 
@@ -39,6 +42,12 @@ class Run:
             chunk._states, chunk.folded = {self.state.device: self.state}, dict(self.folded)
         return chunk
 
+    def for_rows(self, values: dict[fx.Node, Any], offsets: Tensor | None) -> "Run":
+        """A start with other shared values, which hold the rows `offsets` of the batch, or all if None."""
+        start = copy.copy(self)
+        start.values, start.offsets, start.masked_rows = values, offsets, set()
+        return start
+
     def get(self, argument: Any) -> Any:
         """`argument` with values in place of its nodes."""
         return self.values[argument] if isinstance(argument, fx.Node) else fx.map_arg(argument, self.values.__getitem__)
@@ -46,10 +55,13 @@ class Run:
     def mask(self, site: Site, shape: tuple[int, ...], device: torch.device) -> Mask:
         """The mask of this chunk's samples, each of `shape`."""
         check_examples(self.key.first_example, shape[0])
+        if self.offsets is not None and shape[0] != len(self.offsets):
+            raise Unplannable(ROWS_ARE_NOT_EXAMPLES)
         self.masked_rows.add(shape[0])
         if device not in self._states:
             key = Key(self.key.seed, sample=self.first, first_example=self.key.first_example)
-            self._states[device] = Draw.of(key, 0, device).state
+            state = Draw.of(key, 0, device).state
+            self._states[device] = state if self.offsets is None else torch.cat([state, self.offsets.to(device)])
         draw = Draw(self._states[device], site.word, self.key.masks == "shared")
         return Mask.of(site.spec, site.p, draw, shape, self.count)
 
