@@ -5,7 +5,7 @@ from ._backends import use_backend
 from ._keys import Key
 from ._ops.pins import use_route
 from ._version import __version__
-from .mc import MonteCarlo, Prediction, load_prediction
+from .mc import DeepEnsemble, MonteCarlo, Prediction, acquire, load_prediction
 from .nn import (
     DropBlock1d,
     DropBlock2d,
@@ -27,6 +27,7 @@ from .nn import (
 )
 
 __all__ = [
+    "DeepEnsemble",
     "DropBlock1d",
     "DropBlock2d",
     "DropBlock3d",
@@ -45,6 +46,7 @@ __all__ = [
     "Prediction",
     "StochasticDepth",
     "__version__",
+    "acquire",
     "add_dropout",
     "convert",
     "functional",

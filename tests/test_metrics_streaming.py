@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import structdrop_fast as sd
 from structdrop_fast.metrics import EnsembleScores, Scores, _inputs
 
 KINDS = ["scores", "classification", "regression"]
@@ -108,7 +109,20 @@ def run_rank(rank, store):
         assert_whole(kind, filled(kind, slice(50 * rank)).all_reduce())
     with pytest.raises(ValueError, match="agree on bins"):
         Scores(bins=10 + rank).all_reduce()
+    check_ensemble_and_acquisition(rank)  # here, since starting ranks is slow
     dist.destroy_process_group()
+
+
+def check_ensemble_and_acquisition(rank):
+    torch.manual_seed(0)
+    ensemble, pool = sd.DeepEnsemble([torch.nn.Linear(3, 4) for _ in range(3)]), torch.randn(4, 3).repeat(5, 1)
+    torch.testing.assert_close(ensemble.predict(pool.split(4), progress=False).mean, ensemble(pool).mean)
+    options = {"exclude": [2], "batch_size": 4, "progress": False}
+    assert sd.acquire(ensemble, pool, 7, **options).equal(sd.acquire(ensemble, pool, 7, shard=False, **options))
+    torch.manual_seed(rank)
+    chosen = sd.acquire(ensemble, torch.utils.data.DataLoader(pool, 4), 7, score="random")
+    torch.manual_seed(0)
+    assert chosen.equal(sd.acquire(ensemble, pool, 7, score="random", shard=False))
 
 
 if __name__ == "__main__":

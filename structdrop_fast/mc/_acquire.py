@@ -1,0 +1,165 @@
+"""Active learning's choice: the examples of a pool that are most worth a label."""
+
+from collections.abc import Iterable, Sized
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+from torch.utils import data
+
+from .._keys import check_choice, check_int
+from . import _tree
+from ._batches import Batches, Selector
+from ._deep_ensemble import DeepEnsemble
+from ._monte_carlo import MonteCarlo, _unwrap
+from ._prediction import Prediction
+from ._ranks import Ranks
+from ._tasks import children
+
+_FIELDS = {"entropy": "entropy", "bald": "mutual_information", "variation_ratio": "variation_ratio"}
+
+
+def acquire(
+    predictor: MonteCarlo | DeepEnsemble,
+    pool: Any,
+    k: int,
+    *,
+    score: str = "bald",
+    exclude: Iterable[int] | None = None,
+    seed: int | None = None,
+    batch_size: int = 64,
+    inputs: Selector = None,
+    progress: bool = True,
+    shard: bool = True,
+) -> Tensor:
+    """The places in `pool` of the k examples that score highest, best first, as int64 on the CPU.
+
+    Of equal scores the earlier example wins. The pool is streamed, and only the best k so far are kept.
+
+    Args:
+        predictor: a `MonteCarlo` or a `DeepEnsemble` around your model.
+        pool: a tensor, an array, a `Dataset`, or a loader as for `predict`.
+        k: how many to choose.
+        score: "entropy", "bald" (the mutual information), "variation_ratio", or "random", which runs no model. An
+            example with several values, such as pixels, scores their mean.
+        exclude: the places of examples that are labelled already, or a boolean mask of them.
+        seed: for "random". By default that of the `MonteCarlo`, or else one drawn from torch's generator.
+        batch_size: for a pool that is not a loader.
+        inputs, progress, shard: as for `predict`. In a process group every rank makes this call, and gets the result.
+    """
+    if not isinstance(predictor, (MonteCarlo, DeepEnsemble)):
+        raise TypeError(f"predictor must be a MonteCarlo or a DeepEnsemble, got {type(predictor).__name__}")
+    check_choice("score", score, (*_FIELDS, "random"))
+    seed = None if seed is None else check_int("seed", seed, 0, 2**64 - 1)
+    loader, size = _as_loader(pool, check_int("batch_size", batch_size, 1))
+    best = _Best(check_int("k", k, 1), exclude)
+    if size is not None:
+        best.check(size)
+    model = _unwrap(predictor.model) if isinstance(predictor, MonteCarlo) else predictor._as_one()
+    ranks = Ranks(shard, next((weight.device for weight in model.parameters()), None))
+
+    if score == "random":
+        seed = getattr(predictor, "seed", None) if seed is None else seed
+        seed = int(torch.randint(2**63 - 1, (), device="cpu") if seed is None else seed)
+        with ranks.attempt():
+            size = sum(batch.rows for batch in Batches(loader, model, inputs, ranks)) if size is None else size
+        first_seed, examples = ranks.exchange((seed, size))[0]
+        generator = torch.Generator().manual_seed(first_seed)
+        best.add(torch.rand(examples, dtype=torch.float64, generator=generator, device="cpu"), 0)
+    else:
+
+        def keep(output: Any, _: Any, first_example: int) -> None:
+            best.add(_scores(output, score), first_example)
+
+        predictor.predict(loader, inputs=inputs, callback=keep, progress=progress, shard=shard)
+        best.join(ranks)
+    best.check(best.seen)
+    return best.places
+
+
+class _Best:
+    """The k highest scores so far, and their places in the pool."""
+
+    def __init__(self, k: int, exclude: Any) -> None:
+        self._k = k
+        self._excluded, self._mask_size = _read_exclude(exclude)
+        self._scores = torch.empty(0, dtype=torch.float64, device="cpu")
+        self.places = torch.empty(0, dtype=torch.int64, device="cpu")
+        self.seen = 0
+
+    def add(self, scores: Tensor, first: int) -> None:
+        self.seen = first + len(scores)
+        start, stop = self._excluded.searchsorted([first, self.seen])
+        free = torch.from_numpy(numpy.delete(numpy.arange(len(scores)), self._excluded[start:stop] - first))
+        scores, places = scores[free], free + first
+        if scores.isnan().any():
+            place = int(places[scores.isnan()][0])
+            raise ValueError(f"example {place} of the pool scores NaN: the model's output for it is not finite")
+        self._keep(torch.cat([self._scores, scores]), torch.cat([self.places, places]))
+
+    def join(self, ranks: Ranks) -> None:
+        scores, places, seen = zip(*ranks.exchange((self._scores, self.places, self.seen)), strict=True)
+        ascending, order = torch.cat(places).sort()
+        self._keep(torch.cat(scores)[order], ascending)
+        self.seen = max(seen)
+
+    def check(self, size: int) -> None:
+        if self._mask_size not in (None, size):
+            raise ValueError(f"exclude is a mask of {self._mask_size} examples, but the pool has {size}")
+        if len(self._excluded) and self._excluded[-1] >= size:
+            raise ValueError(f"exclude holds {self._excluded[-1]}, but the pool has {size} examples")
+        if self._k > size - len(self._excluded):
+            raise ValueError(f"k is {self._k}, but the pool has {size - len(self._excluded)} examples to choose from")
+
+    def _keep(self, scores: Tensor, places: Tensor) -> None:
+        """Equal scores must come in the order of their places."""
+        order = scores.argsort(descending=True, stable=True)[: self._k]
+        self._scores, self.places = scores[order], places[order]
+
+
+def _read_exclude(exclude: Any) -> tuple[numpy.ndarray, int | None]:
+    """The sorted places and, if they came as a mask, its length."""
+    if isinstance(exclude, Tensor):
+        exclude = exclude.detach().cpu().numpy()
+    if exclude is not None and not isinstance(exclude, Iterable):
+        raise TypeError(f"exclude must be a list of places or a boolean mask, got {exclude!r}")
+    values = exclude if isinstance(exclude, numpy.ndarray) else numpy.array([] if exclude is None else list(exclude))
+    if values.ndim != 1 or (values.size and values.dtype.kind not in "biu"):
+        raise TypeError(f"exclude must hold integers or booleans on one axis, got {values.dtype} of {values.shape}")
+    if values.dtype.kind == "b":
+        return numpy.flatnonzero(values), len(values)
+    if values.size and values.min() < 0:
+        raise ValueError(f"exclude must not be negative, got {values.min()}")
+    return numpy.unique(values).astype(numpy.int64), None
+
+
+def _as_loader(pool: Any, batch_size: int) -> tuple[Iterable[Any], int | None]:
+    """The pool's batches, and its size if that is known without reading it."""
+    if isinstance(pool, (Tensor, numpy.ndarray)):
+        if not pool.ndim:
+            raise ValueError("pool must have its examples on axis 0, got a single number")
+        return [pool[first : first + batch_size] for first in range(0, len(pool), batch_size)], len(pool)
+    if isinstance(pool, data.IterableDataset):
+        return data.DataLoader(pool, batch_size), None
+    if isinstance(pool, Iterable) and not isinstance(pool, data.Dataset):
+        return pool, None
+    dataset: Any = pool
+    if not isinstance(pool, Sized) or not hasattr(pool, "__getitem__"):
+        raise TypeError(f"pool must be a tensor, a Dataset with a length, or a loader, got {type(pool).__name__}")
+    return data.DataLoader(dataset, batch_size), len(pool)
+
+
+def _scores(output: Any, score: str) -> Tensor:
+    def predictions(node: Any) -> list[Prediction]:
+        if isinstance(node, Prediction):
+            return [node]
+        return [found for part in children(node).values() for found in predictions(part)]
+
+    fields = _tree.leaves([getattr(prediction, _FIELDS[score]) for prediction in predictions(output)], Tensor)
+    if not fields:
+        raise ValueError(f"score={score!r} needs probabilities, and task='regression' gives none")
+    if len(fields) > 1:
+        raise ValueError(f"the model has {len(fields)} outputs that could be scored; choose one with task=")
+    values = fields[0].cpu().double()
+    return values if values.dim() == 1 else values.flatten(1).mean(1)

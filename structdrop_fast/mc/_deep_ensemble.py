@@ -1,0 +1,133 @@
+"""Separately trained networks, read as samples: the baseline that Monte Carlo dropout is compared with."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..nn._structure import is_self_contained, structural_copy
+from . import _tasks, _tree
+from ._batches import Inputs, Selector
+from ._monte_carlo import _unwrap
+from ._plain import _original
+from ._predict import Callback, Job
+
+
+class DeepEnsemble:
+    """Runs each of several models once, in eval mode, and treats their outputs as `MonteCarlo` treats its samples.
+
+    The models are left as they were, training flags and BatchNorm statistics included.
+
+    Args:
+        models: modules that take the same inputs, and return the same structure and shapes. They may be on different
+            devices; results are then on the first one's.
+        task: what they return, as for `MonteCarlo`.
+    """
+
+    def __init__(self, models: Iterable[nn.Module], *, task: _tasks.Task = "classification") -> None:
+        if not isinstance(models, Iterable) or (isinstance(models, nn.Module) and type(models) is not nn.ModuleList):
+            raise TypeError(f"models must be a list of modules, got one {type(models).__name__}")
+        self.models = list(models)
+        self.task = task
+        self._members()
+
+    @torch.no_grad()
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The `Prediction` for `model(*args, **kwargs)`; if the models return several tensors, one in each place."""
+        outputs = self._outputs((args, kwargs))
+        first = next(outputs)
+        reducers = _tasks.reducers(self.task, first)
+        for output in itertools.chain([first], outputs):
+            for reducer, tensor in zip(reducers, _tree.leaves(output, Tensor), strict=True):
+                if reducer is not None:
+                    reducer.add(tensor)
+        return _tree.replace(first, Tensor, [reducer and reducer.result() for reducer in reducers])
+
+    @torch.no_grad()
+    def sample(self, *args: Any, **kwargs: Any) -> Any:
+        """The raw outputs of `model(*args, **kwargs)`, each tensor in them as (models, *shape)."""
+        outputs = list(self._outputs((args, kwargs)))
+        places = zip(*[_tree.leaves(output, Tensor) for output in outputs], strict=True)
+        return _tree.replace(outputs[0], Tensor, [torch.cat(tensors) for tensors in places])
+
+    def predict(
+        self,
+        loader: Iterable[Any],
+        *,
+        inputs: Selector = None,
+        callback: Callback | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        shard: bool = True,
+    ) -> Any:
+        """The `Prediction` for all the examples in `loader`. The options are those of `MonteCarlo.predict`."""
+        settings = dict.fromkeys(["tolerance", "seed", "drawn_seed", "masks"])
+        settings |= {"samples": len(self.models), "task": str(self.task)}
+        job = Job(self._as_one(), lambda batch, *_: self(*batch[0], **batch[1]), inputs, callback, directory)
+        return job.run(loader, lambda: settings, progress, shard)
+
+    def __repr__(self) -> str:
+        return f"DeepEnsemble({len(self.models)} models, task={self.task!r})"
+
+    def _members(self) -> list[nn.Module]:
+        _tasks.check_task(self.task)
+        if not self.models:
+            raise ValueError("models must hold at least one module, got none")
+        for number, model in enumerate(self.models):
+            if not isinstance(model, nn.Module):
+                raise TypeError(f"models[{number}] must be an nn.Module, got {type(model).__name__}")
+            if isinstance(model, torch.jit.ScriptModule):
+                raise TypeError(f"models[{number}] is a TorchScript module; pass the Python module")
+        return [_unwrap(model) for model in self.models]
+
+    def _as_one(self) -> nn.Module:
+        """All the weights, for ranks to compare, behind the signature from which a batch's inputs are found."""
+        members = self._members()
+        together = nn.ModuleList(members)
+        vars(together)["forward"] = members[0].forward
+        return together
+
+    def _outputs(self, inputs: Inputs) -> Iterator[Any]:
+        """Each model's output, its tensors as (1, *shape)."""
+        members = self._members()
+        devices = [next((x.device for x in itertools.chain(m.parameters(), m.buffers())), None) for m in members]
+        if len(set(devices) - {None}) < 2:
+            devices = [None] * len(members)  # the inputs stay where the caller put them
+        home, expected = next(filter(None, devices), None), None
+        for number, (member, device) in enumerate(zip(members, devices, strict=True)):
+            # Copies, since a model may overwrite its input.
+            args, kwargs = _tree.replace(
+                inputs, Tensor, [x.to(device, copy=True) for x in _tree.leaves(inputs, Tensor)]
+            )
+            with _in_eval_mode(member) as model:
+                output = model(*args, **kwargs)
+            tensors = _tree.leaves(output, Tensor)
+            if not tensors:
+                raise TypeError(f"models[{number}] must return tensors, or containers of them, got {type(output)}")
+            # As text, so that the order of a dict's keys counts.
+            outline = repr(_tree.tree_map(lambda y: list(y.shape) if isinstance(y, Tensor) else None, output))
+            expected = expected or outline
+            if outline != expected:
+                raise ValueError(f"models[{number}] returns the shapes {outline}, but models[0] returns {expected}")
+            yield _tree.replace(output, Tensor, [y.to(home).unsqueeze(0) for y in tensors])
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[nn.Module]:
+    """A copy in eval mode. Hooks and closures would miss a copy, so a model that has any lends its flags instead."""
+    if is_self_contained(model):
+        yield structural_copy(model) if any(module.training for module in model.modules()) else model
+        return
+    with _original:
+        training = [module for module in model.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            yield model
+        finally:
+            for module in training:
+                module.training = True
