@@ -45,3 +45,15 @@ def test_regress():
     alone, with_noise = run("regress", "--steps", 150, "--samples", 30)
     assert alone < 0.8
     assert with_noise == pytest.approx(0.95, abs=0.03)  # three standard errors, of the count and of the noise
+
+
+def test_ensembles(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    pytest.importorskip("sklearn")
+    results = run("ensembles", "--members", 8, "--first", 8, "--steps", 10, "--output", tmp_path / "errors.png")
+    for task in ("classification", "regression"):
+        assert list(results[task]) == ["bagging", "random subspaces", "random forest", "MC dropout"]
+        for measured, predicted in results[task].values():
+            assert predicted == pytest.approx(measured)  # the law is exact for the members that it came from
+    assert capsys.readouterr().out.count("single tree") == 2
+    assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
