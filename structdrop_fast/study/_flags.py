@@ -9,8 +9,6 @@ from . import _values
 from ._presets import ACQUISITIONS, COMMON_RATE, DATA_SETS, KINDS, PRESETS
 
 _MANY = 10**9
-# With fewer input channels, torch's channels-last backward of a strided 1x1 convolution can corrupt the heap.
-_NARROWEST = 8
 _SOURCE = f"an image folder, an .npz file or one of {', '.join(DATA_SETS)}"
 
 
@@ -102,9 +100,7 @@ def _recipe(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("recipe", "The other flags override the preset.")
     group.add_argument("--preset", choices=PRESETS, default="quick", help="for a laptop (the default), or the paper's")
     group.add_argument("--depth", type=int, choices=_DEPTHS, help="of the PreAct-ResNet")
-    group.add_argument(
-        "--width", type=_values.integer(_NARROWEST, 1024), metavar="N", help="its first stage's channels"
-    )
+    group.add_argument("--width", type=_values.integer(1, 1024), metavar="N", help="its first stage's channels")
     group.add_argument("--epochs", type=_values.integer(1, 100_000), metavar="N", help="the rate's drops move with it")
     group.add_argument("--batch-size", type=_values.integer(2, _MANY), metavar="N", help="over all ranks")
     group.add_argument("--learning-rate", type=_values.learning_rate, metavar="RATE", help="at the start")

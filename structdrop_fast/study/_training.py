@@ -71,6 +71,7 @@ class _Run:
         self.mean = job.train.mean()
         torch.manual_seed(derive_seed(job.seed, "weights"))
         self.model: nn.Module = job.architecture.build(len(job.classes), len(self.mean)).to(ranks.device)
+        _unstride_narrow_shortcuts(self.model)
         self.optimizer = torch.optim.SGD(
             self.model.parameters(), job.recipe.learning_rate, _MOMENTUM, weight_decay=_WEIGHT_DECAY, fused=True
         )
@@ -140,6 +141,22 @@ class _Run:
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()}
+
+
+def _unstride_narrow_shortcuts(model: nn.Module) -> None:
+    """Subsamples their input instead, which is the same function.
+
+    oneDNN's channels-last backward of a strided 1x1 convolution overruns a buffer when there are fewer input channels
+    than a vector holds: 8 under AVX2, and 16 under AVX-512 (github.com/uxlfoundation/oneDNN/issues/6035).
+    """
+    for conv in model.modules():
+        if (
+            isinstance(conv, nn.Conv2d)
+            and (conv.kernel_size, conv.stride) == ((1, 1), (2, 2))
+            and conv.in_channels < 16
+        ):
+            conv.stride = (1, 1)
+            conv.register_forward_pre_hook(lambda _, inputs: inputs[0][..., ::2, ::2])
 
 
 def _gradient(parameter: nn.Parameter) -> Tensor:
