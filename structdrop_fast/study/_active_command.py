@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import metrics
-from ..mc import MonteCarlo
+from ..mc import MonteCarlo, acquire
 from . import _devices, _files, _folders, _inference, _locks, _options, _publish, _training
 from ._checkpoint import Architecture
 from ._errors import CommandError
@@ -145,9 +145,5 @@ class _Learner:
 
     def _acquire(self, mc: MonteCarlo, mean: Tensor, labelled: Tensor, name: str, count: int) -> list[int]:
         unlabelled = torch.ones(len(self.data.train), dtype=torch.bool).index_fill_(0, labelled, False).nonzero()[:, 0]
-        if name == "random":
-            scores = torch.rand(len(unlabelled), generator=torch.Generator().manual_seed(mc.seed or 0))
-        else:
-            batches = (x for _, x in _inference._batches(mc.model, mean, self.data.train[unlabelled], name))
-            scores = getattr(mc.predict(batches, progress=False), name.replace("bald", "mutual_information"))
-        return unlabelled[scores.topk(count).indices].tolist()
+        batches = _inference.batches(mc.model, mean, self.data.train[unlabelled], f"scoring the pool by {name}")
+        return unlabelled[acquire(mc, (inputs for _, inputs in batches), count, score=name, progress=False)].tolist()

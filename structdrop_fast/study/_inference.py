@@ -16,19 +16,20 @@ _BATCH_PIXELS = 128 * 32 * 32
 @torch.no_grad()
 def one_pass(model: nn.Module, mean: Tensor, images: Images) -> Tensor:
     """Logits (N, classes) of a model in eval mode, on the CPU."""
-    return torch.cat([model(inputs).cpu() for _, inputs in _batches(model, mean, images, None)])
+    return torch.cat([model(inputs).cpu() for _, inputs in batches(model, mean, images, None)])
 
 
 def sampled(mc: MonteCarlo, mean: Tensor, images: Images, *, title: str, members: bool) -> Tensor:
     """Probabilities on the CPU: each sample's, (T, N, classes), or with `members` False their mean, (N, classes)."""
     parts = []
-    for start, inputs in _batches(mc.model, mean, images, title):
+    for start, inputs in batches(mc.model, mean, images, title):
         probs = mc.sample(inputs, first_example=start).softmax(2)
         parts.append((probs if members else probs.mean(0)).cpu())
     return torch.cat(parts, -2)
 
 
-def _batches(model: nn.Module, mean: Tensor, images: Images, title: str | None) -> Iterator[tuple[int, Tensor]]:
+def batches(model: nn.Module, mean: Tensor, images: Images, title: str | None) -> Iterator[tuple[int, Tensor]]:
+    """Each batch's first place and its input on the model's device. A title shows a progress bar."""
     device = next(model.parameters()).device
     mean, size = mean.to(device), max(1, _BATCH_PIXELS // mean[0].numel())
     with tqdm(desc=title, total=len(images), unit="image", disable=None if title else True, leave=False) as bar:
