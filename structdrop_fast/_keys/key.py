@@ -56,6 +56,7 @@ class Draw(NamedTuple):
     state: Tensor  # int64: the seed, the first sample, the first example; then the `offsets`, if any
     site: int  # the counter's last word
     shared: bool
+    strata: int = 0  # the number of samples that the masks are stratified over; 0 for independent masks
 
     @property
     def offsets(self) -> Tensor | None:

@@ -158,8 +158,8 @@ def _routed(ctx: Any, gradient: Tensor, needs: list[bool]) -> tuple:
 def _composed(ctx: Any, gradient: Tensor, needs: list[bool]) -> tuple:
     x, weight, p, state = ctx.saved_tensors
     stride, padding, dilation, groups = ctx.options
-    site, shared, *fields = ctx.fields
-    mask = (MaskSpec(*fields), p, Draw(state, site, shared))
+    site, shared, strata, *fields = ctx.fields
+    mask = (MaskSpec(*fields), p, Draw(state, site, shared, strata))
     masked = drop(x, *mask) if needs[1] else x  # the other gradients read only its shape
     to_masked, to_weight, to_bias = torch.ops.aten.convolution_backward(
         gradient, masked, weight, [len(weight)], stride, padding, dilation, False, [0, 0], groups, needs

@@ -130,10 +130,10 @@ def _gradients(ctx: Any, gradient: Tensor) -> tuple:
     x, scale, shift, p, state = ctx.saved_tensors
     activation = Activation(scale, shift, ctx.relu)
     if torch.is_grad_enabled():  # the gradients will be differentiated in turn
-        site, shared, *spec = ctx.fields
+        site, shared, strata, *spec = ctx.fields
         dtype = torch.promote_types(x.dtype, torch.float32)
         parts = list(gradient.to(dtype).tensor_split(ctx.samples))
-        masked = _drop_each(parts, MaskSpec(*spec), p, Draw(state, site, shared))
+        masked = _drop_each(parts, MaskSpec(*spec), p, Draw(state, site, shared, strata))
         to_x, sums = gradients.through_activation(masked, x.to(dtype), activation)
     else:
         to_x, sums = _fused_drop_backward(gradient, x, *activation, ctx.samples, ctx.fan_out, p, state, *ctx.fields)

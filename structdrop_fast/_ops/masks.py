@@ -13,7 +13,7 @@ from .transforms import loop_vmap, transforms_active
 
 # A mask as op arguments: the rate, then the fields of Draw and of MaskSpec.
 MASK_SCHEMA = (
-    "Tensor p, Tensor state, int site, bool shared, str kind, int dims, int block_size, bool exact_rate, "
+    "Tensor p, Tensor state, int site, bool shared, int strata, str kind, int dims, int block_size, bool exact_rate, "
     "bool count_kept, float eps, bool couple_channels, bool whole_batch, bool centred, bool rescale"
 )
 
@@ -60,13 +60,15 @@ def _launch(x: Tensor, spec: MaskSpec, p: Tensor, draw: Draw) -> Tensor:
     return out
 
 
-def parse_mask(x: Tensor, p: Tensor, state: Tensor, site: int, shared: bool, *fields: Any) -> tuple[MaskSpec, Mask]:
+def parse_mask(
+    x: Tensor, p: Tensor, state: Tensor, site: int, shared: bool, strata: int, *fields: Any
+) -> tuple[MaskSpec, Mask]:
     """From op arguments, which anyone can pass, to the mask for a non-empty `x`."""
     spec = MaskSpec(*fields)
     check_choice("kind", spec.kind, KINDS)
     check_int("block_size", spec.block_size, 1)
     spec.check_input(x)
-    draw = Draw(state.contiguous(), check_int("site", site, 0, 2**32 - 1), shared)
+    draw = Draw(state.contiguous(), check_int("site", site, 0, 2**32 - 1), shared, strata)
     return spec, Mask.of(spec, p.item(), draw, spec.as_batch(x).shape)
 
 
@@ -115,9 +117,9 @@ class _Drop(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
         p, state = ctx.saved_tensors
-        site, shared, *spec = ctx.fields
+        site, shared, strata, *spec = ctx.fields
         with _backends.as_in_forward(ctx.backend):
-            return drop(tangents[0], MaskSpec(*spec), p, Draw(state, site, shared))
+            return drop(tangents[0], MaskSpec(*spec), p, Draw(state, site, shared, strata))
 
 
 class _DropInPlace(_Drop):
@@ -136,9 +138,11 @@ class _DropDirectly(torch.autograd.Function):
     """`_Drop` without the op. With no `setup_context`, torch skips inspecting the signature at each call."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, p: Tensor, state: Tensor, site: int, shared: bool, *spec: Any) -> Tensor:
-        _Drop.setup_context(ctx, (x, p, state, site, shared, *spec), x)
-        return _launch(x, MaskSpec(*spec), p, Draw(state, site, shared))
+    def forward(
+        ctx: Any, x: Tensor, p: Tensor, state: Tensor, site: int, shared: bool, strata: int, *spec: Any
+    ) -> Tensor:
+        _Drop.setup_context(ctx, (x, p, state, site, shared, strata, *spec), x)
+        return _launch(x, MaskSpec(*spec), p, Draw(state, site, shared, strata))
 
     backward = staticmethod(_Drop.backward)
 

@@ -19,7 +19,7 @@ def dropped_words(mask: Mask) -> Tensor:
     Bit j of group g is drawn channel 32 * g + j, and bits past the last one are 0. An axis along which the mask cannot
     vary has length 1: the examples of a shared mask, and the cells where one box covers the map.
     """
-    state, site, shared = mask.draw
+    state, site, shared, _ = mask.draw
     examples = 1 if shared else mask.examples
     if mask.block == mask.size:
         shape = Shape(mask.drawn_channels, 1)
