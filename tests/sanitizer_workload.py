@@ -37,5 +37,6 @@ for path in sys.argv[1:]:
         check_reduction((4, 2, 5, 301), last=True)
         for index, shape in enumerate(LARGE):
             check_drop(shape, SPECS[-1], 0.2, sd.Key(0), last=index % 2)
+        check_drop((2, 70, 300), SPECS[0], 0.3, sd.Key(0, stratified=True, samples=32), samples=2)
         check_conv(make_conv((1, 40, 37, 101), 70, 3, 1, (1, 1), SPECS[-1], sd.Key(0), {"norm", "residual"}))
     print("checked", path)

@@ -1,5 +1,7 @@
 """Random cases for the property tests."""
 
+import dataclasses
+
 from hypothesis import strategies as st
 from support import DTYPES
 
@@ -24,7 +26,7 @@ specs = st.one_of(
     * 2,
 )
 rates = st.sampled_from([0.1, 0.25, 0.37, 0.5, 0.9, 1.0, 1e-12])
-keys = st.builds(
+independent_keys = st.builds(
     sd.Key,
     st.integers(0, 2**64 - 1),
     site=st.integers(0, 2**16 - 1),
@@ -33,6 +35,14 @@ keys = st.builds(
     first_example=st.integers(0, 2**32 - 99),
     masks=st.sampled_from(["independent", "shared"]),
 )
+
+
+def stratify(key, samples):
+    return dataclasses.replace(key, sample=key.sample % samples, stratified=True, samples=samples)
+
+
+stratified_keys = st.builds(stratify, independent_keys, st.integers(1, 40) | st.integers(1, 2**14))
+keys = st.booleans().flatmap(lambda first: independent_keys if first else independent_keys | stratified_keys)
 
 
 @st.composite

@@ -11,6 +11,7 @@ struct Mask {
   int64_t samples, examples, channels;
   int64_t size[3], block[3];
   int64_t coupled, shared, site, threshold;
+  int64_t strata, prime;  // the samples of a stratified mask, or else 0, and the least prime from there
   double scale;
   const double* scales;  // if set, replaces `scale` for each sample
   const int64_t* state;  // the seed, the first sample, the first example

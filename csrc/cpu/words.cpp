@@ -2,6 +2,7 @@
 
 #include "runtime.h"
 #include "simd.h"
+#include "strata.h"
 
 namespace structdrop {
 namespace {
@@ -24,9 +25,14 @@ uint32_t* fired_words(const Mask& mask, const Window& w) {
   for (int64_t r = 0; r < w.rows; ++r) {
     if (r) std::copy_n(words, per_row, words + r * per_row);
     std::fill_n(examples + r * per_row, per_row, mask.example(w.row + r));
-    std::fill_n(samples + r * per_row, per_row, mask.sample(w.row + r));
+    const uint32_t sample = mask.sample(w.row + r);
+    std::fill_n(samples + r * per_row, per_row, mask.strata ? sample % uint32_t(mask.strata) : sample);
   }
   for (int64_t i = count; i < padded; ++i) words[i] = examples[i] = samples[i] = 0;
+  if (mask.strata) {
+    fire_stratified(mask, words, examples, samples, padded);
+    return words;
+  }
 
   const Stream stream = mask.stream();
   const bool coupled = mask.coupled;

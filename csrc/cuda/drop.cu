@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads, 3) drop_kernel(const __grid_constant
   using Real = typename L::Real;
   __shared__ WindowMemory memory;
   const Tile tile(job.tiling);
-  const Window window(memory, job.source, job.tiling, tile);
+  const Window<> window(memory, job.source, job.tiling, tile);
 
   const Walk<L> walk(job.tiling, tile);
   const Affine<L> affine(job.activation, tile, walk);
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kThreads, 3) drop_kernel(const __grid_constant
 SD_EXPORT int sd_drop(const Drop* job, uint32_t* scratch, cudaStream_t stream) {
   const Mask* const mask = job->mask;
   StoredWords stored{};
-  if (mask && !fits_window(*mask))
+  if (mask && is_stored_first(*mask))
     if (const cudaError_t status = store_words(*mask, scratch, stream, stored)) return status;
 
   return with_layout(*job, nullptr, [&](auto layout) {

@@ -1,6 +1,7 @@
 // A block makes its tile's mask words in shared memory. Each word is drawn by one thread.
 #pragma once
 
+#include "../common/strata.h"
 #include "tiles.cuh"
 
 namespace structdrop {
@@ -94,18 +95,35 @@ class Drawer {
         example_step_(!mask.shared),
         coupled_(mask.coupled) {}
 
-  // Coupled channels all get channel 0's bit.
   SD_DEVICE uint32_t operator()(int64_t example, uint32_t position) const {
-    const uint32_t number = first_example_ + example_step_ * mask_.offset(example);
-    const uint32_t fired = fired_word<DeviceLane>(stream_, position, number, sample_);
-    return coupled_ ? 0u - fired : fired;
+    return for_channels(fired_word<DeviceLane>(stream_, position, number_of(example), sample_));
   }
 
- private:
+ protected:
+  SD_DEVICE uint32_t number_of(int64_t example) const { return first_example_ + example_step_ * mask_.offset(example); }
+  // Coupled channels all get channel 0's bit.
+  SD_DEVICE uint32_t for_channels(uint32_t fired) const { return coupled_ ? 0u - fired : fired; }
+
   const Mask& mask_;
   Stream stream_;
   uint32_t sample_, first_example_, example_step_;
   bool coupled_;
+};
+
+class StratifiedDrawer : Drawer {
+ public:
+  SD_DEVICE StratifiedDrawer(const Mask& mask, int64_t sample)
+      : Drawer(mask, sample), count_(uint32_t(mask.strata)), orders_(count_, uint32_t(mask.prime)) {
+    sample_ %= count_;
+  }
+
+  SD_DEVICE uint32_t operator()(int64_t example, uint32_t position) const {
+    return for_channels(stratified_word<DeviceLane>(stream_, orders_, count_, position, number_of(example), sample_));
+  }
+
+ private:
+  uint32_t count_;
+  Orders<OneHalf> orders_;
 };
 
 struct alignas(16) WindowMemory {
@@ -113,6 +131,7 @@ struct alignas(16) WindowMemory {
 };
 
 // A tile's words, of which line(group)[pixel] counts both from the tile's first. Every thread must construct it.
+template <class Draw = Drawer>
 class Window {
  public:
   SD_DEVICE Window(WindowMemory& memory, const Source& source, const Tiling& tiling, const Tile& tile) {
@@ -139,7 +158,7 @@ class Window {
         return source.stored.line(tile.sample, first_group + line)[tile.first_pixel() + offset];
       });
     } else if (source.kind == Source::kMaps) {
-      const Drawer draw(mask, tile.sample);
+      const Draw draw(mask, tile.sample);
       const Cursor cell(tiling.cells, tile.first_pixel());
       const int examples = cell.laps(tile.pixels - 1) + 1;
       SD_ROLLED
@@ -148,13 +167,13 @@ class Window {
       __syncthreads();
       fill([&](int line, int offset) { return spare[line * examples + cell.laps(offset)]; });
     } else if (source.kind == Source::kCells) {
-      const Drawer draw(mask, tile.sample);
+      const Draw draw(mask, tile.sample);
       const Cursor cell(tiling.cells, tile.first_pixel());
       fill([&](int line, int offset) {
         return draw(cell.lap + cell.laps(offset), mask.position(first_group + line, 0, 0, cell.place(offset)));
       });
     } else {
-      const Drawer draw(mask, tile.sample);
+      const Draw draw(mask, tile.sample);
       // Counting from `lead` examples earlier keeps the first pixel positive.
       const Cursor x(source.axes[2], tile.first_pixel() + tiling.lead * (tiling.cells.length - 1));
       const Cursor y(source.axes[1], x.lap), z(source.axes[0], y.lap);

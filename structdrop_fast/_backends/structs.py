@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._keys import Activation, Mask
+from .._keys.strata import least_prime
 
 _DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 
@@ -24,7 +25,7 @@ class MaskStruct(ctypes.Structure):
     _fields_ = (
         *fields(c_int64, "samples examples channels"),
         *fields(c_int64 * 3, "size block"),
-        *fields(c_int64, "coupled shared site threshold"),
+        *fields(c_int64, "coupled shared site threshold strata prime"),
         ("scale", c_double),
         *fields(c_void_p, "scales state offsets"),
     )
@@ -47,7 +48,8 @@ def mask_pointer(mask: Mask | None, scales: Tensor | None) -> Any:
     if mask is None:
         return None
     shape = (mask.samples, mask.examples, mask.channels, mask.size, mask.block)
-    stream = (mask.coupled, mask.draw.shared, mask.draw.site, mask.threshold)
+    strata = mask.draw.strata
+    stream = (mask.coupled, mask.draw.shared, mask.draw.site, mask.threshold, strata, least_prime(strata))
     pointers = (address(scales), address(mask.draw.state), address(mask.draw.offsets))
     return ctypes.pointer(MaskStruct(*shape, *stream, mask.scale, *pointers))
 

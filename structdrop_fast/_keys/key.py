@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_choice, check_int
+from .strata import check_strata
 
 # How many values each field of the Philox counter holds.
 SEEDS = 1 << 64
@@ -30,6 +31,8 @@ class Key:
         sample: the number of the Monte Carlo sample.
         first_example: the number of the input's first row; the others count up from it.
         masks: "independent" gives each example its own mask, "shared" gives all the same one.
+        stratified: over `samples` samples, drop each unit as near to its expected number of times as can be.
+        samples: how many samples there are. Only stratified masks need it, and depend on it.
     """
 
     seed: int
@@ -39,12 +42,19 @@ class Key:
     sample: int = 0
     first_example: int = 0
     masks: str = "independent"
+    stratified: bool = False
+    samples: int | None = None
 
     def __post_init__(self) -> None:
         limits = {"seed": SEEDS, "site": SITES, "call": CALLS, "sample": SAMPLES, "first_example": EXAMPLES}
         for name, limit in limits.items():
             object.__setattr__(self, name, check_int(name, getattr(self, name), 0, limit - 1))
         check_choice("masks", self.masks, MASK_MODES)
+        check_strata(self.stratified, self.samples)
+        if self.samples is not None:
+            object.__setattr__(self, "samples", check_int("samples", self.samples, 1, SAMPLES))
+            if self.sample >= self.samples:
+                raise ValueError(f"sample must be less than samples={self.samples}, got {self.sample}")
 
 
 class Draw(NamedTuple):
@@ -76,7 +86,12 @@ class Draw(NamedTuple):
             state = torch.tensor(_state_of(key), dtype=torch.int64, device=device)
         else:
             state = write_state(torch.empty(3, dtype=torch.int64, device=device), key)
-        return Draw(state, site_word(key.site, key.call), key.masks == "shared")
+        return Draw.at(state, site_word(key.site, key.call), key)
+
+    @staticmethod
+    def at(state: Tensor, site: int, key: Key) -> "Draw":
+        """The draw at a site, for the state of `key`."""
+        return Draw(state, site, key.masks == "shared", check_strata(key.stratified, key.samples))
 
 
 def write_state(state: Tensor, key: Key) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import _backends
 from .._keys import Draw, Mask, MaskSpec, check_choice, check_int
 from .._keys.spec import KINDS
+from .._keys.strata import MOST_STRATA
 from . import launch
 from .transforms import loop_vmap, transforms_active
 
@@ -68,6 +69,7 @@ def parse_mask(
     check_choice("kind", spec.kind, KINDS)
     check_int("block_size", spec.block_size, 1)
     spec.check_input(x)
+    check_int("strata", strata, 0, MOST_STRATA)
     draw = Draw(state.contiguous(), check_int("site", site, 0, 2**32 - 1), shared, strata)
     return spec, Mask.of(spec, p.item(), draw, spec.as_batch(x).shape)
 

@@ -26,6 +26,8 @@ def sampling(
     sample: int = 0,
     first_example: int = 0,
     masks: str = "independent",
+    stratified: bool = False,
+    samples: int | None = None,
     extra_layers: Iterable[type[nn.Module] | nn.Module] = (),
 ) -> Iterator[None]:
     """Within this context, `model` is in eval mode and its stochastic layers sample.
@@ -39,12 +41,25 @@ def sampling(
         sample: the number of the sample.
         first_example: the number of the batch's first row.
         masks: "independent" gives each example its own masks, "shared" gives all the same ones.
+        stratified: give a sample of `MonteCarlo(model, samples, stratified=True)`. It needs `seed` and `samples`.
+        samples: how many samples there are.
         extra_layers: other stochastic layers, as classes or modules. They run in training mode, so they draw from
             torch's generator and not from `seed`.
     """
     check_model(model)
     extras = check_extra_layers(extra_layers)
-    key = Key(0 if seed is None else seed, sample=sample, first_example=first_example, masks=masks)
+    key = Key(
+        0 if seed is None else seed,
+        sample=sample,
+        first_example=first_example,
+        masks=masks,
+        stratified=stratified,
+        samples=samples,
+    )
+    if stratified:
+        if seed is None:
+            raise ValueError("stratified=True needs a seed, the same for all samples, got seed=None")
+        check_stratifiable(model, extras)
     layers = stochastic_layers(model)
     sites = {id(layer): site for site, layer in enumerate(layers)}
     state = Sampling(sites, None if seed is None else key, masks == "shared", current.get())
@@ -94,6 +109,15 @@ def check_extra_layers(layers: Any) -> tuple[Any, ...]:
         if not (isinstance(layer, nn.Module) or (isinstance(layer, type) and issubclass(layer, nn.Module))):
             raise TypeError(f"extra_layers must hold modules or module classes, got {layers!r}")
     return found
+
+
+def check_stratifiable(model: nn.Module, extras: tuple[Any, ...]) -> None:
+    for name, module in model.named_modules():
+        if is_named(module, extras) and masking_of(module) is None:
+            raise ValueError(
+                f"stratified=True cannot stratify {type(module).__name__} ({name or 'the model'}): extra_layers draw "
+                "from torch's generator. Leave it out of extra_layers, or use stratified=False"
+            )
 
 
 @contextlib.contextmanager

@@ -8,7 +8,8 @@ from torch import Tensor
 from .._keys import NO_ACTIVATION, Activation, Mask
 from .._keys.key import EXAMPLES, SAMPLES
 from .._keys.rates import CERTAIN
-from ._philox import WORD, philox
+from ._philox import WORD, Words, philox
+from ._strata import stratified_numbers
 
 
 def drop(x: Tensor, mask: Mask | None, activation: Activation = NO_ACTIVATION, cells: Tensor | None = None) -> Tensor:
@@ -62,6 +63,11 @@ def _spread(origins: Tensor, axis: int, extent: int) -> Tensor:
 
 def fired_origins(mask: Mask) -> Tensor:
     """Booleans of (rows, drawn channels, *origins), each true with probability threshold / 2**32."""
+    if mask.draw.strata:
+        channels = min(32, mask.drawn_channels)
+        fired = stratified_numbers(_counter(mask), mask.draw.state[0], mask.draw.strata, channels) < mask.threshold
+        by_group = fired.view(mask.rows, mask.groups, *mask.origins, channels).movedim(-1, 2)
+        return by_group.flatten(1, 2)[:, : mask.drawn_channels].contiguous()
     words = _fired_words(mask).view(mask.rows, mask.groups, 1, *mask.origins)
     bits = [(words >> bit) & 1 == 1 for bit in range(min(32, mask.drawn_channels))]
     return torch.cat(bits, dim=2).flatten(1, 2)[:, : mask.drawn_channels]
@@ -73,17 +79,9 @@ def _fired_words(mask: Mask) -> Tensor:
     A position has 32 random words, from 8 Philox calls. Bit j of each, first word first, spells the 32-bit number of
     channel j, which fires if that number is under the threshold. All 32 comparisons run at once, a bit at a time.
     """
-    seed, first_sample, first_example = mask.draw.state[:3].unbind()
-    device = seed.device
-    position = torch.arange(mask.groups * math.prod(mask.origins), device=device)
-    offsets = torch.arange(mask.examples, device=device) if mask.draw.offsets is None else mask.draw.offsets
-    example = (first_example + offsets.view(-1, 1)) % EXAMPLES
-    sample = (first_sample + torch.arange(mask.samples, device=device).view(-1, 1, 1)) % SAMPLES
-    if mask.draw.shared:
-        example = torch.zeros_like(example)
-    site = torch.full((), mask.draw.site, device=device)
-
-    tied = torch.full((mask.samples, mask.examples, len(position)), WORD, device=device)
+    seed = mask.draw.state[0]
+    position, example, sample, site = _counter(mask)
+    tied = torch.full((mask.samples, mask.examples, len(position)), WORD, device=seed.device)
     if mask.threshold == CERTAIN:
         return tied
     under = torch.zeros_like(tied)
@@ -95,3 +93,16 @@ def _fired_words(mask: Mask) -> Tensor:
             else:
                 tied = tied & ~random
     return under
+
+
+def _counter(mask: Mask) -> Words:
+    """The position, example, sample and site of each word. They broadcast to (samples, examples, positions)."""
+    _, first_sample, first_example = mask.draw.state[:3].unbind()
+    device = first_sample.device
+    position = torch.arange(mask.groups * math.prod(mask.origins), device=device)
+    offsets = torch.arange(mask.examples, device=device) if mask.draw.offsets is None else mask.draw.offsets
+    example = (first_example + offsets.view(-1, 1)) % EXAMPLES
+    sample = (first_sample + torch.arange(mask.samples, device=device).view(-1, 1, 1)) % SAMPLES
+    if mask.draw.shared:
+        example = torch.zeros_like(example)
+    return position, example, sample, torch.full((), mask.draw.site, device=device)

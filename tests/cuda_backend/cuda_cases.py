@@ -36,9 +36,10 @@ class Case(NamedTuple):
     offset: int = 0  # values from an aligned address
     inplace: bool = False
     examples: tuple[int, ...] = ()  # the draw's offsets
+    strata: int = 0
 
     def mask(self, device="cpu", state=STATE):
-        draw = Draw(torch.tensor((*state, *self.examples), device=device), 0x90000003, self.shared)
+        draw = Draw(torch.tensor((*state, *self.examples), device=device), 0x90000003, self.shared, self.strata)
         return self.spec and Mask.of(self.spec, self.p, draw, self.shape, self.samples)
 
     def rows(self, of_input):
@@ -87,6 +88,16 @@ def _cases():
         "stored": Case(block(2), (1, 40, 2, 1027), True, samples=2),
         "stored-3d": Case(block(5, couple_channels=True, count_kept=True), (1, 3, 6, 16, 17), False, p=0.6),
         "long-axis": Case(block(3), (2, 1, (1 << 15) + 8), False),
+    }  # fmt: skip
+    yield "stratified", {
+        "element": Case(ELEMENT, (3, 72, 5, 8), True, samples=3, strata=30),
+        "element-shared-mask": Case(ELEMENT, (3, 9, 8), False, samples=2, shared=True, strata=1 << 14),
+        "element-always": Case(ELEMENT, (2, 8, 8), False, p=1.0, strata=1),
+        "channel": Case(CHANNEL, (3, 40, 3, 4), False, samples=2, examples=(9, 0, 4), strata=32),
+        "layer": Case(LAYER, (7, 40, 6), True, samples=2, p=0.5, strata=7),
+        "block": Case(block(3), (3, 40, 8, 9), True, samples=2, strata=8),
+        "counted": Case(block(2, count_kept=True, couple_channels=True), (2, 4, 6, 8), False, samples=3, strata=4),
+        "stored": Case(block(2), (1, 3, 2, 1027), False, strata=114),
     }  # fmt: skip
 
 

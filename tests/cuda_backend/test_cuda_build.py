@@ -95,7 +95,7 @@ def built(tmp_path_factory):
 def test_no_kernel_spills_or_draws_a_warning(built):
     output = built[1]
     kernels = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", output)
-    assert len(kernels) == 2 * (18 + 18 + 3)  # for each architecture: forward, backward, store, spread and count
+    assert len(kernels) == 2 * (18 + 18 + 4)  # for each architecture: forward, backward, two to store, spread and count
     assert set(kernels) == {("0", "0", "0")}
     assert not re.findall(r".*(?:csrc/|ptxas|nvcc).*warning.*", output)
 

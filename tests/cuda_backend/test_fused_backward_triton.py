@@ -21,6 +21,7 @@ interpreted = pytest.mark.skipif(not backend.runs_on(CPU), reason="needs TRITON_
 # The kernel reads stored words, so the cases that differ only in how those are drawn add nothing.
 DRAWING = ("element-many", "element-never", "element-always", "block-last", "block-even", "block-1d", "block-3d")
 DRAWING += ("block-clipped", "long", "stored", "by-four")
+DRAWING += tuple(name for name, case in CASES.items() if case.strata)
 
 
 @interpreted

@@ -32,6 +32,17 @@ def test_a_layer_and_its_gradient_are_the_references(backend, kind, dtype):
     assert_same([t.cpu() for t in results], list(expected))
 
 
+@pytest.mark.parametrize("samples", [1, 8, 30, 114, 2**14] if ON_GPU else [8])
+@pytest.mark.parametrize("kind", LAYERS)
+def test_a_stratified_layer_and_its_gradient_are_the_references(backend, kind, samples):
+    layer, x = LAYERS[kind](0.3), images().repeat(1, 9, 1, 1)
+    with sd.sampling(layer, seed=5, sample=samples - 1, stratified=True, samples=samples):
+        results = step(layer, x)
+        with sd.use_backend("reference"):
+            expected = step(layer, x.cpu())
+    assert_same([t.cpu() for t in results], list(expected))
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_networks_gradients_are_the_references(backend, route):
     model, x = network(), images()

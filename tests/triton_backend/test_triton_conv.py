@@ -48,6 +48,7 @@ CONVOLUTIONS = {
     "shared masks": (Case((3, 40, 4, 4), 8, block(2), 1, 1, (0, 0), "shared fan rows", 4), FP32),
     "coupled": (Case((2, 104, 6, 5), 8, block(2, couple_channels=True), 1, 1, (0, 0), "relu"), BF16),
     "counted": (Case((2, 16, 6, 5), 8, block(2, count_kept=True), 1, 1, (0, 0), "shift", 3), FP32),
+    "stratified": (Case((3, 8, 4, 4), 8, CHANNEL, 1, 1, (0, 0), "fan rows", 2, strata=6), FP32),
 }
 GRADIENTS = {
     "block": (Case((2, 72, 5, 6), 24, block(3)), BF16),

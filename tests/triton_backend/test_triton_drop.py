@@ -67,6 +67,13 @@ def test_every_kind(kind, channels_last):
     assert kernels == expected_kernels
 
 
+@pytest.mark.parametrize(("spec", "spreads"), [(ELEMENT, 0), (block(2, count_kept=True), 2)])
+def test_stratified_masks_are_stored_first(spec, spreads):
+    shape = (2, 7, 4, 5)
+    _, kernels = check_drop(make_input(shape), make_mask(spec, shape, strata=30), channels_last=True)
+    assert kernels[-2 - spreads :] == ["draw", *["spread"] * spreads, "drop"]
+
+
 @layouts
 @dtypes
 @pytest.mark.parametrize("spec", [ELEMENT, block(3)], ids=lambda spec: spec.kind)

@@ -48,6 +48,9 @@ MASKS = {
     "block": make_mask(block(3), (3, 64, 13, 14), samples=2),
     "block coupled": make_mask(block(4, couple_channels=True), (2, 40, 9, 8), samples=2),
     "block with a long halo": make_mask(block(3), (2, 40, 4, 260)),
+    "stratified element": make_mask(ELEMENT, (3, 40, 5, 7), strata=8),
+    "stratified layer, shared": make_mask(LAYER, (9, 40, 3), 0.5, samples=2, shared=True, strata=7),
+    "stratified block": make_mask(block(3), (2, 5, 7, 8), strata=16380),
 }
 
 
@@ -91,7 +94,7 @@ def test_words_hold_the_dropped_cells_and_nothing_else(name):
     assert not bits[..., mask.drawn_channels :].any()
 
 
-@pytest.mark.parametrize("name", MASKS)
+@pytest.mark.parametrize("name", [name for name in MASKS if "stratified" not in name])
 def test_count(name):
     mask = MASKS[name]
     with launched() as kernels:

@@ -37,8 +37,10 @@ def block(size, **options):
     return MaskSpec("block", block_size=size, **options)
 
 
-def make_mask(spec, shape, p=0.3, *, samples=1, shared=False, state=(-0x123456789ABCDEF, 5, 11), site=0x90000003):
-    return Mask.of(spec, p, Draw(torch.tensor(state), site, shared), shape, samples)
+def make_mask(
+    spec, shape, p=0.3, *, samples=1, shared=False, state=(-0x123456789ABCDEF, 5, 11), site=0x90000003, strata=0
+):
+    return Mask.of(spec, p, Draw(torch.tensor(state), site, shared, strata), shape, samples)
 
 
 def on_device(mask):

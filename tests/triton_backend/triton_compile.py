@@ -28,6 +28,7 @@ class Variant(NamedTuple):
     channels_last: bool
     activated: bool = False
     listed: bool = False  # the draw has offsets
+    strata: int = 0
 
 
 def block(dims, size, **options):
@@ -46,6 +47,7 @@ VARIANTS = {
     "block-counted": Variant(block(2, 2, count_kept=True), (64, 24, 14, 14), torch.float32, True),
     "block-listed": Variant(block(2, 3), (64, 64, 32, 32), torch.bfloat16, True, activated=True, listed=True),
     "block-stored": Variant(block(3, 3), (2, 32, 16, 64, 64), torch.float64, True),
+    "stratified": Variant(CHANNEL, (64, 256, 14, 14), torch.bfloat16, True, activated=True, strata=30),
     "no-mask": Variant(None, (64, 64, 32, 32), torch.float16, False, activated=True),
 }
 
@@ -76,7 +78,8 @@ def launches(variant, p=0.1, site=0, examples=None, samples=1):
         x = torch.empty(shape, dtype=variant.dtype)
         out = torch.empty(samples * shape[0], *shape[1:], dtype=variant.dtype)
         vector = torch.empty(shape[1], dtype=torch.promote_types(variant.dtype, torch.float32))
-        draw = Draw(torch.empty(3 + variant.listed * shape[0], dtype=torch.int64), site, False)
+        strata = variant.strata and variant.strata + samples - 1
+        draw = Draw(torch.empty(3 + variant.listed * shape[0], dtype=torch.int64), site, False, strata)
     mask = None if variant.spec is None else Mask.of(variant.spec, p, draw, shape, samples)
     scales = None if mask is None or mask.eps is None else backend.count_dropped(mask).double()
     activation = Activation(vector, vector, True) if variant.activated else Activation()

@@ -33,6 +33,7 @@ class Case(NamedTuple):
     padding: tuple[int, int] = (1, 1)
     parts: str = ""  # those of EVERYTHING, "fan" for an input and a residual of one sample, and "shared" masks
     samples: int = 1
+    strata: int = 0
 
 
 def make_conv(case: Case, dtype: torch.dtype = torch.float32, weight_dtype: torch.dtype | None = None) -> Conv:
@@ -45,7 +46,8 @@ def make_conv(case: Case, dtype: torch.dtype = torch.float32, weight_dtype: torc
         return among_nans(torch.randn(1, length, generator=generator))[0] if part in parts else None
 
     def mask(spec: MaskSpec, shape: tuple[int, ...], p: float, site: int) -> Mask:
-        return on_device(make_mask(spec, shape, p, samples=case.samples, shared="shared" in parts, site=site))
+        draw = {"shared": "shared" in parts, "site": site, "strata": case.strata}
+        return on_device(make_mask(spec, shape, p, samples=case.samples, **draw))
 
     x = among_nans(torch.randn(rows, channels, *size, generator=generator).to(dtype))
     weight = torch.randn(case.out_channels, channels, case.taps, case.taps, generator=generator)

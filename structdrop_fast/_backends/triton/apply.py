@@ -31,9 +31,10 @@ class Stored(NamedTuple):
 def draws_while_applying(mask: Mask) -> bool:
     """Whether the kernel that applies the mask also draws it, so that Philox runs while other programs wait on memory.
 
-    Words that serve many tiles are stored first, and so are those of boxes that reach too far for one program.
+    Words that serve many tiles are stored first, and so are those of boxes that reach too far for one program,
+    and stratified ones, which need more registers.
     """
-    if mask.coupled or mask.draw.shared:
+    if mask.coupled or mask.draw.shared or mask.draw.strata:
         return False
     if mask.block == (1, 1, 1):
         return True

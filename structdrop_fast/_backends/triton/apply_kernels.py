@@ -43,7 +43,8 @@ def drop_kernel(
     lane = tl.arange(0, TILE.lanes)[None, None, :] if TILE.channels_last else tl.arange(0, TILE.lanes)[:, None, None]
     channel = 32 * (first_group + tl.arange(0, WINDOW.groups)).to(tl.int64)[None, :, None] + lane
     if state is not None:
-        window = window_words((state, site, 0, threshold), offsets, examples, shape, sample, first, first_group, WINDOW)
+        draw = (state, site, 0, threshold)
+        window = window_words(draw, None, offsets, examples, shape, sample, first, first_group, WINDOW)
 
     done = 0
     more = True

@@ -81,10 +81,11 @@ def spreads_in_window(shape: Shape) -> bool:
     return _spreading_window(shape, 1) is not None
 
 
-def plan_words(shape: Shape) -> Window:
-    """The window for storing words. Where the halo is too long, the words are the origins', still to be spread."""
+def plan_words(shape: Shape, stratified: bool) -> Window:
+    """The window for storing words. If it does not spread, the words are the origins', still to be spread."""
     groups = math.gcd(shape.groups, MAX_GROUPS)
-    return _spreading_window(shape, groups) or Window(256 // groups, groups, 4, False, shape.cells >= NARROW_CELLS)
+    spreading = None if stratified else _spreading_window(shape, groups)  # stratified words need too many registers
+    return spreading or Window(256 // groups, groups, 4, False, shape.cells >= NARROW_CELLS)
 
 
 def plan_drop(shape: Shape, itemsize: int, channels_last: bool, aligned: bool, affine: bool) -> tuple[Window, Tile]:

@@ -3,40 +3,35 @@
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def philox(c0: tl.tensor, c1: tl.tensor, c2: tl.tensor, c3: tl.tensor, seed: tl.tensor) -> tl.tuple:
-    """Philox4x32-10 for a counter of four uint32 and an int64 seed."""
-    k0 = seed.to(tl.uint32)
-    k1 = (seed >> 32).to(tl.uint32)
-    for _ in tl.static_range(10):
-        # One widening multiplication gives both halves.
-        product0 = c0.to(tl.uint64) * 0xD2511F53
-        product1 = c2.to(tl.uint64) * 0xCD9E8D57
-        c0 = (product1 >> 32).to(tl.uint32) ^ c1 ^ k0
-        c2 = (product0 >> 32).to(tl.uint32) ^ c3 ^ k1
-        c1 = product1.to(tl.uint32)
-        c3 = product0.to(tl.uint32)
-        k0 = tl.add(k0, 0x9E3779B9, sanitize_overflow=False)
-        k1 = tl.add(k1, 0xBB67AE85, sanitize_overflow=False)
-    return c0, c1, c2, c3
+from .philox import philox
+from .strata import stratified_words
 
 
 @triton.jit
 def fired_words(
-    draw: tl.tuple, sample: tl.tensor, example: tl.tensor, position: tl.tensor, wanted: tl.tensor
+    draw: tl.tuple, strata: tl.tensor, sample: tl.tensor, example: tl.tensor, position: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
-    """The bits of `wanted` (uint32) that are set in `reference._masks._fired_words`.
+    """The bits of `wanted` (uint32) whose origins fire in `reference._masks.fired_origins`.
 
-    `draw` is (state, site, shared, threshold). `sample` and `example` count from the state's first ones.
+    `draw` is (state, site, shared, threshold), and `strata` is None for independent masks. `sample` and `example` count
+    from the state's first ones.
     """
     state, site, shared, threshold = draw
     seed = tl.load(state)
     c0 = position.to(tl.uint32)
     c1 = tl.where(shared != 0, 0, tl.load(state + 2) + example).to(tl.uint32)
     c2 = ((tl.load(state + 1) + sample) & 0xFFFFFF).to(tl.uint32)
-    c3 = site.to(tl.uint32)
+    counter = (c0, c1, c2, site.to(tl.uint32))
+    if strata is None:
+        words = _independent_words(counter, seed, threshold, wanted)
+    else:
+        words = stratified_words(counter, seed, strata, threshold, wanted)
+    return words
 
+
+@triton.jit
+def _independent_words(counter: tl.tuple, seed: tl.tensor, threshold: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    c0, c1, c2, c3 = counter
     under = tl.where(threshold.to(tl.uint64) >> 32 != 0, wanted, 0)
     tied = wanted
     # A tied number cannot fall under the threshold once only zeros remain of it, as is so after eight calls.
@@ -77,6 +72,7 @@ def halo_of(shape: tl.tuple, WINDOW: tl.constexpr) -> tl.tensor:
 @triton.jit
 def window_words(
     draw: tl.tuple,
+    strata: tl.tensor,
     offsets: tl.tensor,
     examples: tl.tensor,
     shape: tl.tuple,
@@ -112,7 +108,7 @@ def window_words(
     example -= 1
     if offsets is not None:
         example = tl.load(offsets + example, mask=(example >= 0) & (example < examples), other=0)
-    words = fired_words(draw, sample, example, position, wanted)
+    words = fired_words(draw, strata, sample, example, position, wanted)
 
     if WINDOW.spreads:
         # Origins lie only where their box fits, so no shift carries a bit over the edge of a line, plane or example.

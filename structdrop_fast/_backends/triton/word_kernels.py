@@ -6,7 +6,7 @@ import triton.language as tl
 from .stream import halo_of, program_place, window_words
 
 
-@triton.jit(do_not_specialize=["state", "offsets", "site", "shared", "threshold", "samples", "examples"])
+@triton.jit(do_not_specialize=["state", "offsets", "site", "shared", "threshold", "strata", "samples", "examples"])
 def draw_kernel(
     words: tl.tensor,
     state: tl.tensor,
@@ -14,6 +14,7 @@ def draw_kernel(
     site: tl.int64,
     shared: tl.int32,
     threshold: tl.int64,
+    strata: tl.tensor,
     samples: tl.int32,
     examples: tl.int64,
     shape: tl.tuple,
@@ -21,7 +22,8 @@ def draw_kernel(
     WINDOW: tl.constexpr,
 ) -> None:
     sample, first, first_group = program_place(shape, samples, span, WINDOW)
-    drawn = window_words((state, site, shared, threshold), offsets, examples, shape, sample, first, first_group, WINDOW)
+    draw = (state, site, shared, threshold)
+    drawn = window_words(draw, strata, offsets, examples, shape, sample, first, first_group, WINDOW)
 
     index = tl.arange(0, WINDOW.pixels * WINDOW.groups)
     offset = index // WINDOW.groups - halo_of(shape, WINDOW)

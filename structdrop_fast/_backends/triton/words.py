@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._keys import Mask
+from ..._keys.strata import least_prime
 from .plan import Shape, plan_words
 from .word_kernels import count_kernel, draw_kernel, spread_kernel
 
@@ -19,13 +20,13 @@ def dropped_words(mask: Mask) -> Tensor:
     Bit j of group g is drawn channel 32 * g + j, and bits past the last one are 0. An axis along which the mask cannot
     vary has length 1: the examples of a shared mask, and the cells where one box covers the map.
     """
-    state, site, shared, _ = mask.draw
+    state, site, shared, strata = mask.draw
     examples = 1 if shared else mask.examples
     if mask.block == mask.size:
         shape = Shape(mask.drawn_channels, 1)
     else:
         shape = Shape.of(mask.drawn_channels, mask.size, mask.block)
-    window = plan_words(shape)
+    window = plan_words(shape, strata > 0)
     words = torch.empty((mask.samples, examples, shape.cells, shape.groups), dtype=torch.int32, device=state.device)
     with torch.cuda.device_of(state):
         draw_kernel[window.grid(shape, mask.samples, examples)](
@@ -35,6 +36,7 @@ def dropped_words(mask: Mask) -> Tensor:
             site,
             int(shared),
             mask.threshold,
+            strata + (least_prime(strata) << 16) if strata else None,  # None compiles their code away
             mask.samples,
             examples,
             shape,
