@@ -55,8 +55,9 @@ def randomise_norms(model):
     return model
 
 
-def plain_pass(model, *args, sample, seed=0, first_example=0, masks="independent", **kwargs):
+def plain_pass(model, *args, sample, seed=0, first_example=0, masks="independent", strata=None, **kwargs):
     key = {"seed": seed, "sample": sample, "first_example": first_example, "masks": masks}
+    key |= {"stratified": strata is not None, "samples": strata}
     with torch.no_grad(), sd.use_backend("reference"), sd.sampling(model, **key):
         return model(*[a.clone() if isinstance(a, torch.Tensor) else a for a in args], **kwargs)
 
@@ -68,7 +69,7 @@ def assert_matches_plain_passes(model, x, samples=3, planned=True, **options):
     result = mc.sample(x)
     assert_same(x, before)
     for t in range(samples):
-        expected = plain_pass(model, x, sample=t, masks=mc.masks)
+        expected = plain_pass(model, x, sample=t, masks=mc.masks, strata=samples if mc.stratified else None)
         assert relative_error(result[t], expected) < 1e-4
     explanation = mc.explain(x)
     assert ("plain passes" not in explanation) == planned, explanation

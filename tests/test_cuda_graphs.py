@@ -67,6 +67,15 @@ def test_a_repeated_shape_is_replayed_with_its_own_input_key_and_weights(model):
     assert not torch.equal(mc.sample(x), mc.sample(x))
 
 
+def test_a_replay_keeps_to_its_own_strata():
+    mc, x = sd.MonteCarlo(sd.Dropout(), 2, seed=0, chunk_size=2), torch.ones(4, 9)
+    for mc.stratified, mc.samples in [(False, 4), (True, 4), (True, 6)]:
+        expected = sd.MonteCarlo(mc.model, mc.samples, seed=0, stratified=mc.stratified, cuda_graphs=False).sample(x)
+        for _ in range(2):
+            assert_same(mc.sample(x), expected)
+        assert "CUDA graph: replayed" in mc.explain(x)
+
+
 def test_moved_weights_and_new_shapes_are_not_replayed(model):
     mc, x = sd.MonteCarlo(model, 2, seed=0), torch.randn(2, 3, 8, 8)
     mc(x), mc(x)

@@ -199,6 +199,7 @@ def test_the_format(x, saved):
         "tolerance": None,
         "seed": 0,
         "masks": "independent",
+        "stratified": False,
         "task": "regression",
         "output": {"prediction": {name: f"0.{name}.npy" for name in ("mean", "variance", "samples", "standard_error")}},
     }

@@ -65,7 +65,7 @@ class DeepEnsemble:
         shard: bool = True,
     ) -> Any:
         """The `Prediction` for all the examples in `loader`. The options are those of `MonteCarlo.predict`."""
-        settings = dict.fromkeys(["tolerance", "seed", "drawn_seed", "masks"])
+        settings = dict.fromkeys(["tolerance", "seed", "drawn_seed", "masks", "stratified"])
         settings |= {"samples": len(self.models), "task": str(self.task)}
         job = Job(self._as_one(), lambda batch, *_: self(*batch[0], **batch[1]), inputs, callback, directory)
         return job.run(loader, lambda: settings, progress, shard)

@@ -79,6 +79,8 @@ class Engine:
             _give_up(route, failure)
         if not plain.site_words and generator_states(inputs) == before:
             _warn_identical([])
+        if key.stratified and generator_states(inputs) != before:
+            warn("the model draws random numbers of its own, which stratified=True does not stratify.")
 
     def release_graphs(self) -> bool:
         with self._lock:

@@ -21,6 +21,8 @@ def explain(engine: Engine, model: nn.Module, inputs: Any, key: Key, settings: S
     route, _ = engine.route(model, inputs, key, settings)
     devices = dict.fromkeys(x.device for x in _tree.leaves(inputs, Tensor))
     lines = [f"backend: {backend.NAME} ({backend.describe()})" for backend in map(_backends.choose, devices)]
+    if key.stratified:
+        lines.append(f"masks: stratified over {key.samples} samples")
     if unknown := unknown_layers(model, settings.extra_layers):
         lines.append(f"not sampled, unless named in extra_layers: {unknown}")
     plan = route.plan

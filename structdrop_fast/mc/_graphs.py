@@ -176,7 +176,8 @@ class Graphs:
         )
         # Weights are read where they lie, so only a move to other memory outdates a graph.
         places = tuple((x.data_ptr(), x.dtype, x.shape, x.stride()) for x in stored)
-        return tuple((x.shape, x.stride()) for x in tensors), key.masks, tuple(sizes), modes, places
+        masks = (key.masks, key.stratified, key.samples)
+        return tuple((x.shape, x.stride()) for x in tensors), masks, tuple(sizes), modes, places
 
     def find(self, call: tuple) -> Recording | None:
         return self._recordings.get(call)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import _backends
 from .._keys import Key, check_int
 from .._keys.key import SAMPLES
-from ..nn._sampling import check_extra_layers, check_model
+from ..nn._sampling import check_extra_layers, check_model, check_stratifiable
 from . import _tasks, _tree
 from ._batches import Selector
 from ._engine import Engine
@@ -30,6 +30,8 @@ class MonteCarlo:
         samples: how many samples to draw; with a tolerance, the most.
         seed: fixes the masks. None draws a new seed from torch's generator for each call.
         masks: "independent" gives each example its own masks; under "shared" a sample is one subnetwork.
+        stratified: across the samples, drop each unit as near to its expected number of times as can be. Each sample
+            keeps its distribution, and their mean usually varies less. Not with `tolerance` or `extra_layers`.
         task: "classification" or "segmentation" for logits with the classes on axis 1, "multilabel" for logits that
             each stand alone, or "regression". For a model with several outputs, also a dict or tuple of these.
         tolerance: stop sampling an example once the standard error of its mean, the largest over its outputs, is under
@@ -49,6 +51,7 @@ class MonteCarlo:
         *,
         seed: int | None = None,
         masks: str = "independent",
+        stratified: bool = False,
         task: _tasks.Task = "classification",
         tolerance: float | None = None,
         chunk_size: int | None = None,
@@ -60,6 +63,7 @@ class MonteCarlo:
         self.samples = samples
         self.seed = seed
         self.masks = masks
+        self.stratified = stratified
         self.task = task
         self.tolerance = tolerance
         self.chunk_size = chunk_size
@@ -107,7 +111,8 @@ class MonteCarlo:
             seed = None if self.seed is None else int(self.seed)
             drawn = self._engine.new_seed() if seed is None else seed
             counts = {"samples": checked.samples, "tolerance": checked.tolerance}
-            return {**counts, "seed": seed, "drawn_seed": drawn, "masks": self.masks, "task": str(self.task)}
+            masks = {"masks": self.masks, "stratified": self.stratified}
+            return {**counts, "seed": seed, "drawn_seed": drawn, **masks, "task": str(self.task)}
 
         check_model(self.model)
         job = Job(_unwrap(self.model), self._reduce, inputs, callback, directory)
@@ -116,17 +121,29 @@ class MonteCarlo:
     @torch.no_grad()
     def explain(self, *args: Any, **kwargs: Any) -> str:
         """The plan for this input: what is shared, fused and skipped, on which backend, and why not."""
-        key = Key(0, masks=self.masks)
-        return explain(self._engine, _unwrap(self.model), (args, kwargs), key, self._check(), self.task)
+        settings = self._check()
+        return explain(self._engine, _unwrap(self.model), (args, kwargs), self._key(0), settings, self.task)
 
     def __repr__(self) -> str:
         options = f"samples={self.samples}, seed={self.seed}, masks={self.masks!r}"
+        options += ", stratified=True" if self.stratified else ""
         tolerance = "" if self.tolerance is None else f", tolerance={self.tolerance}"
         return f"MonteCarlo({type(self.model).__name__}, {options}{tolerance})"
 
+    def _key(self, seed: int, first_example: int = 0) -> Key:
+        samples = self.samples if self.stratified else None
+        return Key(seed, first_example=first_example, masks=self.masks, stratified=self.stratified, samples=samples)
+
     def _check(self) -> Settings:
         check_model(self.model)
-        Key(0 if self.seed is None else self.seed, masks=self.masks)
+        self._key(0 if self.seed is None else self.seed)
+        if self.stratified:
+            check_stratifiable(self.model, check_extra_layers(self.extra_layers))
+            if self.tolerance is not None:
+                raise ValueError(
+                    f"tolerance={self.tolerance} cannot be used with stratified=True: the masks are balanced only over "
+                    "all the samples, and the standard error overstates their error"
+                )
         _tasks.check_task(self.task)
         return Settings(
             check_int("samples", self.samples, 1, SAMPLES),
@@ -142,7 +159,7 @@ class MonteCarlo:
         settings = dataclasses.replace(self._check(), tolerance=None) if raw else self._check()
         if any(x.is_cuda and _backends.capturing(x.device) for x in _tree.leaves(inputs, Tensor)):
             _check_capturable(seed, settings)
-        key = Key(self._engine.new_seed() if seed is None else seed, first_example=first_example, masks=self.masks)
+        key = self._key(self._engine.new_seed() if seed is None else seed, first_example)
         call = (self._engine, _unwrap(self.model), inputs, key, settings)
 
         def attempt() -> Any:

@@ -43,6 +43,7 @@ class PlainPasses:
         # The model may overwrite its input.
         args, kwargs = _tree.tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, self._inputs)
         options: dict[str, Any] = {"first_example": key.first_example, "masks": key.masks}
+        options |= {"stratified": key.stratified, "samples": key.samples}
         with (
             contextlib.nullcontext() if self._copied else _original,
             sampling(self._model, seed=key.seed, sample=sample, extra_layers=self._extra_layers, **options),

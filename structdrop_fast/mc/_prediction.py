@@ -23,6 +23,7 @@ class Prediction:
         variation_ratio: one minus the mean probability of the likeliest outcome.
         samples: T, in int64. With a tolerance it differs between examples.
         standard_error: of `mean`, the largest over the example's values: sqrt(variance / (T - 1)). Infinite if T is 1.
+            This is the formula for independent samples, so it is conservative for stratified masks.
     """
 
     mean: Tensor

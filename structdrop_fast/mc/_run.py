@@ -62,7 +62,7 @@ class Run:
             key = Key(self.key.seed, sample=self.first, first_example=self.key.first_example)
             state = Draw.of(key, 0, device).state
             self._states[device] = state if self.offsets is None else torch.cat([state, self.offsets.to(device)])
-        draw = Draw(self._states[device], site.word, self.key.masks == "shared")
+        draw = Draw.at(self._states[device], site.word, self.key)
         return Mask.of(site.spec, site.p, draw, shape, self.count)
 
     def compute(self, node: fx.Node) -> Any:

@@ -1,5 +1,6 @@
 """`MonteCarlo` on a GPU, against plain passes of the reference on the CPU."""
 
+import copy
 import gc
 import itertools
 
@@ -19,7 +20,7 @@ from gpu_cases import (
     network,
     never_waiting,
 )
-from support import relative_error
+from support import plain_pass, relative_error
 
 import structdrop_fast as sd
 from structdrop_fast._ops.pins import FUSED, ROUTES, use_route
@@ -62,6 +63,18 @@ def test_a_replay_follows_the_input_the_seed_and_the_weights(backend, chunk_size
         results.append((result, result.clone()))
     assert_planned(mc, x, backend)
     assert all(result.equal(copy) for result, copy in results), "a replay overwrote an earlier result"
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_stratified_masks_on_each_route_and_replayed(backend, route):
+    model, x = network(), images()
+    mc = sd.MonteCarlo(model, SAMPLES, stratified=True, chunk_size=3)
+    on_cpu = copy.deepcopy(model).cpu()
+    with use_route(route):
+        for mc.seed in range(CALLS if ON_GPU else 1):
+            passes = [plain_pass(on_cpu, x.cpu(), seed=mc.seed, sample=t, strata=SAMPLES) for t in range(SAMPLES)]
+            assert relative_error(mc.sample(x).cpu(), torch.stack(passes)) <= 1e-4
+        assert_planned(mc, x, backend)
 
 
 def test_a_replay_follows_weights_that_have_moved(backend):
