@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from hypothesis import HealthCheck, given, settings
 from strategies import conv_cases, drop_cases
-from support import check_conv, check_drop, check_reduction, make_conv
+from support import check_conv, check_drop, check_gradients, check_reduction, make_conv
 from test_cpu_masks import LARGE, SPECS
 
 import structdrop_fast as sd
@@ -27,6 +27,7 @@ def masks(case):
 @given(conv_cases())
 def convolutions(case):
     check_conv(make_conv(*case))
+    check_gradients(*case)
 
 
 torch.set_num_threads(2)

@@ -5,7 +5,7 @@ from torch import nn
 
 import structdrop_fast as sd
 from structdrop_fast._keys import Activation, ConvGeometry, Draw, Epilogue, Mask, MaskSpec
-from structdrop_fast._ops import launch, launch_conv
+from structdrop_fast._ops import launch, launch_conv, launch_gradients
 from structdrop_fast._ops.workspace import Workspace
 from structdrop_fast.mc import _moments
 from structdrop_fast.reference import _conv, _masks
@@ -122,6 +122,29 @@ def check_conv(conv, route=launch_conv.fused):
     actual = route(conv, Workspace())
     assert actual.shape == expected.shape
     assert (actual - expected).abs().max() <= CONV_BOUND * sums.abs().max()
+
+
+def weight_layouts(weight):
+    """The same values channels-last, with the output channels innermost, and as a slice of a larger tensor."""
+    sliced = weight.new_zeros([2 * n + 1 for n in weight.shape])[1::2, 1::2, 1::2, 1::2].copy_(weight)
+    return channels_last(weight), weight.movedim(0, -1).contiguous().movedim(-1, 0), sliced
+
+
+def check_gradients(shape, out_channels, taps, stride, padding, spec, key, extras=()):
+    """Both CPU gradient kernels against autograd on the reference in float64. Returns their results."""
+    padding = padding if stride == 1 else (taps // 2,) * 2
+    x, weight = channels_last(torch.randn(shape)), torch.randn(out_channels, shape[1], taps, taps)
+    weight = channels_last(weight) if "shared" in extras else weight
+    mask = make_mask(spec or MaskSpec("channel", 2), 0.2 if spec else 0.0, key, shape)
+    conv = launch_conv.Conv(x, weight, ConvGeometry((stride, stride), padding), mask)
+    upstream = torch.randn(conv.shape)
+    operands = (x.double().requires_grad_(), weight.double().requires_grad_())
+    expected = torch.autograd.grad(_conv.drop_conv2d(*operands, *conv[2:]), operands, upstream.double())
+    actual = [launch_gradients.fused(job, conv, upstream) for job in (launch_gradients.INPUT, launch_gradients.WEIGHT)]
+    for ours, exact in zip(actual, expected, strict=True):
+        assert ours.shape == exact.shape
+        assert (ours - exact).abs().max() <= CONV_BOUND * exact.abs().max()
+    return actual
 
 
 def check_reduction(shape, last=False, spread=3.0):

@@ -7,12 +7,12 @@ import pytest
 import torch
 from hypothesis import given
 from strategies import conv_cases
-from support import assert_same, check_conv, make_conv
+from support import assert_same, channels_last, check_conv, make_conv, make_mask, weight_layouts
 
 import structdrop_fast as sd
 from structdrop_fast._keys import ConvGeometry, MaskSpec
 from structdrop_fast._ops import launch_conv
-from structdrop_fast._ops.workspace import BufferPool, WeightCache, Workspace
+from structdrop_fast._ops.workspace import BufferPool, Workspace
 
 BLOCK = MaskSpec.block(2, 3, 0.0, False, "expected", False)
 EVERYTHING = {"norm", "relu", "scale", "shift", "rows", "residual"}
@@ -55,7 +55,7 @@ def test_a_dropped_nan_is_not_seen_and_a_kept_one_is(instruction_set):
     [
         ((8, 32, 16, 16), {}, None),
         ((8, 3, 16, 16), {}, "few input channels"),
-        ((8, 32, 1, 1), {}, "too small"),
+        ((1, 512, 1, 1), {}, "too small"),
         ((8, 32, 16, 16), {"dilation": (2, 2)}, "dilated"),
         ((8, 32, 16, 16), {"stride": (1, 2)}, "stride"),
     ],
@@ -63,7 +63,7 @@ def test_a_dropped_nan_is_not_seen_and_a_kept_one_is(instruction_set):
 def test_routes(shape, options, reason):
     conv = make_conv(shape, 32, 3, 1, (1, 1), BLOCK, sd.Key(0))
     conv = conv._replace(geometry=ConvGeometry(padding=(1, 1), **options))
-    found = launch_conv.why_not_fused(conv, True)
+    found = launch_conv.why_not_fused(conv)
     assert found is None if reason is None else reason in found
     check_conv(conv, launch_conv.conv2d)
 
@@ -100,12 +100,26 @@ print(peak() - before - out.nbytes)
     assert extra < 8_000_000  # the mask's bits alone would be 8.4 MB, a masked copy 269 MB
 
 
-def test_packed_weights_follow_the_weights_content():
-    cache, weight = WeightCache(), torch.randn(16, 16, 3, 3)
-    first = cache.packed("w", weight, 1)
-    assert cache.packed("w", weight.clone(), 1) is first
-    weight.data[-1, -1, -1, -1] += 1
-    assert cache.packed("w", weight, 1) is not first
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_weights_layout_changes_no_bit(instruction_set, taps):
+    conv = make_conv((2, 37, 9, 9), 83, taps, 1, (1, 1), BLOCK, sd.Key(1))
+    expected = launch_conv.fused(conv, Workspace())
+    for weight in weight_layouts(conv.weight):
+        assert_same(launch_conv.fused(conv._replace(weight=weight), Workspace()), expected)
+
+
+@pytest.mark.parametrize(("masks", "side"), [("shared", 4), ("independent", 24)])
+@pytest.mark.parametrize("taps", [1, 3])
+def test_dropped_channels_are_left_out_of_the_product(instruction_set, masks, side, taps):
+    """Zero times an infinite weight is NaN, so finite outputs show that the kernel never multiplied them."""
+    x, weight = channels_last(torch.randn(30, 64, side, side)), torch.randn(16, 64, taps, taps)
+    mask = make_mask(MaskSpec("channel", 2), 0.5, sd.Key(3, masks=masks), x.shape)
+    conv = launch_conv.Conv(x, weight, ConvGeometry(padding=(taps // 2,) * 2), mask)
+    check_conv(conv)
+    clean = launch_conv.fused(conv, Workspace())
+    channel = int(sd.reference._masks.dropped_cells(mask)[0].flatten(1)[:, 0].nonzero()[0])
+    weight[:, channel] = torch.inf
+    assert_same(launch_conv.fused(conv, Workspace())[0, :, :20], clean[0, :, :20])
 
 
 def test_a_pooled_buffer_is_reused_only_when_its_last_view_is_gone():

@@ -40,7 +40,7 @@ class StandIn:
 def _stand_in(monkeypatch):
     monkeypatch.setattr(_graphs, "Recorder", StandIn)
     StandIn.recorded = StandIn.replayed = 0
-    with sd.use_route("unfused"):  # like the GPU's routes, it keeps no packed weights
+    with sd.use_route("unfused"):  # like the GPU's routes, it is made of torch's operations
         yield
 
 

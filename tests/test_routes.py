@@ -162,12 +162,12 @@ def test_a_pin_overrides_the_cpus_rule(monkeypatch):
     monkeypatch.setattr(launch_conv.cpu_conv, "unprofitable", lambda *arguments: "it is slow")
     conv = Conv(torch.ones(1, 8, 5, 5), torch.ones(8, 8, 3, 3), ConvGeometry())
     with sd.use_backend("cpu"):
-        assert launch_conv.why_not_fused(conv, True) == "it is slow"
+        assert launch_conv.why_not_fused(conv) == "it is slow"
         with use_route("fused"):
-            assert launch_conv.why_not_fused(conv, True) is None
-            assert launch_conv.why_not_fused(conv._replace(weight=torch.ones(8, 8, 5, 5)), True) == "its kernel is 5x5"
+            assert launch_conv.why_not_fused(conv) is None
+            assert launch_conv.why_not_fused(conv._replace(weight=torch.ones(8, 8, 5, 5))) == "its kernel is 5x5"
         with use_route("unfused"):
-            assert launch_conv.why_not_fused(conv, True) == "the route is pinned to unfused"
+            assert launch_conv.why_not_fused(conv) == "the route is pinned to unfused"
 
 
 def test_threads_share_one_trial(bench):

@@ -1,5 +1,7 @@
-// The matrix product at each point of a tile algorithm, and the layout of its packed weights.
+// The matrix products at each point of a tile algorithm. The right operand comes in panels of (depth, columns).
 #pragma once
+
+#include <type_traits>
 
 #include "runtime.h"
 #include "simd.h"
@@ -14,77 +16,145 @@ constexpr int kKernelRows = 5, kKernelVectors = 4;
 #else
 constexpr int kKernelRows = 6, kKernelVectors = 2;
 #endif
-constexpr int kPanel = kKernelVectors * kLanes;  // output channels in one micro-kernel call
+constexpr int kPanel = kKernelVectors * kLanes;  // columns of a panel; the last one may have fewer vectors
 constexpr int kSlab = 64;                        // output channels between two output transforms
+constexpr int kDepthStep = 4;                    // `multiply` takes depths that are multiples of this
 
-// Packed weights are (slabs, points, panels of the slab, depth, kPanel), so they are read front to back.
-struct PackedLayout {
-  int64_t points, depth, width;  // depth and width are the input and output channels, padded with zeros
+// An odd number of cache lines, so that rows this far apart do not compete for cache sets.
+constexpr int64_t odd_lines(int64_t floats) { return (ceil_div(floats, 16) | 1) * 16; }
 
-  PackedLayout(int64_t points, int64_t in_channels, int64_t out_channels)
-      : points(points), depth(round_up(in_channels, kLanes)), width(round_up(out_channels, kPanel)) {}
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t pitch;
+};
 
-  int64_t size() const { return points * depth * width; }
-  int64_t slabs() const { return ceil_div(width, kSlab); }
-  int64_t slab_width(int64_t slab) const { return std::min<int64_t>(kSlab, width - slab * kSlab); }
-  int64_t offset(int64_t slab, int64_t point) const {
-    return (slab * kSlab * points + point * slab_width(slab)) * depth;
+// The steps of the depth at which one call's rows may differ from zero. Without a list, all of them.
+struct Kept {
+  const int32_t* steps = nullptr;
+  int64_t count = 0;  // a multiple of kDepthStep
+};
+
+// Calls `use` with `count`, from 1 to kMost, as a constant.
+template <int kMost, class Use>
+SD_INLINE void with_count(int64_t count, Use use) {
+  if (count >= kMost) return use(std::integral_constant<int, kMost>{});
+  if constexpr (kMost > 1) with_count<kMost - 1>(count, use);
+}
+
+template <int kRows, int kVectors>
+struct Sums {
+  Floats values[kRows][kVectors] = {};
+
+  // Adds the outer product of left(0), left(1), ... and the vectors at `right`.
+  template <class Left>
+  SD_INLINE void add(Left left, const float* right) {
+    Floats b[kVectors];
+    SD_UNROLL
+    for (int j = 0; j < kVectors; ++j) b[j] = load<Floats>(right + j * kLanes);
+    SD_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const Floats a = splat<Floats>(left(i));
+      SD_UNROLL
+      for (int j = 0; j < kVectors; ++j) add_product(values[i][j], a, b[j]);
+    }
+  }
+
+  SD_INLINE void write(Matrix<float> c) const {
+    SD_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      SD_UNROLL
+      for (int j = 0; j < kVectors; ++j) store(c.data + i * c.pitch + j * kLanes, values[i][j]);
+    }
   }
 };
 
-// c (kRows x kPanel) = a (kRows x depth) * panel (depth x kPanel). Meanwhile it prefetches depth / 4 lines of `soon`.
-template <int kRows>
-SD_INLINE void multiply_rows(const float* a, int64_t pitch, const float* panel, int64_t depth, float* c,
-                             uintptr_t soon) {
-  Floats sums[kRows][kKernelVectors] = {};
+// c = a (kRows x depth) * panel. Meanwhile it prefetches the next rows of `a`, and depth / 4 lines from `soon` on.
+template <int kRows, int kVectors>
+SD_INLINE void multiply_rows(Matrix<const float> a, const float* panel, int64_t depth, Kept kept, Matrix<float> c,
+                             const float* soon) {
+  constexpr int kWidth = kVectors * kLanes;
+  Sums<kRows, kVectors> sums;
   const float* rows[kRows];
   SD_UNROLL
-  for (int i = 0; i < kRows; ++i) rows[i] = a + i * pitch;
-  for (int64_t at = 0; at < depth; at += 4, soon += 64) {
-    asm("" : "+r"(at));  // or GCC gives each of the loads below its own offset, and spills those
-    __builtin_prefetch(reinterpret_cast<const void*>(soon), 0, 2);
-    SD_UNROLL
-    for (int k = 0; k < 4; ++k, panel += kPanel) {
-      Floats b[kKernelVectors];
+  for (int i = 0; i < kRows; ++i) rows[i] = a.data + i * a.pitch;
+  const float* next_rows = beyond(a.data, kRows * a.pitch);
+  const auto fetch = [&]() SD_LAMBDA {
+    asm("" : "+r"(soon), "+r"(next_rows));
+    prefetch<kToL2>(soon, 0), prefetch(next_rows, 0), prefetch(next_rows, 12);
+    soon = beyond(soon, 16), next_rows = beyond(next_rows, 28);
+  };
+  if (kept.steps) {
+    for (int64_t n = 0; n < kept.count; n += kDepthStep) {
+      fetch();
       SD_UNROLL
-      for (int j = 0; j < kKernelVectors; ++j) b[j] = load<Floats>(panel + j * kLanes);
-      SD_UNROLL
-      for (int i = 0; i < kRows; ++i) {
-        const Floats value = splat<Floats>(rows[i][at + k]);
-        SD_UNROLL
-        for (int j = 0; j < kKernelVectors; ++j) sums[i][j] += value * b[j];
+      for (int k = 0; k < kDepthStep; ++k) {
+        const int64_t at = kept.steps[n + k];
+        sums.add([&](int i) SD_LAMBDA { return rows[i][at]; }, panel + at * kWidth);
       }
     }
+    return sums.write(c);
   }
-  SD_UNROLL
-  for (int i = 0; i < kRows; ++i) {
+  for (int64_t at = 0; at < depth; at += kDepthStep) {
+    asm("" : "+r"(at));  // or GCC gives each of the loads below its own offset, and spills those
+    fetch();
     SD_UNROLL
-    for (int j = 0; j < kKernelVectors; ++j) store(c + i * kSlab + j * kLanes, sums[i][j]);
+    for (int k = 0; k < kDepthStep; ++k, panel += kWidth)
+      sums.add([&](int i) SD_LAMBDA { return rows[i][at + k]; }, panel);
+  }
+  sums.write(c);
+}
+
+// c (rows x columns) = a (rows x depth) * panels. `kept` is null, or has an entry for each kKernelRows rows.
+// The next panel is fetched during this one.
+__attribute__((noinline)) inline void multiply(Matrix<const float> a, int64_t rows, const float* panel, int64_t depth,
+                                               int64_t columns, const Kept* kept, Matrix<float> c) {
+  for (int64_t column = 0; column < columns; column += kPanel) {
+    with_count<kKernelVectors>((columns - column) / kLanes, [&](auto vectors) SD_LAMBDA {
+      const int64_t size = depth * vectors() * kLanes;
+      int64_t fetched = 0;
+      for (int64_t row = 0; row < rows; row += kKernelRows) {
+        with_count<kKernelRows>(rows - row, [&](auto height) SD_LAMBDA {
+          multiply_rows<height(), decltype(vectors)::value>(
+              {a.data + row * a.pitch, a.pitch}, panel, depth, kept ? kept[size_t(row) / kKernelRows] : Kept{},
+              {c.data + row * c.pitch + column, c.pitch}, beyond(panel, size + fetched));
+        });
+        fetched = std::min(fetched + 4 * depth, size - 4 * depth);
+      }
+      panel += size;
+    });
   }
 }
 
-template <int kMost>
-SD_INLINE void multiply_last_rows(int64_t rows, const float* a, int64_t pitch, const float* panel, int64_t depth,
-                                  float* c, uintptr_t soon) {
-  if (rows == kMost) return multiply_rows<kMost>(a, pitch, panel, depth, c, soon);
-  if constexpr (kMost > 1) multiply_last_rows<kMost - 1>(rows, a, pitch, panel, depth, c, soon);
-}
-
-// c (rows x width, pitch kSlab) = a (rows x depth) * one point's panels. The next panel is fetched during this one.
-__attribute__((noinline)) inline void multiply(const float* a, int64_t pitch, int64_t rows, const float* panel,
-                                               int64_t depth, int64_t width, float* c) {
-  const int64_t panel_bytes = depth * kPanel * sizeof(float);
-  for (int64_t column = 0; column < width; column += kPanel, panel += depth * kPanel) {
-    const uintptr_t next = reinterpret_cast<uintptr_t>(panel) + panel_bytes;
-    int64_t row = 0, fetched = 0;
-    for (; row + kKernelRows <= rows; row += kKernelRows) {
-      multiply_rows<kKernelRows>(a + row * pitch, pitch, panel, depth, c + row * kSlab + column, next + fetched);
-      fetched = std::min(fetched + 16 * depth, panel_bytes - 16 * depth);
+// c (rows x columns) = the transpose of a (depth x rows) * one panel (depth x columns).
+// Meanwhile it prefetches the operands of the next point, which lie `a_ahead` and `b_ahead` floats further.
+__attribute__((noinline)) inline void multiply_transposed(Matrix<const float> a, int64_t rows, Matrix<const float> b,
+                                                          int64_t depth, int64_t columns, Matrix<float> c,
+                                                          int64_t a_ahead, int64_t b_ahead) {
+  with_count<kKernelVectors>(columns / kLanes, [&](auto vectors) SD_LAMBDA {
+    for (int64_t row = 0, call = 0; row < rows; row += kKernelRows, ++call) {
+      with_count<kKernelRows>(rows - row, [&](auto height) SD_LAMBDA {
+        Sums<height(), decltype(vectors)::value> sums;
+        const float *left = a.data + row, *right = b.data;
+        // Each call fetches one line of every step: first those of the panel, then those of `a`.
+        const int64_t b_lines = ceil_div(columns, 16);
+        const float* soon = call < b_lines ? beyond(b.data, b_ahead + 16 * call)
+                                           : beyond(a.data, a_ahead + std::min(16 * (call - b_lines), rows - 1));
+        const int64_t soon_pitch = call < b_lines ? b.pitch : a.pitch;
+        const auto step = [&](int64_t k) SD_LAMBDA {
+          prefetch<kToL2>(soon, k * soon_pitch);
+          sums.add([&](int i) SD_LAMBDA { return left[k * a.pitch + i]; }, right + k * b.pitch);
+        };
+        for (int64_t pairs = depth / 2; pairs; --pairs) {
+          asm("" : "+r"(left), "+r"(right), "+r"(soon));
+          step(0), step(1);
+          left += 2 * a.pitch, right += 2 * b.pitch, soon = beyond(soon, 2 * soon_pitch);
+        }
+        if (depth % 2) step(0);
+        sums.write({c.data + row * c.pitch, c.pitch});
+      });
     }
-    if (row < rows)
-      multiply_last_rows<kKernelRows - 1>(rows - row, a + row * pitch, pitch, panel, depth, c + row * kSlab + column,
-                                          next + fetched);
-  }
+  });
 }
 
 }  // namespace structdrop

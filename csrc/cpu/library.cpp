@@ -1,4 +1,4 @@
-// What a build says about itself and the machine, and two small services.
+// What a build says about itself and the machine.
 #include "runtime.h"
 #include "simd.h"
 
@@ -31,16 +31,6 @@ SD_EXPORT int sd_philox(uint32_t* words, uint64_t seed) {
   philox<VectorLanes>(counter, seed);
   for (int i = 0; i < 4; ++i) words[i] = counter[i][kLanes - 1];
   return kOk;
-}
-
-SD_EXPORT int sd_same_bytes(const char* a, const char* b, int64_t bytes, int64_t threads) {
-  constexpr int64_t kPiece = 1 << 18;
-  std::atomic<bool> same{true};
-  parallel_for(ceil_div(bytes, kPiece), threads, [&](int64_t piece) {
-    const int64_t at = piece * kPiece;
-    if (same && std::memcmp(a + at, b + at, std::min(kPiece, bytes - at)) != 0) same = false;
-  });
-  return same;
 }
 
 }  // namespace structdrop

@@ -8,6 +8,10 @@
 #include <memory>
 #include <new>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #define SD_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace structdrop {
@@ -54,22 +58,32 @@ template <class T>
 class Scratch {
  public:
   T* get(int64_t count) {
-#ifdef __SANITIZE_ADDRESS__
-    capacity_ = -1;  // an exact fit each time, so that every overrun shows
-#endif
-    if (count > capacity_) {
+    if (count > capacity_ || kExact) {
       capacity_ = -1;
       data_.reset();
-      data_.reset(static_cast<T*>(::operator new(count * sizeof(T), kLine)));
-      capacity_ = count;
+      // A kernel strides through a large buffer, which on small pages would miss the TLB at every step.
+      const bool huge = count * sizeof(T) >= kHugePage / 8 && !kExact;
+      const size_t bytes = huge ? round_up(count * sizeof(T), kHugePage) : count * sizeof(T);
+      const std::align_val_t alignment{huge ? kHugePage : 64};
+      data_ = {static_cast<T*>(::operator new(bytes, alignment)), Free{alignment}};
+#ifdef MADV_HUGEPAGE
+      if (huge) madvise(data_.get(), bytes, MADV_HUGEPAGE);
+#endif
+      capacity_ = bytes / sizeof(T);
     }
     return data_.get();
   }
 
  private:
-  static constexpr std::align_val_t kLine{64};
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr bool kExact = true;  // an exact fit each time, so that every overrun shows
+#else
+  static constexpr bool kExact = false;
+#endif
+  static constexpr size_t kHugePage = 2 << 20;
   struct Free {
-    void operator()(T* data) const { ::operator delete(data, kLine); }
+    std::align_val_t alignment;
+    void operator()(T* data) const { ::operator delete(data, alignment); }
   };
   std::unique_ptr<T, Free> data_;
   int64_t capacity_ = -1;

@@ -22,6 +22,8 @@
 #endif
 #endif
 
+#define SD_LAMBDA __attribute__((always_inline))
+
 namespace structdrop {
 
 template <class T, int N>
@@ -47,6 +49,48 @@ SD_INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
 }
 
+// An address that may lie outside every buffer, and so is only for prefetching.
+SD_INLINE const float* beyond(const float* here, int64_t floats) {
+  return reinterpret_cast<const float*>(reinterpret_cast<uintptr_t>(here) + floats * sizeof(float));
+}
+
+constexpr int kToL1 = 3, kToL2 = 2;
+
+template <int kLocality = kToL1>
+SD_INLINE void prefetch(const float* here, int64_t ahead) {
+  __builtin_prefetch(beyond(here, ahead), 0, kLocality);
+}
+
+// The first four columns of kLanes rows.
+SD_INLINE void load_columns(const float* from, int64_t pitch, Floats (&columns)[4]) {
+#if (SD_VECTOR_BYTES == 64 && defined(__AVX512F__)) || (SD_VECTOR_BYTES == 32 && defined(__AVX2__))
+  // Each 128-bit part of a vector holds a 4x4 square of its own, and x86 shuffles all parts at once.
+  const auto row = [&](int r) SD_LAMBDA { return load<__m128>(from + r * pitch); };
+#if SD_VECTOR_BYTES == 64
+#define SD_X86(name) _mm512_##name
+  const auto rows = [&](int r) SD_LAMBDA {
+    const __m512 low = _mm512_insertf32x4(_mm512_castps128_ps512(row(r)), row(r + 4), 1);
+    return _mm512_insertf32x4(_mm512_insertf32x4(low, row(r + 8), 2), row(r + 12), 3);
+  };
+#else
+#define SD_X86(name) _mm256_##name
+  const auto rows = [&](int r) SD_LAMBDA { return _mm256_set_m128(row(r + 4), row(r)); };
+#endif
+  for (int half = 0; half < 2; ++half) {
+    const Floats upper = half ? SD_X86(unpackhi_ps)(rows(0), rows(1)) : SD_X86(unpacklo_ps)(rows(0), rows(1));
+    const Floats lower = half ? SD_X86(unpackhi_ps)(rows(2), rows(3)) : SD_X86(unpacklo_ps)(rows(2), rows(3));
+    columns[2 * half] = SD_X86(shuffle_ps)(upper, lower, 0x44);
+    columns[2 * half + 1] = SD_X86(shuffle_ps)(upper, lower, 0xEE);
+  }
+#undef SD_X86
+#else
+  float square[4][kLanes];
+  for (int r = 0; r < kLanes; ++r)
+    for (int k = 0; k < 4; ++k) square[k][r] = load<float>(from + r * pitch + k);
+  std::memcpy(columns, square, sizeof square);
+#endif
+}
+
 // A store that does not first read the line into the cache, where the CPU has one. `to` is aligned to a vector.
 SD_INLINE void stream(float* to, Floats v) {
 #if SD_VECTOR_BYTES == 64 && defined(__AVX512F__)
@@ -69,6 +113,15 @@ SD_INLINE void end_streaming() {
 template <class V, class T>
 SD_INLINE V splat(T value) {
   return value - V{};
+}
+
+// sum += a * b. Left to itself, GCC moves a micro-kernel's sums from register to register.
+SD_INLINE void add_product(Floats& sum, Floats a, Floats b) {
+#if (SD_VECTOR_BYTES == 64 && defined(__AVX512F__)) || (SD_VECTOR_BYTES == 32 && defined(__FMA__))
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum += a * b;
+#endif
 }
 
 // max(v, floor) that keeps a NaN, as torch.relu does. A floor of -infinity changes nothing.

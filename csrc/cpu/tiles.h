@@ -2,6 +2,7 @@
 //
 // Each turns kIn inputs and kTaps weights into kPoints factors each, and the kPoints products into kOut outputs.
 // Neighbouring tiles start kStep inputs apart. Summed over channels, each point's products are a matrix product.
+// The weight gradient runs an algorithm with its weight and output transforms transposed.
 #pragma once
 
 #include "simd.h"
@@ -13,6 +14,7 @@ namespace structdrop {
 struct Winograd3 {
   static constexpr int kTaps = 3, kIn = 6, kPoints = 6, kOut = 4, kStep = 4;
   static constexpr float a = 0.625f, b = 1.5f, aa = a * a, bb = b * b;
+  static constexpr float over_a = 1 / (2.0 * aa * (aa - bb)), over_b = 1 / (2.0 * bb * (bb - aa));
 
   static SD_INLINE void input(const Floats* d, Floats* t) {
     const Floats even_a = d[4] - bb * d[2], odd_a = d[3] - bb * d[1];
@@ -26,7 +28,6 @@ struct Winograd3 {
   }
 
   static SD_INLINE void weight(const Floats* g, Floats* u) {
-    constexpr float over_a = 1 / (2.0 * aa * (aa - bb)), over_b = 1 / (2.0 * bb * (bb - aa));
     const Floats even_a = g[0] + aa * g[2], even_b = g[0] + bb * g[2];
     u[0] = g[0] * (1 / (aa * bb));
     u[1] = (even_a + a * g[1]) * over_a;
@@ -42,6 +43,52 @@ struct Winograd3 {
     y[1] = a * gap_a + b * gap_b;
     y[2] = aa * sum_a + bb * sum_b;
     y[3] = m[5] + a * aa * gap_a + b * bb * gap_b;
+  }
+
+  static SD_INLINE void weight_transposed(const Floats* u, Floats* g) {
+    const Floats sum_a = (u[1] + u[2]) * over_a, sum_b = (u[3] + u[4]) * over_b;
+    g[0] = u[0] * (1 / (aa * bb)) + sum_a + sum_b;
+    g[1] = (u[1] - u[2]) * (a * over_a) + (u[3] - u[4]) * (b * over_b);
+    g[2] = u[5] + aa * sum_a + bb * sum_b;
+  }
+
+  static SD_INLINE void output_transposed(const Floats* y, Floats* m) {
+    const Floats even_a = y[0] + aa * y[2], odd_a = y[1] + aa * y[3];
+    const Floats even_b = y[0] + bb * y[2], odd_b = y[1] + bb * y[3];
+    m[0] = y[0];
+    m[1] = even_a + a * odd_a;
+    m[2] = even_a - a * odd_a;
+    m[3] = even_b + b * odd_b;
+    m[4] = even_b - b * odd_b;
+    m[5] = y[3];
+  }
+};
+
+// Winograd F(2, 3), at 0, 1, -1 and infinity: 16 products, for maps that would leave most of a larger tile empty.
+struct Winograd3Small {
+  static constexpr int kTaps = 3, kIn = 4, kPoints = 4, kOut = 2, kStep = 2;
+
+  static bool suits(int64_t height, int64_t width) {
+    return 16 * ((height + 1) / 2) * ((width + 1) / 2) < 36 * ((height + 3) / 4) * ((width + 3) / 4);
+  }
+
+  static SD_INLINE void input(const Floats* d, Floats* t) {
+    t[0] = d[0] - d[2];
+    t[1] = d[2] + d[1];
+    t[2] = d[2] - d[1];
+    t[3] = d[3] - d[1];
+  }
+
+  static SD_INLINE void weight(const Floats* g, Floats* u) {
+    u[0] = g[0];
+    u[1] = (g[0] + g[2] + g[1]) * 0.5f;
+    u[2] = (g[0] + g[2] - g[1]) * 0.5f;
+    u[3] = g[2];
+  }
+
+  static SD_INLINE void output(const Floats* m, Floats* y) {
+    y[0] = m[0] + m[1] + m[2];
+    y[1] = m[3] + m[1] - m[2];
   }
 };
 
@@ -77,6 +124,48 @@ struct Winograd3Stride2 {
     y[2] = m[7] + sum + c * c * m[3];
     y[3] = m[8] + m[4] + gap + c * c * c * m[3];
   }
+
+  static SD_INLINE void weight_transposed(const Floats* u, Floats* g) {
+    const Floats plus = u[1] * (1 / (2 * (1 - c))), minus = u[2] * (1 / (2 * (1 + c)));
+    const Floats at_c = u[3] * (1 / (c * c * c - c));
+    g[0] = u[0] * (1 / c) + plus - minus + at_c;
+    g[1] = (u[5] + u[6]) + (u[7] + u[8]);
+    g[2] = u[4] + plus + minus + c * at_c;
+  }
+
+  static SD_INLINE void output_transposed(const Floats* y, Floats* m) {
+    const Floats even = y[0] + y[2], odd = y[1] + y[3];
+    m[0] = y[0];
+    m[1] = even + odd;
+    m[2] = even - odd;
+    m[3] = y[0] + c * (y[1] + c * (y[2] + c * y[3]));
+    m[4] = y[3];
+    for (int i = 0; i < 4; ++i) m[5 + i] = y[i];
+  }
+};
+
+// The input gradient of three taps at stride 2 and padding 1, given the taps in reverse. The middle tap makes the even
+// outputs and the outer taps the odd ones, so this is the algorithm above with its phases apart.
+struct Winograd3Stride2Transposed {
+  using Forward = Winograd3Stride2;
+  static constexpr int kTaps = 3, kIn = 5, kPoints = 9, kOut = 8, kStep = 4;
+
+  static SD_INLINE void input(const Floats* d, Floats* t) {
+    const Floats doubled[9] = {d[0], d[0], d[1], d[1], d[2], d[2], d[3], d[3], d[4]};
+    Forward::input(doubled, t);
+  }
+
+  static SD_INLINE void weight(const Floats* g, Floats* u) { Forward::weight(g, u); }
+
+  static SD_INLINE void output(const Floats* m, Floats* y) {
+    constexpr float c = Forward::c;
+    const Floats sum = m[1] + m[2], gap = m[1] - m[2];
+    for (int i = 0; i < 4; ++i) y[2 * i] = m[5 + i];
+    y[1] = m[0] + sum + m[3];
+    y[3] = gap + c * m[3];
+    y[5] = sum + c * c * m[3];
+    y[7] = m[4] + gap + c * c * c * m[3];
+  }
 };
 
 // One tap: nothing to transform.
@@ -86,6 +175,14 @@ struct Pointwise {
   static SD_INLINE void input(const Floats* d, Floats* t) { t[0] = d[0]; }
   static SD_INLINE void weight(const Floats* g, Floats* u) { u[0] = g[0]; }
   static SD_INLINE void output(const Floats* m, Floats* y) { y[0] = m[0]; }
+  static SD_INLINE void weight_transposed(const Floats* u, Floats* g) { g[0] = u[0]; }
+  static SD_INLINE void output_transposed(const Floats* y, Floats* m) { m[0] = y[0]; }
+};
+
+// The input gradient of one tap at stride 2, which reaches only the even inputs.
+struct PointwiseStride2Transposed : Pointwise<1> {
+  static constexpr int kOut = 2;
+  static SD_INLINE void output(const Floats* m, Floats* y) { y[0] = m[0], y[1] = Floats{}; }
 };
 
 // Applies a 1-D transform down the columns of a square tile, then along its rows.

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _backends
-from .._keys import ConvGeometry, Draw, Epilogue, MaskSpec
+from .._keys import ConvGeometry, Draw, Epilogue, Key, MaskSpec
 from . import launch, launch_conv, launch_gradients, pins
 from .launch_conv import Conv, memory_format
-from .masks import MASK_SCHEMA, drop, parse_mask
+from .masks import MASK_SCHEMA, drop, parse_mask, rate_tensor
 from .transforms import transforms_active
 from .workspace import Workspace
 
@@ -31,6 +31,16 @@ def drop_conv2d(
         if geometry is not None:
             return _drop_conv2d(x, weight, bias, *geometry, p, *draw, *spec, pins.capture(draw.state))
     return F.conv2d(drop(x, spec, p, draw), weight, bias, *options)
+
+
+def unmasked_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple) -> Tensor:
+    """conv2d(x, weight, bias, *options), on the CPU kernels if they take it."""
+    spec, geometry = MaskSpec("channel", 2), launch_conv.geometry_of(x, weight, *options)
+    if geometry is None or not _suits_op(x, weight, bias, spec) or launch_conv.on_gpu_backend(x.device):
+        return F.conv2d(x, weight, bias, *options)
+    if launch_conv.why_not_fused(Conv(x, weight, geometry)):
+        return F.conv2d(x, weight, bias, *options)
+    return drop_conv2d(x, weight, bias, options, spec, rate_tensor(0.0), Draw.of(Key(0), 0, x.device))
 
 
 def _casts_first(x: Tensor) -> bool:
@@ -131,7 +141,7 @@ def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.options, (p, state, *ctx.fields) = arguments[:4], arguments[4:_PIN]
     ctx.pin = arguments[_PIN]  # not among the saved tensors, which checkpointing would make again without the pin
     ctx.backend = _backends.forced()  # not `choose`: a compiler calls this with tensors that hold no data
-    ctx.routed = x.is_cuda or ctx.backend == "triton"
+    ctx.routed = ctx.backend != "reference"
     ctx.save_for_backward(x, weight, p, state)
 
 

@@ -1,7 +1,6 @@
 """The checked way into the masked convolution: the fused kernel where it pays, else the mask kernel and PyTorch."""
 
 import functools
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from .. import _backends
 from .._backends import triton as triton_backend
 from .._backends.cpu import conv as cpu_conv
+from .._backends.cpu import conv_plan as cpu_plan
 from .._backends.triton import conv_plan
 from .._keys import NO_ACTIVATION, Activation, ConvGeometry, Epilogue, Mask
 from ..reference import _conv
@@ -58,10 +58,9 @@ def _pair(value: Any, least: int) -> tuple[int, int] | None:
     return None
 
 
-def why_not_fused(conv: Conv, weights_kept: bool) -> str | None:
+def why_not_fused(conv: Conv) -> str | None:
     """Why the convolution goes to PyTorch, or None if it goes to a fused kernel. On a GPU this may run a trial."""
     device, pin = conv.x.device, pinned()
-    backend = _backends.choose(device).NAME
     if pin == UNFUSED:
         return "the route is pinned to unfused"
     if on_gpu_backend(device):
@@ -70,16 +69,21 @@ def why_not_fused(conv: Conv, weights_kept: bool) -> str | None:
             return reason
         choice = routes.choose(device, trials.kind_of("convolution", conv, dtype), lambda: _trial(conv))
         return None if choice.route == FUSED else choice.reason
-    if backend != "cpu":
+    reason = why_not_cpu(conv)
+    if reason or pin == FUSED:
+        return reason
+    return cpu_plan.unprofitable(conv.weight, conv.geometry, conv.shape)
+
+
+def why_not_cpu(conv: Conv, input_gradient: bool = False) -> str | None:
+    """Why the C++ kernels cannot compute this convolution, or None if they can."""
+    if (backend := _backends.choose(conv.x.device).NAME) != "cpu":
         return f"the backend is {backend}"
     if torch.is_autocast_enabled("cpu"):
         return "autocast is on"
     if conv.x.dtype != conv.weight.dtype:
         return "its input and weight differ in dtype"
-    reason = cpu_conv.unsupported(conv.weight, conv.geometry)
-    if reason or pin == FUSED:
-        return reason
-    return cpu_conv.unprofitable(conv.weight, conv.geometry, conv.shape, weights_kept)
+    return cpu_plan.unsupported(conv.weight, conv.geometry, input_gradient)
 
 
 def on_gpu_backend(device: torch.device) -> bool:
@@ -115,26 +119,24 @@ def memory_format(*operands: Tensor) -> torch.memory_format:
     return torch.channels_last if last else torch.contiguous_format
 
 
-def conv2d(conv: Conv, workspace: Workspace, name: Hashable = None) -> Tensor:
-    """Compute the convolution by the faster route. The result is channels-last; `name` identifies the weight."""
-    route = unfused if why_not_fused(conv, workspace.keeps_weights) else fused
-    return route(conv, workspace, name)
+def conv2d(conv: Conv, workspace: Workspace) -> Tensor:
+    """Compute the convolution by the faster route. The result is channels-last."""
+    route = unfused if why_not_fused(conv) else fused
+    return route(conv, workspace)
 
 
-def fused(conv: Conv, workspace: Workspace, name: Hashable = None) -> Tensor:
+def fused(conv: Conv, workspace: Workspace) -> Tensor:
     x, weight, geometry, mask, activation, epilogue = conv
     check(conv)
     if on_gpu_backend(x.device):
         return _fused_in_triton(conv, workspace)
-    reason = cpu_conv.unsupported(weight, geometry)
-    if reason or not x.is_cpu or x.dtype != torch.float32:
-        raise ValueError(f"the fused CPU convolution cannot take this call: {reason or 'it is not float32 on the CPU'}")
+    if reason := why_not_cpu(conv):
+        raise ValueError(f"the fused CPU convolution cannot take this call: {reason}")
     x = as_channels_last(x, workspace)
     epilogue = _dense(epilogue, workspace)
-    packed = workspace.packed(name, weight.resolve_neg(), geometry.stride[0])
     out = workspace.empty(conv.shape, x, channels_last=True)
     scales, gains = launch.counted_scales(mask), row_gains(epilogue.row_mask, x)
-    cpu_conv.conv2d(x, packed, out, weight.shape[2], geometry, mask, activation, epilogue, scales, gains)
+    cpu_conv.conv2d(x, weight.resolve_neg(), out, geometry, mask, activation, epilogue, scales, gains)
     return out
 
 
@@ -153,7 +155,7 @@ def _fused_in_triton(conv: Conv, workspace: Workspace) -> Tensor:
     return out
 
 
-def unfused(conv: Conv, workspace: Workspace, name: Hashable = None) -> Tensor:
+def unfused(conv: Conv, workspace: Workspace) -> Tensor:
     x, weight, geometry, mask, activation, (scale, shift, row_mask, residual, relu) = conv
     check(conv)
     on_gpu = on_gpu_backend(x.device)

@@ -1,14 +1,17 @@
-"""The checked way into the gradients of conv2d(mask(x), weight), where the Triton convolution is a candidate."""
+"""The checked way into the gradients of conv2d(mask(x), weight)."""
 
 import functools
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from .._backends.cpu import conv as cpu_conv
+from .._backends.cpu import conv_plan as cpu_plan
 from ..reference import _masks
 from . import launch, launch_conv, routes, trials
 from .launch_conv import Conv
-from .pins import FUSED, UNFUSED
+from .pins import FUSED, UNFUSED, pinned
 from .workspace import Workspace
 
 INPUT, WEIGHT = "input gradient", "weight gradient"
@@ -21,25 +24,41 @@ def gradient_of(job: str, conv: Conv, upstream: Tensor) -> Tensor:
     if (upstream.shape, upstream.dtype, upstream.device) != (conv.shape, x.dtype, x.device):
         raise ValueError(f"a gradient of {upstream.dtype} and shape {tuple(upstream.shape)} does not fit {conv.shape}")
     launch.check_storage("gradient", upstream)
-    route = UNFUSED
-    if launch_conv.why_not_triton(conv, conv.weight.dtype) is None and not launch_conv.stays_contiguous(conv):
-        route = routes.choose(x.device, trials.kind_of(job, conv, x.dtype), lambda: _trial(job, conv)).route
-    return (fused if route == FUSED else unfused)(job, conv, upstream)
+    return (fused if _route(job, conv) == FUSED else unfused)(job, conv, upstream)
+
+
+def _route(job: str, conv: Conv) -> str:
+    x, weight, geometry, *_ = conv
+    if not launch_conv.on_gpu_backend(x.device):
+        if launch_conv.why_not_cpu(conv, input_gradient=job == INPUT):
+            return UNFUSED
+        return pinned() or (UNFUSED if cpu_plan.unprofitable(weight, geometry, conv.shape, job == WEIGHT) else FUSED)
+    if launch_conv.why_not_triton(conv, weight.dtype) or launch_conv.stays_contiguous(conv):
+        return UNFUSED
+    return routes.choose(x.device, trials.kind_of(job, conv, x.dtype), lambda: _trial(job, conv)).route
+
+
+def _kernels(job: str, conv: Conv) -> ModuleType:
+    if launch_conv.on_gpu_backend(conv.x.device):
+        from .._backends.triton import conv as triton_conv
+
+        return triton_conv
+    if reason := launch_conv.why_not_cpu(conv, input_gradient=job == INPUT):
+        raise ValueError(f"the fused CPU {job} cannot take this call: {reason}")
+    return cpu_conv
 
 
 def fused(job: str, conv: Conv, upstream: Tensor) -> Tensor:
-    from .._backends.triton import conv as triton_conv
-
     x, weight, geometry, mask, *_ = conv
     assert mask is not None
-    workspace, scales = Workspace(), launch.counted_scales(mask)
+    kernels, workspace, scales = _kernels(job, conv), Workspace(), launch.counted_scales(mask)
     upstream = launch_conv.as_channels_last(upstream, workspace)
     if job == INPUT:
         out = workspace.empty(x.shape, x, channels_last=True)
-        triton_conv.input_gradient(upstream, weight.resolve_neg(), out, geometry, mask, scales)
+        kernels.input_gradient(upstream, weight.resolve_neg(), out, geometry, mask, scales)
     else:
         out = torch.empty_like(weight)
-        triton_conv.weight_gradient(upstream, launch_conv.as_channels_last(x, workspace), out, geometry, mask, scales)
+        kernels.weight_gradient(upstream, launch_conv.as_channels_last(x, workspace), out, geometry, mask, scales)
     return out
 
 

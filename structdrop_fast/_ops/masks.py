@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .. import _backends
 from .._keys import Draw, Mask, MaskSpec, check_choice, check_int
@@ -45,6 +46,13 @@ def drop(x: Tensor, spec: MaskSpec, p: Tensor, draw: Draw, inplace: bool = False
     else:
         return _DropInPlace.apply(x, *arguments)
     return x.copy_(y) if inplace else y
+
+
+def is_eager(x: Any) -> bool:
+    """Whether `x` holds values that Python may branch on: nothing is compiling, tracing or transforming the call."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or transforms_active():
+        return False
+    return not (x.is_meta or x.is_nested or torch.jit.is_tracing() or get_proxy_mode() is not None)
 
 
 def _is_unobserved(x: Tensor) -> bool:

@@ -1,17 +1,14 @@
-"""Memory that outlives one convolution: output buffers and packed weights."""
+"""Memory that outlives one convolution: its output buffers."""
 
 import contextlib
 import math
 import mmap
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-
-from .._backends.cpu import conv as cpu_conv
-from .._backends.cpu import library
 
 LEAST_POOLED = 1 << 19  # bytes; malloc reuses smaller blocks well
 
@@ -52,40 +49,11 @@ def _map(size: int) -> mmap.mmap:
     return block
 
 
-class WeightCache:
-    """Packed weights, valid while the weight equals a snapshot of it.
-
-    A version counter would not do: fused optimisers and edits through `.data` leave it alone.
-    """
-
-    def __init__(self) -> None:
-        self._entries: dict[Hashable, tuple[Tensor, cpu_conv.PackedWeights]] = {}
-
-    def packed(self, name: Hashable, weight: Tensor, stride: int) -> cpu_conv.PackedWeights:
-        if not weight.is_contiguous(memory_format=torch.channels_last):
-            weight = weight.contiguous()
-        if (name, stride) in self._entries:
-            snapshot, packed = self._entries[name, stride]
-            alike = snapshot.shape == weight.shape and snapshot.stride() == weight.stride()
-            if alike and packed.library is library.current() and cpu_conv.same_bytes(snapshot, weight):
-                return packed
-        snapshot = weight.detach().clone()
-        packed = cpu_conv.PackedWeights(snapshot, stride)
-        self._entries[name, stride] = snapshot, packed
-        return packed
-
-
 class Workspace:
-    """One call's view of a pool and a cache, both optional. Weights are taken not to change during the call."""
+    """Makes a call's tensors, from a pool if there is one."""
 
-    def __init__(self, pool: BufferPool | None = None, weights: WeightCache | None = None) -> None:
+    def __init__(self, pool: BufferPool | None = None) -> None:
         self._pool = pool
-        self._weights = weights
-        self._checked: dict[Hashable, cpu_conv.PackedWeights] = {}
-
-    @property
-    def keeps_weights(self) -> bool:
-        return self._weights is not None
 
     def empty(self, shape: Sequence[int], like: Tensor, channels_last: bool) -> Tensor:
         """An uninitialised tensor of (rows, channels, *space)."""
@@ -99,10 +67,3 @@ class Workspace:
         if self._pool is not None and like.is_cpu and count * like.element_size() >= LEAST_POOLED:
             return self._pool.empty(count, like.dtype)
         return like.new_empty(count)
-
-    def packed(self, name: Hashable, weight: Tensor, stride: int) -> cpu_conv.PackedWeights:
-        if self._weights is None:
-            return cpu_conv.PackedWeights(weight, stride)
-        if (name, stride) not in self._checked:
-            self._checked[name, stride] = self._weights.packed(name, weight, stride)
-        return self._checked[name, stride]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 
 from .._keys import Key
-from .._ops.workspace import BufferPool, WeightCache, Workspace
+from .._ops.workspace import BufferPool, Workspace
 from .._warn import warn
 from ..nn._sites import is_named, unknown_layers
 from ..nn._structure import fingerprint
@@ -35,7 +35,6 @@ class Engine:
         self._fingerprint: list[Any] = []
         self._routes: list[Route] = []
         self._pool = BufferPool()
-        self._weights = WeightCache()
 
     def __reduce__(self) -> tuple:
         return Engine, ()  # all that it holds is a cache
@@ -87,7 +86,7 @@ class Engine:
             return sum(route.graphs.forget() for route in self._routes if route.graphs is not None) > 0
 
     def workspace(self) -> Workspace:
-        return Workspace(self._pool, self._weights)
+        return Workspace(self._pool)
 
     def _planned(
         self,

@@ -28,8 +28,8 @@ _WITH_OUT: dict[Any, Callable[..., Tensor]] = {
 }
 
 
-def call(function: Any, args: tuple, kwargs: dict[str, Any], workspace: Workspace, name: str) -> Samples | None:
-    """`_samples.call` for the cases that this module knows, else None. `name` identifies the node."""
+def call(function: Any, args: tuple, kwargs: dict[str, Any], workspace: Workspace) -> Samples | None:
+    """`_samples.call` for the cases that this module knows, else None."""
     if type(function) is nn.Linear:
         function, args = F.linear, (*args, function.weight, function.bias)
     elif type(function) is nn.GELU:
@@ -37,7 +37,7 @@ def call(function: Any, args: tuple, kwargs: dict[str, Any], workspace: Workspac
     if not args or torch.is_autocast_enabled("cpu"):
         return None
     if function is F.linear:
-        return None if kwargs else _linear(workspace, name, *args)
+        return None if kwargs else _linear(workspace, *args)
     if function is torch.cat:
         return _cat(workspace, *args, **kwargs) if set(kwargs) <= {"dim"} else None
     if function in _WITH_OUT:
@@ -82,7 +82,7 @@ def _cat(workspace: Workspace, parts: Any, dim: Any = 0) -> Samples | None:
     return out
 
 
-def _linear(workspace: Workspace, name: str, x: Any, weight: Any, bias: Any = None) -> Samples | None:
+def _linear(workspace: Workspace, x: Any, weight: Any, bias: Any = None) -> Samples | None:
     """A linear layer is a 1x1 convolution of one line of pixels."""
     if not (_is_large(x) and x.stack.dim() > 1 and x.stack.is_contiguous() and _is_matrix(weight, x.stack.shape[-1])):
         return None
@@ -93,9 +93,9 @@ def _linear(workspace: Workspace, name: str, x: Any, weight: Any, bias: Any = No
         return None
     line = x.stack.view(1, 1, math.prod(leading), features).movedim(3, 1)
     conv = launch_conv.Conv(line, weight[:, :, None, None], ConvGeometry(), epilogue=Epilogue(shift=bias))
-    if launch_conv.why_not_fused(conv, workspace.keeps_weights):
+    if launch_conv.why_not_fused(conv):
         return None
-    return Samples(launch_conv.fused(conv, workspace, name).movedim(1, 3).view(*leading, len(weight)))
+    return Samples(launch_conv.fused(conv, workspace).movedim(1, 3).view(*leading, len(weight)))
 
 
 def _is_matrix(x: Any, columns: int) -> bool:

@@ -80,7 +80,7 @@ class Run:
             function = node.target
         if reads_metadata(node):
             return function(_samples.one(args[0]), *args[1:], **kwargs)
-        pooled = _pooled.call(function, args, kwargs, self.workspace, node.name)
+        pooled = _pooled.call(function, args, kwargs, self.workspace)
         return pooled or _samples.call(function, args, kwargs)
 
     def drop(self, x: Tensor | Samples, site: Site | None, activation: Activation) -> Tensor | Samples:

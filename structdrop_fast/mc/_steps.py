@@ -140,14 +140,11 @@ class ConvStep(Step):
         if sampled and self.needed_rows is not None:
             needed = run.mask(self.needed_rows, shape, x.device)._replace(scale=1.0)
             skipping = conv._replace(epilogue=epilogue._replace(row_mask=needed))
-        reason = launch_conv.why_not_fused(skipping, run.workspace.keeps_weights)
+        reason = launch_conv.why_not_fused(skipping)
         if run.notes is not None:
             skips = ", skips dropped rows" if skipping.epilogue.row_mask is not None else ""
             run.notes[self] = f"PyTorch's convolution: {reason}" if reason else f"fused convolution{skips}"
-        if reason:
-            y = launch_conv.unfused(conv, run.workspace)
-        else:
-            y = launch_conv.fused(skipping, run.workspace, self._arguments["weight"].name)
+        y = launch_conv.unfused(conv, run.workspace) if reason else launch_conv.fused(skipping, run.workspace)
         return Samples.of_rows(y, run.count) if sampled else y
 
     def _epilogue(self, run: Run, bias: Any, x: Tensor, shape: tuple[int, ...], sampled: bool) -> Epilogue:

@@ -216,7 +216,7 @@ def test_other_convolutions_go_to_pytorch(monkeypatch, weight, geometry, dtype, 
     monkeypatch.setenv("STRUCTDROP_ROUTE", "fused")
     x, weight = (among_nans(torch.randn(shape, dtype=dtype)) for shape in ((2, 8, 6, 6), weight))
     conv = Conv(x, weight, geometry, on_device(make_mask(CHANNEL, x.shape)))
-    assert launch_conv.why_not_fused(conv, False) == reason
+    assert launch_conv.why_not_fused(conv) == reason
     with launched() as kernels:
         assert_computes(launch_conv.conv2d(conv, Workspace()), conv)
     assert kernels == []

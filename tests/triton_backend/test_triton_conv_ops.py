@@ -201,7 +201,7 @@ def test_a_trial_passes_both_routes_once_and_draws_nothing(monkeypatch, dtype):
     generator = torch.cuda if DEVICE.type == "cuda" else torch
     before = generator.get_rng_state()
     with launched() as kernels:
-        assert launch_conv.why_not_fused(conv, True) is None
+        assert launch_conv.why_not_fused(conv) is None
         assert_computes(launch_conv.conv2d(conv, Workspace()), conv)
     assert kernels == ["finish", "conv", "conv"]
     assert torch.equal(generator.get_rng_state(), before)
@@ -231,7 +231,7 @@ def test_a_kernel_wrong_in_one_corner_is_caught_though_the_input_is_zero(monkeyp
     conv = make_conv(Case((2, 16, 4, 4), 8, block(2), 1, 1, (0, 0)), torch.bfloat16)
     conv.x.zero_()
     with pytest.warns(UserWarning, match="drops the fused route .* disagrees"):
-        assert "the fused route disagrees" in launch_conv.why_not_fused(conv, True)
+        assert "the fused route disagrees" in launch_conv.why_not_fused(conv)
 
 
 def test_the_cuda_backend_has_the_triton_convolution_as_a_candidate(monkeypatch):

@@ -1,7 +1,8 @@
-"""The launcher of the fused CPU convolution, and the choice of the shapes that it takes."""
+"""The launchers of the fused CPU convolution and its gradients. Maps are float32 and channels-last."""
 
 import ctypes
 from ctypes import POINTER, c_int64, c_void_p
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,66 +12,31 @@ from ..structs import ActivationStruct, MaskStruct, activation_struct, address, 
 from . import library
 
 
+class _MapsStruct(ctypes.Structure):
+    _fields_ = (("data", c_void_p), *fields(c_int64, "rows height width channels"))
+
+
 class _WeightsStruct(ctypes.Structure):
-    _fields_ = (("data", c_void_p), *fields(c_int64, "out_channels in_channels taps stride"), ("steps", c_int64 * 4))
+    _fields_ = (("data", c_void_p), ("steps", c_int64 * 4))
 
 
 class _ConvStruct(ctypes.Structure):
     _fields_ = (
-        *fields(c_void_p, "x packed out"),
-        *fields(c_int64, "taps stride pad_y pad_x in_rows height width in_channels"),
-        *fields(c_int64, "rows out_height out_width out_channels"),
-        ("activation", ActivationStruct),
+        *fields(_MapsStruct, "x y"),
+        ("weights", _WeightsStruct),
+        *fields(c_int64, "taps stride pad_y pad_x"),
         ("mask", POINTER(MaskStruct)),
-        *fields(c_void_p, "scale shift row_gains residual"),
-        *fields(c_int64, "residual_rows relu"),
+        ("activation", ActivationStruct),
+        *fields(c_void_p, "scale shift row_gains"),
+        ("residual", _MapsStruct),
+        ("relu", c_int64),
     )
-
-
-def unsupported(weight: Tensor, geometry: ConvGeometry) -> str | None:
-    """Why the kernel cannot compute this convolution, or None if it can."""
-    if weight.dtype != torch.float32:
-        return f"it is {weight.dtype}"
-    return geometry.unfusable(weight)
-
-
-def unprofitable(weight: Tensor, geometry: ConvGeometry, shape: tuple[int, ...], weights_kept: bool) -> str | None:
-    """Why PyTorch computes an output of this shape faster than the kernel would, or None if it does not."""
-    if weight.shape[1] < 8:
-        return "it has few input channels"
-    rows, _, height, width = shape
-    pixels = rows * height * width
-    # Costs are in multiplications for each pair of channels. Handling a weight counts as several: about 10 to check
-    # and read a packed one, 100 to pack it, and 25 for PyTorch to reorder its own.
-    if weight.shape[2] == 1:
-        faster = weights_kept or pixels >= 256
-    else:
-        tiles = rows * -(-height // 4) * -(-width // 4)
-        points = 36 if geometry.stride == (1, 1) else 81
-        faster = points * (1.15 * tiles + (10 if weights_kept else 100)) < 9 * (pixels + 25)
-    return None if faster else "its output is too small for Winograd's tiles and weights to pay"
-
-
-class PackedWeights:
-    """A weight in the kernel's layout, which belongs to one build of the library."""
-
-    def __init__(self, weight: Tensor, stride: int) -> None:
-        self.library = library.current()
-        job = ctypes.byref(_WeightsStruct(weight.data_ptr(), *weight.shape[:3], stride, weight.stride()))
-        self.data = weight.new_empty(self.library.sd_packed_size(job))
-        library.check(self.library.sd_pack(job, self.data.data_ptr(), torch.get_num_threads()))
-
-
-def same_bytes(a: Tensor, b: Tensor) -> bool:
-    """Compare two dense tensors of the same shape and strides."""
-    return bool(library.current().sd_same_bytes(a.data_ptr(), b.data_ptr(), a.nbytes, torch.get_num_threads()))
 
 
 def conv2d(
     x: Tensor,
-    packed: PackedWeights,
+    weight: Tensor,
     out: Tensor,
-    taps: int,
     geometry: ConvGeometry,
     mask: Mask | None,
     activation: Activation,
@@ -78,16 +44,32 @@ def conv2d(
     scales: Tensor | None,
     row_gains: Tensor | None,
 ) -> None:
-    """Write `reference._conv.drop_conv2d` to `out`. Maps are channels-last; `row_gains` is the row mask of ones."""
-    residual = epilogue.residual
-    job = _ConvStruct(
-        *(x.data_ptr(), packed.data.data_ptr(), out.data_ptr()),
-        *(taps, geometry.stride[0], *geometry.padding),
-        *(t.shape[axis] for t in (x, out) for axis in (0, 2, 3, 1)),
-        activation_struct(activation),
-        mask_pointer(mask, scales),
-        *(address(t) for t in (epilogue.scale, epilogue.shift, row_gains, residual)),
-        1 if residual is None else residual.shape[0],
-        epilogue.relu,
-    )
-    library.check(packed.library.sd_conv(ctypes.byref(job), torch.get_num_threads()))
+    """Write `reference._conv.drop_conv2d` to `out`. `row_gains` is the row mask of ones."""
+    vectors = map(address, (epilogue.scale, epilogue.shift, row_gains))
+    around = (activation_struct(activation), *vectors, _maps(epilogue.residual), epilogue.relu)
+    _run("sd_conv", x, weight, out, geometry, mask_pointer(mask, scales), *around)
+
+
+def input_gradient(
+    upstream: Tensor, weight: Tensor, out: Tensor, geometry: ConvGeometry, mask: Mask, scales: Tensor | None
+) -> None:
+    _run("sd_conv_input_gradient", out, weight, upstream, geometry, mask_pointer(mask, scales))
+
+
+def weight_gradient(
+    upstream: Tensor, x: Tensor, out: Tensor, geometry: ConvGeometry, mask: Mask, scales: Tensor | None
+) -> None:
+    _run("sd_conv_weight_gradient", x, out, upstream, geometry, mask_pointer(mask, scales))
+
+
+def _run(kernel: str, x: Tensor, weight: Tensor, y: Tensor, geometry: ConvGeometry, *fused: Any) -> None:
+    weights = _WeightsStruct(weight.data_ptr(), weight.stride())
+    job = _ConvStruct(_maps(x), _maps(y), weights, weight.shape[2], geometry.stride[0], *geometry.padding, *fused)
+    library.check(getattr(library.current(), kernel)(ctypes.byref(job), torch.get_num_threads()))
+
+
+def _maps(x: Tensor | None) -> _MapsStruct:
+    if x is None:
+        return _MapsStruct()
+    rows, channels, height, width = x.shape
+    return _MapsStruct(x.data_ptr(), rows, height, width, channels)

@@ -19,10 +19,9 @@ _ARGUMENTS = {
     "sd_drop": [c_void_p, c_int64],
     "sd_count_dropped": [c_void_p, c_void_p, c_int64],
     "sd_conv": [c_void_p, c_int64],
+    "sd_conv_input_gradient": [c_void_p, c_int64],
+    "sd_conv_weight_gradient": [c_void_p, c_int64],
     "sd_add_softmax": [c_void_p, c_int64],
-    "sd_pack": [c_void_p, c_void_p, c_int64],
-    "sd_packed_size": [c_void_p],
-    "sd_same_bytes": [c_void_p, c_void_p, c_int64, c_int64],
     "sd_philox": [c_void_p, c_uint64],
 }
 
@@ -38,7 +37,6 @@ def load(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     for name, arguments in _ARGUMENTS.items():
         getattr(library, name).argtypes = arguments
-    library.sd_packed_size.restype = c_int64
     return library
 
 

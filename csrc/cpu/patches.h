@@ -1,0 +1,240 @@
+// Cuts maps into tiles, and reads those through BatchNorm, ReLU and the mask into an algorithm's input transform.
+#pragma once
+
+#include <limits>
+#include <vector>
+
+#include "conv.h"
+#include "runtime.h"
+#include "tiles.h"
+#include "words.h"
+
+namespace structdrop {
+
+constexpr float kNoFloor = -std::numeric_limits<float>::infinity();
+
+// The vector at `from`, of which only `lanes` floats exist if kPartial.
+template <bool kPartial>
+SD_INLINE Floats load_lanes(const float* from, int64_t lanes) {
+  if (!kPartial) return load<Floats>(from);
+  Floats v{};
+  std::memcpy(&v, from, lanes * sizeof(float));
+  return v;
+}
+
+inline std::vector<float> padded(const void* values, int64_t count, float otherwise) {
+  std::vector<float> result(round_up(count, kLanes), otherwise);
+  if (values) std::memcpy(result.data(), values, count * sizeof(float));
+  return result;
+}
+
+// Tiles of one image that form a rectangle.
+struct Patch {
+  int64_t row, y, x, height, width;
+  int64_t slot;  // the first tile's place in its block
+};
+
+// Numbers the tiles of some rows, image by image and line by line.
+struct Tiling {
+  int64_t height, width;  // of one image, in tiles
+  std::vector<int64_t> rows;
+
+  Tiling(const Maps& maps, int side) : height(ceil_div(maps.height, side)), width(ceil_div(maps.width, side)) {}
+
+  int64_t tiles() const { return int64_t(rows.size()) * height * width; }
+
+  template <class Visit>
+  void each_patch(int64_t first, int64_t last, Visit visit) const {
+    for (int64_t tile = first; tile < last;) {
+      const int64_t line = tile / width, x = tile % width, y = line % height;
+      const int64_t across = std::min(width - x, last - tile);
+      const int64_t down = across < width ? 1 : std::min(height - y, (last - tile) / width);
+      visit(Patch{rows[line / height], y, x, down, across, tile - first});
+      tile += down * across;
+    }
+  }
+};
+
+// Where `count` things divide into `parts` nearly equal runs.
+constexpr int64_t edge_of(int64_t part, int64_t parts, int64_t count) {
+  return count / parts * part + std::min(part, count % parts);
+}
+
+// The dropped bits of a rectangle of cells, with those outside the map counted as dropped.
+struct CellWords {
+  const uint32_t* words;
+  int64_t pitch, group_stride;
+
+  CellWords from(int64_t y, int64_t x) const { return {words + y * pitch + x, pitch, group_stride}; }
+  const uint32_t* of_channel(int64_t channel) const { return words + (channel >> 5) * group_stride; }
+};
+
+// The words of a mask that drops whole maps, one for each group.
+inline const uint32_t* map_words(const Mask& mask, int64_t row, int64_t group, int64_t groups) {
+  return dropped_words(mask.flattened(), {row, 1, group, groups, {0, 0, 0}, {1, 1, 1}});
+}
+
+// For the channels from `first`, a multiple of 32 that counts as channel 0, to `last`. Valid until this thread's next
+// call.
+inline CellWords cell_words(const Mask* mask, const Maps& maps, int64_t row, int64_t top, int64_t left, int64_t height,
+                            int64_t width, int64_t first, int64_t last) {
+  const int64_t y0 = std::max<int64_t>(top, 0), lines = std::min(top + height, maps.height) - y0;
+  const int64_t x0 = std::max<int64_t>(left, 0), cells = std::min(left + width, maps.width) - x0;
+  const bool by_channel = mask && !mask->coupled, by_cell = mask && !mask->whole_map();
+  const int64_t group = by_channel ? first / 32 : 0, groups = by_channel ? ceil_div(last - first, 32) : 1;
+
+  thread_local Scratch<uint32_t> scratch;
+  uint32_t* const words = scratch.get(groups * height * width);
+  std::fill_n(words, groups * height * width, ~0u);
+  const CellWords result{words, width, groups > 1 ? height * width : 0};
+  if (lines <= 0 || cells <= 0) return result;
+
+  const uint32_t* from = nullptr;
+  if (by_cell) {
+    from = dropped_words(*mask, {row, 1, group, groups, {0, y0, x0}, {1, lines, cells}});
+  } else if (mask) {
+    from = map_words(*mask, row, group, groups);
+  }
+  for (int64_t g = 0; g < groups; ++g)
+    for (int64_t y = 0; y < lines; ++y) {
+      uint32_t* const to = words + (g * height + y0 - top + y) * width + x0 - left;
+      by_cell ? std::copy_n(from + (g * lines + y) * cells, cells, to) : std::fill_n(to, cells, from ? from[g] : 0u);
+    }
+  return result;
+}
+
+// Transformed tiles, as (runs of channels, points, tiles, channels of a run).
+struct Transformed {
+  float* data;
+  int64_t point_step, pitch;
+  int64_t run_bits = 62, run_step = 0;  // a run has 2^run_bits channels
+
+  float* at(int64_t tile, int64_t channel) const {
+    const int64_t run = channel >> run_bits;
+    return data + run * run_step + tile * pitch + (channel - (run << run_bits));
+  }
+};
+
+// `Tile` gives kIn, kPoints, kStep and `input`. Kept values are not scaled: that is left to the product.
+//
+// The transform goes down each column of pixels, into a small ring from which neighbouring tiles share their common
+// columns, and then along the ring.
+template <class Tile>
+class TileReader {
+  static constexpr int kIn = Tile::kIn, kPoints = Tile::kPoints, kStep = Tile::kStep;
+  static constexpr int kShared = std::max(kIn - kStep, 0);    // lines or columns that neighbouring tiles have in common
+  static constexpr int64_t kChunk = kIn == 1 ? 1 << 30 : 64;  // channels in the ring, which one tap does without
+
+ public:
+  TileReader(const Maps& maps, int64_t pad_y, int64_t pad_x, const Activation& activation, const Mask* mask)
+      : maps_(maps),
+        pad_y_(pad_y),
+        pad_x_(pad_x),
+        activates_(activation.scale || activation.relu),
+        floor_(activation.relu ? 0 : kNoFloor),
+        scale_(padded(activation.scale, maps.channels, 1)),
+        shift_(padded(activation.shift, maps.channels, 0)),
+        mask_(mask) {}
+
+  // Channel `first`, a multiple of 32, becomes channel 0 of `to`. A last vector is filled up with zeros.
+  __attribute__((noinline)) void read(const Patch& patch, int64_t first, int64_t last, const Transformed to) const {
+    const int64_t top = patch.y * kStep - pad_y_, left = patch.x * kStep - pad_x_;
+    const CellWords bits = cell_words(mask_, maps_, patch.row, top, left, (patch.height - 1) * kStep + kIn,
+                                      (patch.width - 1) * kStep + kIn, first, last);
+    const float* const image = maps_.row(patch.row);
+    alignas(64) float ring[kIn][kPoints][64];
+    for (int64_t ty = 0; ty < patch.height; ++ty) {
+      const float* lines[kIn];  // padding reads the nearest line, and its words zero it
+      for (int y = 0; y < kIn; ++y)
+        lines[y] =
+            image + std::clamp<int64_t>(top + ty * kStep + y, 0, maps_.height - 1) * maps_.width * maps_.channels;
+      for (int64_t from = first; from < last; from += kChunk) {
+        const int64_t until = std::min(from + kChunk, last);
+        for (int64_t tx = 0, slot = patch.slot + ty * patch.width; tx < patch.width; ++tx, ++slot) {
+          for (size_t x = tx * kStep + (tx ? kShared : 0); x < size_t(tx * kStep + kIn); ++x) {
+            const auto write = [&](int point, int64_t c, Floats t) SD_LAMBDA {
+              store(kIn == 1 ? to.at(slot, c - first) : &ring[x % kIn][point][c - from], t);
+            };
+            read_column(lines, left + int64_t(x), bits.from(ty * kStep, x), first, from, until, write);
+          }
+          if (kIn > 1) transform_lines(ring, tx * kStep, slot, from - first, until - from, to);
+        }
+      }
+    }
+  }
+
+ private:
+  template <class Write>
+  SD_INLINE void read_column(const float* const (&lines)[kIn], int64_t x, CellWords bits, int64_t first, int64_t from,
+                             int64_t until, Write write) const {
+    if (x < 0 || x >= maps_.width) {
+      for (int64_t c = from; c < until; c += kLanes)
+        for (int point = 0; point < kPoints; ++point) write(point, c, Floats{});
+      return;
+    }
+    const int64_t pixel = x * maps_.channels, ahead = kStep * maps_.width * maps_.channels;
+    const float *const scales = scale_.data(), *const shifts = shift_.data();
+    const Floats floor = splat<Floats>(floor_);
+    for (int64_t group = from; group < until; group += 32) {
+      Words words[kIn];
+      SD_UNROLL
+      for (int y = 0; y < kIn; ++y) {
+        words[y] = splat<Words>(bits.of_channel(group - first)[y * bits.pitch]);
+        if (y >= kShared)  // for the next line of tiles
+          prefetch<kToL2>(lines[y], pixel + group + ahead), prefetch<kToL2>(lines[y], pixel + group + ahead + 16);
+      }
+      Words lanes = lane_bits<kLanes>(0);
+      const auto vector = [&](int64_t c, auto partial, auto activate) SD_LAMBDA {
+        Floats d[kIn], t[kPoints];
+        SD_UNROLL
+        for (int y = 0; y < kIn; ++y) {
+          d[y] = load_lanes<partial()>(lines[y] + (pixel + c), until - c);
+          if (activate()) d[y] = at_least(d[y] * load<Floats>(scales + c) + load<Floats>(shifts + c), floor);
+          d[y] = zero_where<kLanes>(words[y] & lanes, d[y]);
+        }
+        Tile::input(d, t);
+        SD_UNROLL
+        for (int point = 0; point < kPoints; ++point) write(point, c, t[point]);
+        lanes <<= kLanes;
+      };
+      const int64_t end = std::min(group + 32, until);
+      int64_t c = group;
+      if (activates_) {
+        for (; c + kLanes <= end; c += kLanes) vector(c, std::false_type{}, std::true_type{});
+      } else {
+        for (; c + kLanes <= end; c += kLanes) vector(c, std::false_type{}, std::false_type{});
+      }
+      if (c < end) vector(c, std::true_type{}, std::true_type{});
+    }
+  }
+
+  static SD_INLINE void transform_lines(const float (&ring)[kIn][kPoints][64], size_t left, int64_t slot, int64_t first,
+                                        int64_t count, const Transformed& to) {
+    const float* columns[kIn];
+    for (int x = 0; x < kIn; ++x) columns[x] = ring[(left + x) % kIn][0];
+    for (int64_t c = 0; c < count; c += kLanes) {
+      const float* point = to.at(slot, first + c);
+      SD_UNROLL
+      for (int y = 0; y < kPoints; ++y) {
+        Floats d[kIn], t[kPoints];
+        SD_UNROLL
+        for (int x = 0; x < kIn; ++x) d[x] = load<Floats>(columns[x] + y * 64 + c);
+        Tile::input(d, t);
+        SD_UNROLL
+        for (int x = 0; x < kPoints; ++x, point = beyond(point, to.point_step)) {
+          asm("" : "+r"(point));  // or GCC works out every point's offset beforehand, and spills them
+          store(const_cast<float*>(point), t[x]);
+        }
+      }
+    }
+  }
+
+  const Maps maps_;
+  const int64_t pad_y_, pad_x_;
+  const bool activates_;
+  const float floor_;
+  const std::vector<float> scale_, shift_;
+  const Mask* const mask_;
+};
+
+}  // namespace structdrop
