@@ -108,7 +108,7 @@ def _stage(
             # before it. Only a stage's first block projects.
             stage.add_module("bn", nn.BatchNorm2d(channels))
             stage.add_module("relu", nn.ReLU())
-            shortcut = nn.Conv2d(channels, out_channels, 1, stride, bias=False)
+            shortcut = DropConv2d(channels, out_channels, 1, stride, bias=False)
         branch = _branch(channels, convs, stride, dropout, p, activated=shortcut is not None)
         if dropout == "layer":
             stage.add_module(f"block{number}", DropLayer(branch, p, shortcut=shortcut, sample_at_test=stride == 1))
@@ -129,9 +129,7 @@ def _branch(
             branch.add_module(f"bn{number}", nn.BatchNorm2d(channels))
             branch.add_module(f"relu{number}", nn.ReLU())
         shape = (channels, out_channels, kernel, stride if number == strided else 1, kernel // 2)
-        if dropout in _CONV_MASKS:
-            branch.add_module(f"conv{number}", DropConv2d(*shape, bias=False, dropout=_CONV_MASKS[dropout](p)))
-        else:
-            branch.add_module(f"conv{number}", nn.Conv2d(*shape, bias=False))
+        mask = _CONV_MASKS[dropout](p) if dropout in _CONV_MASKS else None  # without one it still trains on the kernels
+        branch.add_module(f"conv{number}", DropConv2d(*shape, bias=False, dropout=mask))
         channels = out_channels
     return branch

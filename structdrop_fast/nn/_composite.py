@@ -5,9 +5,11 @@ They are not mask layers themselves: a wrapper that switches those to training w
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .. import _ops
+from .._keys.state import sampling_of
 from ._masks import MaskLayer, StochasticDepth, fx_leaf, is_fx_leaf
 
 
@@ -18,7 +20,8 @@ class DropLayer(nn.Module):
         branch: the residual branch.
         p: the probability of dropping it. A kept branch is divided by 1 - p.
         shortcut: the module on the skip connection; None is the identity.
-        mode: "row" decides for each example, "batch" once for the batch.
+        mode: "row" decides for each example, "batch" once for the batch. In eager, single-process training,
+            "batch" does not run a dropped branch.
         sample_at_test: False drops in training only, never in Monte Carlo samples.
     """
 
@@ -51,8 +54,24 @@ class DropLayer(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         skip = input if self.shortcut is None else self.shortcut(input)
+        if self._may_skip(skip) and (draw := self.dropout._draw(skip)) is not None:
+            mask = (self.dropout._spec(), self.dropout._rate, draw)
+            if _ops.drop(skip.new_ones(1), *mask).item() == 0:
+                return _tied_to(self.branch, skip)
+            return skip + _ops.drop(self.branch(input), *mask)
         branch = self.branch(input)
         return skip + (self.dropout(branch) if self.training or self.sample_at_test else branch)
+
+    def _may_skip(self, skip: Tensor) -> bool:
+        """Whether a dropped branch need not run. A graph cannot branch, and other ranks would wait for its gradients.
+
+        Under `sampling` it runs too, so that a layer which it shares with other branches keeps its call numbers.
+        """
+        if not (self.training and self.dropout.mode == "batch" and _ops.is_eager(skip)):
+            return False
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return False
+        return sampling_of(self.dropout) is None and not (skip.is_cuda and torch.cuda.is_current_stream_capturing())
 
     def extra_repr(self) -> str:
         return "" if self.sample_at_test else "sample_at_test=False"
@@ -74,10 +93,22 @@ class DropConv2d(nn.Conv2d):
         if is_fx_leaf(self, input, DropConv2d.forward):
             return fx_leaf(self, input)
         draw = None if self.dropout is None else self.dropout._draw(input)
+        options = (self.stride, self.padding, self.dilation, self.groups)
         if self.dropout is None or draw is None:
+            if self.training and self.padding_mode == "zeros" and _trains_on_cpu(input):
+                return _ops.unmasked_conv2d(input, self.weight, self.bias, options)
             return super().forward(input)
         spec, rate = self.dropout._spec(), self.dropout._rate
         if self.padding_mode != "zeros":
             return super().forward(_ops.drop(input, spec, rate, draw))
-        options = (self.stride, self.padding, self.dilation, self.groups)
         return _ops.drop_conv2d(input, self.weight, self.bias, options, spec, rate, draw)
+
+
+def _trains_on_cpu(x: Tensor) -> bool:
+    return _ops.is_eager(x) and x.is_cpu and x.dtype == torch.float32 and torch.is_grad_enabled()
+
+
+def _tied_to(branch: nn.Module, skip: Tensor) -> Tensor:
+    """A copy of `skip` on which backward can be called, if it could be with the branch."""
+    weight = None if skip.requires_grad else next((p for p in branch.parameters() if p.requires_grad), None)
+    return skip.clone() if weight is None else skip + weight.flatten()[:0].sum().to(skip)

@@ -37,7 +37,8 @@ def _plain(module: nn.Module) -> nn.Module:
         return conv if module.dropout is None else nn.Sequential(_plain_mask(module.dropout), conv)
     if isinstance(module, DropLayer):
         mask = [_plain_mask(module.dropout)] if module.sample_at_test else []
-        return Residual(nn.Sequential(_plain(module.branch), *mask), shortcut=module.shortcut)
+        shortcut = None if module.shortcut is None else _plain(module.shortcut)
+        return Residual(nn.Sequential(_plain(module.branch), *mask), shortcut=shortcut)
     for name, child in module.named_children():
         setattr(module, name, _plain(child))
     return module
