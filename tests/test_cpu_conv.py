@@ -61,7 +61,7 @@ def test_a_dropped_nan_is_not_seen_and_a_kept_one_is(instruction_set):
     ],
 )
 def test_routes(shape, options, reason):
-    conv = make_conv(shape, 32, 3, 1, (1, 1), BLOCK, sd.Key(0))
+    conv = make_conv(shape, shape[1], 3, 1, (1, 1), BLOCK, sd.Key(0))
     conv = conv._replace(geometry=ConvGeometry(padding=(1, 1), **options))
     found = launch_conv.why_not_fused(conv)
     assert found is None if reason is None else reason in found

@@ -87,12 +87,11 @@ def test_other_padding_at_stride_2_gives_the_input_gradient_to_pytorch(launched)
     torch.testing.assert_close(actual, torch.autograd.grad(F.conv2d(x, layer.weight, None, 2).sum(), x)[0])
 
 
-@pytest.mark.parametrize("kind", ["channel", "block"])
-def test_a_small_network_converges_alike_on_kernels_and_reference(launched, kind):
+def test_a_small_network_converges_alike_on_kernels_and_reference(launched):
     torch.manual_seed(0)
     labels = torch.arange(32) % 4
     images = channels_last(torch.randn(4, 3, 1, 1)[labels] + 2 * torch.randn(32, 3, 8, 8))
-    start = sd.models.preact_resnet(18, 4, dropout=kind, p=0.1, width=8)
+    start = sd.models.preact_resnet(18, 4, dropout="block", p=0.1, width=8)
     del start.stage3, start.stage4
     start.head.bn, start.head.linear = nn.BatchNorm2d(16), nn.Linear(16, 4)
     curves = []

@@ -159,7 +159,7 @@ def test_a_wrong_pin_is_named(monkeypatch):
 
 
 def test_a_pin_overrides_the_cpus_rule(monkeypatch):
-    monkeypatch.setattr(launch_conv.cpu_conv, "unprofitable", lambda *arguments: "it is slow")
+    monkeypatch.setattr(launch_conv.cpu_plan, "unprofitable", lambda *arguments: "it is slow")
     conv = Conv(torch.ones(1, 8, 5, 5), torch.ones(8, 8, 3, 3), ConvGeometry())
     with sd.use_backend("cpu"):
         assert launch_conv.why_not_fused(conv) == "it is slow"

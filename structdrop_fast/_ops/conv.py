@@ -11,7 +11,8 @@ from .. import _backends
 from .._keys import ConvGeometry, Draw, Epilogue, Key, MaskSpec
 from . import launch, launch_conv, launch_gradients, pins
 from .launch_conv import Conv, memory_format
-from .masks import MASK_SCHEMA, drop, parse_mask, rate_tensor
+from .launch_gradients import INPUT, WEIGHT
+from .masks import MASK_SCHEMA, drop, is_unobserved, parse_mask, rate_tensor
 from .transforms import transforms_active
 from .workspace import Workspace
 
@@ -29,7 +30,11 @@ def drop_conv2d(
     if _suits_op(x, weight, bias, spec):
         geometry = launch_conv.geometry_of(x, weight, *options)
         if geometry is not None:
-            return _drop_conv2d(x, weight, bias, *geometry, p, *draw, *spec, pins.capture(draw.state))
+            direct = not torch.compiler.is_compiling() and all(
+                is_unobserved(t) for t in (x, weight, bias) if t is not None
+            )
+            run = _ConvDirectly.apply if direct else _drop_conv2d
+            return run(x, weight, bias, *geometry, p, *draw, *spec, pins.capture(draw.state))
     return F.conv2d(drop(x, spec, p, draw), weight, bias, *options)
 
 
@@ -81,18 +86,18 @@ def _parse(x: Tensor, weight: Tensor, arguments: tuple) -> tuple[Conv, Tensor | 
 
 def _laid_out(y: Tensor, layout: torch.memory_format) -> Tensor:
     """`y` with exactly the strides that a fake kernel promises."""
-    out = torch.empty(y.shape, dtype=y.dtype, device="meta", memory_format=layout)
-    if y.is_contiguous(memory_format=layout):
-        # Not a view of `y`, which autograd would not let the caller change in place.
-        return y.new_empty(0).set_(y.untyped_storage(), y.storage_offset(), out.shape, out.stride())
-    return torch.empty_like(out, device=y.device).copy_(y)
+    _, c, h, w = y.shape
+    strides = (h * w * c, 1, w * c, c) if layout == torch.channels_last else (c * h * w, h * w, w, 1)
+    if not y.is_contiguous(memory_format=layout):
+        return torch.empty_like(y, memory_format=layout).copy_(y)
+    if y.stride() == strides and not y._is_view():
+        return y
+    # Not a view of `y`, which autograd would not let the caller change in place.
+    return y.new_empty(0).set_(y.untyped_storage(), y.storage_offset(), y.shape, strides)
 
 
-@torch.library.custom_op(
-    "structdrop::drop_conv2d", mutates_args=(), schema=f"(Tensor x, Tensor weight, Tensor? bias, {_OPTIONS}) -> Tensor"
-)
-def _drop_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
-    conv, pin = _parse(x, weight, arguments)
+def _output(conv: Conv, pin: Tensor | None, bias: Tensor | None) -> Tensor:
+    x, weight, *_ = conv
     with pins.restore(pin):
         if launch_conv.on_gpu_backend(x.device) and launch_conv.stays_contiguous(conv):
             y = F.conv2d(launch.drop(x, torch.empty_like(x), conv.mask), weight, bias, *conv.geometry)
@@ -100,6 +105,22 @@ def _drop_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any
             shift = None if bias is None else bias.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
             y = launch_conv.conv2d(conv._replace(epilogue=Epilogue(shift=shift)), Workspace())
     return _laid_out(y, memory_format(x, weight))
+
+
+def _gradient_layout(job: str, x: Tensor, weight: Tensor) -> torch.memory_format:
+    return memory_format(x, weight) if job == INPUT else memory_format(weight)
+
+
+def _gradient(job: str, conv: Conv, pin: Tensor | None, upstream: Tensor) -> Tensor:
+    with pins.restore(pin):
+        return _laid_out(launch_gradients.gradient_of(job, conv, upstream), _gradient_layout(job, conv.x, conv.weight))
+
+
+@torch.library.custom_op(
+    "structdrop::drop_conv2d", mutates_args=(), schema=f"(Tensor x, Tensor weight, Tensor? bias, {_OPTIONS}) -> Tensor"
+)
+def _drop_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
+    return _output(*_parse(x, weight, arguments), bias)
 
 
 @_drop_conv2d.register_fake
@@ -111,29 +132,24 @@ def _(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor
 def _gradient_op(name: str, job: str) -> Callable[..., Tensor]:
     """An op for one gradient, so that a compiled backward pass too finds its route as it runs."""
 
-    def result(x: Tensor, weight: Tensor) -> tuple[Tensor, torch.memory_format]:
-        return (x, memory_format(x, weight)) if job == launch_gradients.INPUT else (weight, memory_format(weight))
-
     @torch.library.custom_op(
         f"structdrop::{name}",
         mutates_args=(),
         schema=f"(Tensor gradient, Tensor x, Tensor weight, {_OPTIONS}) -> Tensor",
     )
     def op(gradient: Tensor, x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
-        conv, pin = _parse(x, weight, arguments)
-        with pins.restore(pin):
-            return _laid_out(launch_gradients.gradient_of(job, conv, gradient), result(x, weight)[1])
+        return _gradient(job, *_parse(x, weight, arguments), gradient)
 
     @op.register_fake
     def _(gradient: Tensor, x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
-        like, layout = result(x, weight)
+        like, layout = x if job == INPUT else weight, _gradient_layout(job, x, weight)
         return torch.empty(like.shape, dtype=like.dtype, device=like.device, memory_format=layout)
 
     return op
 
 
-_input_gradient = _gradient_op("drop_conv2d_input_gradient", launch_gradients.INPUT)
-_weight_gradient = _gradient_op("drop_conv2d_weight_gradient", launch_gradients.WEIGHT)
+_input_gradient = _gradient_op("drop_conv2d_input_gradient", INPUT)
+_weight_gradient = _gradient_op("drop_conv2d_weight_gradient", WEIGHT)
 
 
 def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
@@ -142,6 +158,7 @@ def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.pin = arguments[_PIN]  # not among the saved tensors, which checkpointing would make again without the pin
     ctx.backend = _backends.forced()  # not `choose`: a compiler calls this with tensors that hold no data
     ctx.routed = ctx.backend != "reference"
+    ctx.parsed = None
     ctx.save_for_backward(x, weight, p, state)
 
 
@@ -157,10 +174,16 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple:
 def _routed(ctx: Any, gradient: Tensor, needs: list[bool]) -> tuple:
     x, weight, p, state = ctx.saved_tensors
     gradient = gradient.contiguous(memory_format=memory_format(x, weight))  # once, for both ops
-    arguments = (gradient, x, weight, *ctx.options, p, state, *ctx.fields, ctx.pin)
+    direct = ctx.parsed is not None and not torch.compiler.is_compiling() and is_unobserved(gradient)
+
+    def compute(job: str, op: Callable[..., Tensor]) -> Tensor:
+        if direct:
+            return _gradient(job, Conv(x, weight, *ctx.parsed), ctx.pin, gradient)
+        return op(gradient, x, weight, *ctx.options, p, state, *ctx.fields, ctx.pin)
+
     return (
-        _input_gradient(*arguments) if needs[0] else None,
-        _weight_gradient(*arguments) if needs[1] else None,
+        compute(INPUT, _input_gradient) if needs[0] else None,
+        compute(WEIGHT, _weight_gradient) if needs[1] else None,
         gradient.sum((0, 2, 3)) if needs[2] else None,
     )
 
@@ -178,3 +201,16 @@ def _composed(ctx: Any, gradient: Tensor, needs: list[bool]) -> tuple:
 
 
 _drop_conv2d.register_autograd(_backward, setup_context=_setup_context)
+
+
+class _ConvDirectly(torch.autograd.Function):
+    """The op without the dispatcher, and parsed once. For narrow layers that is a tenth of a training step."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
+        conv, pin = _parse(x, weight, arguments)
+        _setup_context(ctx, (x, weight, bias, *arguments), x)
+        ctx.parsed = conv.geometry, conv.mask
+        return _output(conv, pin, bias)
+
+    backward = staticmethod(_backward)

@@ -33,7 +33,7 @@ def drop(x: Tensor, spec: MaskSpec, p: Tensor, draw: Draw, inplace: bool = False
     elif transforms_active():
         y = _Drop.apply(x, *arguments)
     elif not inplace:
-        if not _is_unobserved(x):
+        if not is_unobserved(x):
             return _drop(x, *arguments)
         if torch.is_grad_enabled() and x.requires_grad:
             return _DropDirectly.apply(x, *arguments)
@@ -55,11 +55,12 @@ def is_eager(x: Any) -> bool:
     return not (x.is_meta or x.is_nested or torch.jit.is_tracing() or get_proxy_mode() is not None)
 
 
-def _is_unobserved(x: Tensor) -> bool:
+def is_unobserved(x: Tensor) -> bool:
     """Whether nothing needs to see the call as an op. Going round the dispatcher then halves its fixed cost."""
     watched = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack() or torch.jit.is_tracing()
     # Tensors that autograd has wrapped, or whose values it only implies, have no memory to read.
-    plain = type(x) is Tensor and (x.is_cpu or x.is_cuda) and torch._C._has_storage(x) and not x._is_zerotensor()
+    plain = type(x) in (Tensor, torch.nn.Parameter) and (x.is_cpu or x.is_cuda)
+    plain = plain and torch._C._has_storage(x) and not x._is_zerotensor()
     return plain and not watched and x.layout == torch.strided and not torch._is_functional_tensor(x) and x.numel() > 0
 
 

@@ -57,6 +57,8 @@ class Workspace:
 
     def empty(self, shape: Sequence[int], like: Tensor, channels_last: bool) -> Tensor:
         """An uninitialised tensor of (rows, channels, *space)."""
+        if self._pool is None and channels_last and len(shape) == 4:
+            return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last)
         flat = self._flat(math.prod(shape), like)
         return flat.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if channels_last else flat.view(*shape)
 
