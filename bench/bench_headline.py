@@ -1,38 +1,73 @@
-"""PreAct-ResNet-18, 8 images of 32x32, 30 samples: `MonteCarlo` against the best that PyTorch offers."""
+"""30 samples of a ResNet: `MonteCarlo` against the best that PyTorch offers, and the libraries that are installed."""
 
+import importlib.util
 from collections.abc import Callable
 
 import pytest
 import torch
+from torch import Tensor, nn
 
 import structdrop_fast as sd
 from structdrop_fast.study._baseline import plain_copy
 
-from . import checks, peers
-from .networks import settled
-from .race import Race
+from . import checks, networks, peers
+from .race import Call, Race
 from .report import OURS
 
 RATES = {"element": 0.1, "channel": 0.1, "block": 0.1, "layer": 0.25}
 SAMPLES = 30
-EAGER_CHUNKS = (1, 3, 10, 30)
-COMPILED_CHUNKS = (3,)  # each is a compilation for each kind
+# By the number of images: the samples in each of the peers' passes, eager and compiled.
+CHUNKS = {1: ((1, 10, 30), (30,)), 8: ((1, 3, 10, 30), (3, 10)), 64: ((1, 3), (1,))}
 
 
+@pytest.fixture
+def compete(run: Callable, record: Callable, tiny: bool) -> Callable[..., None]:
+    def compete(job: str, model: nn.Module, plain: nn.Module, x: Tensor, chunks: tuple, **others: Call) -> None:
+        mc = sd.MonteCarlo(model, SAMPLES)
+        torch.compiler.reset()
+        contenders = {OURS: lambda: mc(x), **peers.eager(plain, x, SAMPLES, chunks[0]), **others}
+        for chunk in chunks[1]:
+            compiled = peers.compiled(plain, x, SAMPLES, chunk, backend="eager" if tiny else "inductor")
+            contenders[f"torch.compile, frozen, chunks of {chunk}"] = compiled
+        race = Race(f"{job}, {len(x)} of {x.shape[2]}x{x.shape[3]}", contenders, finalists=1 if len(x) > 8 else 2)
+        run(race, 3 if len(x) > 8 else 5)
+        race.row.notes.append(checks.planned(mc, x, "cpu"))
+        checks.same_distribution(race, SAMPLES)
+        record(race.row)
+
+    return compete
+
+
+def _libraries(kind: str, plain: nn.Module, x: Tensor) -> dict[str, Call]:
+    """baal and torch-uncertainty switch on torch's own dropout layers only, so they cannot sample the other kinds."""
+    found = {}
+    if importlib.util.find_spec("onnxruntime") and importlib.util.find_spec("onnxscript"):
+        found["ONNX Runtime, chunks of 3"] = peers.onnx_runtime(plain, x, SAMPLES, 3)
+    for name, make in (("baal", peers.baal), ("torch_uncertainty", peers.torch_uncertainty)):
+        if kind in ("element", "channel") and importlib.util.find_spec(name):
+            found |= {f"{name}, {way}": make(plain, x, SAMPLES, way == "batched") for way in ("looped", "batched")}
+    return found
+
+
+@pytest.mark.parametrize("images", CHUNKS, ids="{}_images".format)
 @pytest.mark.parametrize("kind", RATES)
-def test_headline(run: Callable, record: Callable, tiny: bool, kind: str) -> None:
-    images, width = (2, 4) if tiny else (8, 64)
-    model = settled(sd.models.preact_resnet(18, 10, dropout=kind, p=RATES[kind], width=width), 32)
-    x = torch.randn(images, 3, 32, 32).contiguous(memory_format=torch.channels_last)
-    mc, plain = sd.MonteCarlo(model, SAMPLES), plain_copy(model)
+def test_headline(compete: Callable, tiny: bool, kind: str, images: int) -> None:
+    model = sd.models.preact_resnet(18, 10, dropout=kind, p=RATES[kind], width=8 if tiny else 64)
+    model, x = networks.settled(model, 32), networks.images(min(images, 2) if tiny else images, 32)
+    plain = plain_copy(model)
+    others = _libraries(kind, plain, x) if images == 8 else {}
+    compete(f"PreAct-ResNet-18, {kind}", model, plain, x, CHUNKS[images], **others)
 
-    torch.compiler.reset()
-    contenders = {OURS: lambda: mc(x), **peers.eager(plain, x, SAMPLES, EAGER_CHUNKS)}
-    for chunk in COMPILED_CHUNKS:
-        compiled = peers.compiled(plain, x, SAMPLES, chunk, backend="eager" if tiny else "inductor")
-        contenders[f"torch.compile, frozen, chunks of {chunk}"] = compiled
-    race = Race(f"PreAct-ResNet-18, {kind}, {images} images", contenders, finalists=2)
-    run(race, 5)
-    race.row.notes.append(checks.planned(mc, x, "cpu"))
-    checks.same_distribution(race, SAMPLES)
-    record(race.row)
+
+@pytest.mark.parametrize("images", [1, 8], ids="{}_images".format)
+def test_bottlenecks_at_32(compete: Callable, tiny: bool, images: int) -> None:
+    model = networks.settled(sd.models.preact_resnet(50, 10, dropout="channel", p=0.1, width=8 if tiny else 64), 32)
+    chunks = ((1, 10, 30), (10,)) if images == 1 else ((1, 3), (1,))
+    compete("PreAct-ResNet-50, channel", model, plain_copy(model), networks.images(images, 32), chunks)
+
+
+def test_bottlenecks_at_224(compete: Callable, tiny: bool) -> None:
+    size = 64 if tiny else 224
+    model = networks.settled(networks.channel_dropout_throughout(networks.from_torchvision("resnet50")), size)
+    x = networks.images(1, size)
+    compete("torchvision ResNet-50, channel", model, networks.with_dropout_on(model), x, ((1, 3, 10), (3,)))

@@ -21,14 +21,10 @@ from .report import OURS, Row
 SAMPLES = 30
 
 
-def _images(count: int, size: int) -> torch.Tensor:
-    return torch.randn(count, 3, size, size).contiguous(memory_format=torch.channels_last)
-
-
 @pytest.mark.parametrize("name", networks.ZOO)
 def test_dropout_throughout(run: Callable, record: Callable, tiny: bool, name: str) -> None:
     size, samples, chunks = (64, 4, (1, 4)) if tiny else (96, SAMPLES, (1, 5, SAMPLES))
-    model, x = networks.settled(networks.ZOO[name](size), size), _images(2, size)
+    model, x = networks.settled(networks.ZOO[name](size), size), networks.images(2, size)
     mc = sd.MonteCarlo(model, samples, task="segmentation" if name in networks.SEGMENTERS else "classification")
     contenders = {OURS: lambda: mc(x), **peers.eager(networks.with_dropout_on(model), x, samples, chunks)}
     race = Race(f"{name}, {len(x)} images of {size}x{size}", contenders, finalists=1)
@@ -41,7 +37,7 @@ def test_dropout_throughout(run: Callable, record: Callable, tiny: bool, name: s
 @pytest.mark.parametrize("images", [1, 8])
 def test_dropout_in_the_head(run: Callable, record: Callable, tiny: bool, images: int) -> None:
     size = 32 if tiny else 224
-    model, x = networks.settled(networks.from_torchvision("resnet18"), size), _images(images, size)
+    model, x = networks.settled(networks.from_torchvision("resnet18"), size), networks.images(images, size)
     model.fc = nn.Sequential(nn.Dropout(0.5), model.fc).eval()
     mc = sd.MonteCarlo(model, SAMPLES)
     contenders = {OURS: lambda: mc(x), "one plain pass": peers.in_chunks(model, x, 1, 1)}
@@ -56,7 +52,7 @@ def test_dropout_in_the_head(run: Callable, record: Callable, tiny: bool, images
 def _first_and_later_call(size: int, samples: int, threads: int) -> tuple[float, float]:
     torch.set_num_threads(threads)
     model = networks.channel_dropout_throughout(networks.from_torchvision("resnet50"))
-    model, x = networks.settled(model, size), _images(1, size)
+    model, x = networks.settled(model, size), networks.images(1, size)
     mc = sd.MonteCarlo(model, samples)
     first, later = timeit.repeat(lambda: mc(x), gc.enable, repeat=2, number=1)
     checks.planned(mc, x, "cpu")

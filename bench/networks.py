@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from structdrop_fast.nn._sites import stochastic_layers
 
 
+def images(count: int, size: int) -> Tensor:
+    return torch.randn(count, 3, size, size).contiguous(memory_format=torch.channels_last)
+
+
 def settled(model: nn.Module, size: int) -> nn.Module:
     """The model in eval mode, with BatchNorm statistics as training leaves them, or values would fade or explode."""
     for module in model.train().modules():

@@ -1,0 +1,62 @@
+"""A training step of PreAct-ResNet-18 against the same network of torch's and torchvision's layers, channels-last."""
+
+import multiprocessing
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import structdrop_fast as sd
+from structdrop_fast.study._baseline import plain_copy
+
+from . import networks
+from .bench_memory import MIB, resident
+from .race import Call, Race
+from .report import OURS
+
+PEER = "PyTorch"
+
+
+def _step(name: str, kind: str, tiny: bool) -> Call:
+    """Forward, backward and SGD with momentum. It returns the loss."""
+    torch.manual_seed(0)
+    batch, width = (4, 16) if tiny else (64, 64)
+    model = sd.models.preact_resnet(18, 10, dropout=kind, p=0.1, width=width).to(memory_format=torch.channels_last)
+    model = model if name == OURS else plain_copy(model).train()
+    x, labels = networks.images(batch, 32), torch.randint(10, (batch,))
+    optimiser = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=1e-4, fused=True)
+
+    def step() -> float:
+        optimiser.zero_grad()
+        loss = F.cross_entropy(model(x), labels)
+        loss.backward()
+        optimiser.step()
+        return loss.item()
+
+    return step
+
+
+def _peak_memory(name: str, kind: str, tiny: bool) -> int:
+    """The peak of resident memory in two steps, over that of a process that has loaded the model and all the code."""
+    _step(name, kind, True)()
+    step = _step(name, kind, tiny)
+    before = resident("VmRSS")
+    step(), step()
+    return resident("VmHWM") - before
+
+
+@pytest.mark.parametrize("kind", ["channel", "block"])
+def test_training(run: Callable, record: Callable, tiny: bool, kind: str) -> None:
+    race = Race(f"training step, {kind}", {name: _step(name, kind, tiny) for name in (OURS, PEER)})
+    run(race, 9)
+    assert race.first[OURS] == pytest.approx(race.first[PEER], rel=0.25)
+    assert tiny or all(race.latest[name] < race.first[name] for name in (OURS, PEER))
+    for name in (OURS, PEER) if sys.platform == "linux" else ():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            race.row.notes.append(
+                f"{name} peaks at {pool.submit(_peak_memory, name, kind, tiny).result() / MIB:.0f} MiB"
+            )
+    record(race.row)
