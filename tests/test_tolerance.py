@@ -202,6 +202,23 @@ def test_a_warm_up_on_zeros_does_not_vouch_for_later_batches():
     check(mc, spread(9, 3))
 
 
+def test_a_gate_at_zero_does_not_vouch_for_later_weights():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.drop, self.gate = sd.Dropout(0.5), nn.Parameter(torch.zeros(()))
+
+        def forward(self, x):
+            y = self.drop(x)
+            return y + self.gate * y.mean(0, keepdim=True)
+
+    model, x = Gated(), torch.tensor([0.01, 0.1, 3, 5])[:, None].repeat(1, 3)
+    used, fresh = (sd.MonteCarlo(model, 32, seed=0, tolerance=0.3, task="regression") for _ in range(2))
+    used(x)
+    model.gate.data.fill_(0.2)
+    assert_same(used(x).mean, fresh(x).mean)
+
+
 def test_plain_passes_end_with_the_last_example():
     model, calls = sd.Dropout(), []
     model.register_forward_hook(lambda *_: calls.append(1))

@@ -59,8 +59,10 @@ class Narrowings:
             whole = start.for_rows(start.values, None)
             expected = _watched(self._plan.chunk(whole, 0, 1), watched)
             verdict = self._try(whole, inputs, watched, expected)
-            # Equal examples or NaN can hide that rows mix, so such a trial speaks for its own batch only.
-            if any((x != x[-1]).any() for x in batched) and not any(y.isnan().any() for y in expected):
+            # Equal examples or NaN can hide that rows mix, so such a trial speaks for its own batch only. So can a gate
+            # at zero, if the plan has an operation that could mix them.
+            telling = any((x != x[-1]).any() for x in batched) and not any(y.isnan().any() for y in expected)
+            if telling and (isinstance(verdict, str) or self._plan.rows_stay_apart):
                 self._verdicts = dict([*self._verdicts.items(), (kind, verdict)][-_MOST_VERDICTS:])
         return verdict
 

@@ -12,7 +12,7 @@ from ._capture import Slot, capture, mask
 from ._fuse import fuse
 from ._purify import purify
 from ._run import Run
-from ._samples import Samples
+from ._samples import Samples, keeps_rows_apart
 from ._steps import Step
 
 
@@ -33,6 +33,9 @@ class Plan:
         self.batch_statistics = [
             node.meta["module"] or "the model" for node in graph.nodes if node in sampled and _pools_rows(node, root)
         ]
+        self.rows_stay_apart = all(
+            node.op == "output" or node.target is mask or keeps_rows_apart(_kind(node, root)) for node in sampled
+        )
         steps = fuse(graph, sampled)
         self.shared = [step for step in steps if step.result not in sampled]
         self.sampled = [step for step in steps if step.result in sampled]
@@ -99,3 +102,7 @@ def _pools_rows(node: fx.Node, root: nn.Module) -> bool:
 
 def _bytes(value: Any) -> int:
     return sum(leaf.stack.nbytes for leaf in _tree.leaves(value, Samples))
+
+
+def _kind(node: fx.Node, root: nn.Module) -> Any:
+    return type(root.get_submodule(str(node.target))) if node.op == "call_module" else node.target

@@ -60,6 +60,11 @@ _ROWWISE: dict[Any, int] = {
 }
 
 
+def keeps_rows_apart(kind: Any) -> bool:
+    """Whether a function, a module's type or a method's name is known not to compute one row from others."""
+    return kind in _ELEMENTWISE or kind in _ROWWISE or kind in (torch.flatten, nn.Flatten, "flatten")
+
+
 def call(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """`function(*args, **kwargs)`, where any tensor among the arguments may be `Samples`."""
     sampled: list[Samples] = []
