@@ -113,6 +113,28 @@ def test_a_small_network_converges_alike_on_kernels_and_reference(launched):
     torch.testing.assert_close(curves[1], curves[0], rtol=0.05, atol=0)
 
 
+@pytest.mark.parametrize("context", [lambda: sd.use_route("unfused"), lambda: sd.use_backend("reference")])
+def test_checkpointing_an_unmasked_layer_inside_a_context(context):
+    layer, x = sd.DropConv2d(16, 16, 3), torch.randn(2, 16, 10, 10, requires_grad=True)
+    with context():
+        y = checkpoint(layer, x, use_reentrant=False)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(layer.eval()(x).sum(), x))
+
+
+@pytest.mark.parametrize("dropout", [None, sd.Dropout(0.2)])
+def test_batched_gradients(dropout):
+    x = channels_last(torch.randn(2, 16, 6, 6)).requires_grad_()
+    y, upstream = sd.DropConv2d(16, 16, 3, dropout=dropout)(x), torch.randn(3, 2, 16, 4, 4)
+    each = torch.stack([torch.autograd.grad(y, x, one, retain_graph=True)[0] for one in upstream])
+    torch.testing.assert_close(torch.autograd.grad(y, x, upstream, is_grads_batched=True)[0], each)
+
+
+def test_a_weights_gradient_has_its_strides():
+    layer = sd.DropConv2d(16, 32, 1, 2).to(memory_format=torch.channels_last)
+    (gradient,) = torch.autograd.grad(layer(torch.randn(2, 16, 6, 6)).sum(), layer.weight)
+    assert gradient.stride() == layer.weight.stride()
+
+
 def counted_block(mode, p=0.5):
     layer = sd.DropLayer(nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3)), p, mode=mode)
     return layer, layer.branch[1].num_batches_tracked
@@ -133,10 +155,20 @@ def test_batch_mode_skips_just_the_dropped_branches():
 def test_a_skipped_block_is_a_new_tensor_with_a_backward_pass():
     (layer, runs), x = counted_block("batch", 1.0), torch.ones(4, 3, 2, 2)
     layer(x).mul_(2).sum().backward()
+    assert all(parameter.grad is None for parameter in layer.parameters())
     assert x.eq(1).all()
     layer(x.requires_grad_()).sum().backward()
     assert x.grad.eq(1).all()
     assert runs == 0
+
+
+def test_a_replaced_or_hooked_mask_layer_is_called():
+    (layer, runs), x, calls = counted_block("batch", 1.0), torch.randn(4, 3, 2, 2), []
+    layer.dropout.register_forward_hook(lambda *_: calls.append(1))
+    layer(x)
+    layer.dropout = nn.Identity()
+    assert not layer(x).equal(x)
+    assert (calls, runs) == ([1], 2)
 
 
 def test_row_mode_and_sampling_never_skip():

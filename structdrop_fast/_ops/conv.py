@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _backends
+from .._backends.cpu import conv_plan as cpu_plan
 from .._keys import ConvGeometry, Draw, Epilogue, Key, MaskSpec
 from . import launch, launch_conv, launch_gradients, pins
 from .launch_conv import Conv, memory_format
@@ -39,11 +40,16 @@ def drop_conv2d(
 
 
 def unmasked_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple) -> Tensor:
-    """conv2d(x, weight, bias, *options), on the CPU kernels if they take it."""
+    """conv2d(x, weight, bias, *options) for CPU tensors, as the op if the kernels would gain on it.
+
+    No pin or forced backend has a say in that, since checkpointing may run the call again outside their context.
+    """
     spec, geometry = MaskSpec("channel", 2), launch_conv.geometry_of(x, weight, *options)
-    if geometry is None or not _suits_op(x, weight, bias, spec) or launch_conv.on_gpu_backend(x.device):
+    if geometry is None or not _suits_op(x, weight, bias, spec) or _backends.load("cpu").missing():
         return F.conv2d(x, weight, bias, *options)
-    if launch_conv.why_not_fused(Conv(x, weight, geometry)):
+    if cpu_plan.unsupported(weight, geometry) or cpu_plan.unprofitable(
+        weight, geometry, geometry.output_shape(x, weight)
+    ):
         return F.conv2d(x, weight, bias, *options)
     return drop_conv2d(x, weight, bias, options, spec, rate_tensor(0.0), Draw.of(Key(0), 0, x.device))
 
@@ -107,13 +113,13 @@ def _output(conv: Conv, pin: Tensor | None, bias: Tensor | None) -> Tensor:
     return _laid_out(y, memory_format(x, weight))
 
 
-def _gradient_layout(job: str, x: Tensor, weight: Tensor) -> torch.memory_format:
-    return memory_format(x, weight) if job == INPUT else memory_format(weight)
-
-
 def _gradient(job: str, conv: Conv, pin: Tensor | None, upstream: Tensor) -> Tensor:
     with pins.restore(pin):
-        return _laid_out(launch_gradients.gradient_of(job, conv, upstream), _gradient_layout(job, conv.x, conv.weight))
+        gradient = launch_gradients.gradient_of(job, conv, upstream)
+    if job == INPUT:
+        return _laid_out(gradient, memory_format(conv.x, conv.weight))
+    # The weight's own strides, even on axes of length 1: DistributedDataParallel compares them.
+    return gradient if gradient.stride() == conv.weight.stride() else torch.empty_like(conv.weight).copy_(gradient)
 
 
 @torch.library.custom_op(
@@ -142,8 +148,9 @@ def _gradient_op(name: str, job: str) -> Callable[..., Tensor]:
 
     @op.register_fake
     def _(gradient: Tensor, x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
-        like, layout = x if job == INPUT else weight, _gradient_layout(job, x, weight)
-        return torch.empty(like.shape, dtype=like.dtype, device=like.device, memory_format=layout)
+        if job == WEIGHT:
+            return torch.empty_like(weight)
+        return torch.empty(x.shape, dtype=x.dtype, device=x.device, memory_format=memory_format(x, weight))
 
     return op
 
@@ -164,10 +171,12 @@ def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple:
     needs = list(ctx.needs_input_grad[:3])
-    # The gradient ops have no derivatives of their own.
-    differentiated = torch.is_grad_enabled() or transforms_active()
+    # The gradient ops have no derivatives or batching rules of their own.
+    transformed = (
+        torch.is_grad_enabled() or transforms_active() or torch._C._functorch.is_legacy_batchedtensor(gradient)
+    )
     with _backends.as_in_forward(ctx.backend):
-        gradients = (_composed if differentiated or not ctx.routed else _routed)(ctx, gradient, needs)
+        gradients = (_composed if transformed or not ctx.routed else _routed)(ctx, gradient, needs)
     return *gradients, *[None] * (len(ctx.needs_input_grad) - 3)
 
 

@@ -49,10 +49,11 @@ def drop(x: Tensor, spec: MaskSpec, p: Tensor, draw: Draw, inplace: bool = False
 
 
 def is_eager(x: Any) -> bool:
-    """Whether `x` holds values that Python may branch on: nothing is compiling, tracing or transforming the call."""
+    """Whether `x` holds values that Python may branch on: nothing is compiling, watching or transforming the call."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or transforms_active():
         return False
-    return not (x.is_meta or x.is_nested or torch.jit.is_tracing() or get_proxy_mode() is not None)
+    watched = torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() or get_proxy_mode() is not None
+    return x.layout == torch.strided and not (x.is_meta or x.is_nested or watched)
 
 
 def is_unobserved(x: Tensor) -> bool:

@@ -57,7 +57,7 @@ class DropLayer(nn.Module):
         if self._may_skip(skip) and (draw := self.dropout._draw(skip)) is not None:
             mask = (self.dropout._spec(), self.dropout._rate, draw)
             if _ops.drop(skip.new_ones(1), *mask).item() == 0:
-                return _tied_to(self.branch, skip)
+                return _in_place_of(self.branch, skip)
             return skip + _ops.drop(self.branch(input), *mask)
         branch = self.branch(input)
         return skip + (self.dropout(branch) if self.training or self.sample_at_test else branch)
@@ -67,11 +67,14 @@ class DropLayer(nn.Module):
 
         Under `sampling` it runs too, so that a layer which it shares with other branches keeps its call numbers.
         """
-        if not (self.training and self.dropout.mode == "batch" and _ops.is_eager(skip)):
+        layer = self.dropout
+        if not (self.training and type(layer) is StochasticDepth and layer.mode == "batch" and _ops.is_eager(skip)):
+            return False
+        if layer._forward_hooks or layer._forward_pre_hooks:
             return False
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return False
-        return sampling_of(self.dropout) is None and not (skip.is_cuda and torch.cuda.is_current_stream_capturing())
+        return sampling_of(layer) is None and not (skip.is_cuda and torch.cuda.is_current_stream_capturing())
 
     def extra_repr(self) -> str:
         return "" if self.sample_at_test else "sample_at_test=False"
@@ -105,10 +108,10 @@ class DropConv2d(nn.Conv2d):
 
 
 def _trains_on_cpu(x: Tensor) -> bool:
-    return _ops.is_eager(x) and x.is_cpu and x.dtype == torch.float32 and torch.is_grad_enabled()
+    return _ops.is_eager(x) and x.is_cpu and x.dtype == torch.float32
 
 
-def _tied_to(branch: nn.Module, skip: Tensor) -> Tensor:
+def _in_place_of(branch: nn.Module, skip: Tensor) -> Tensor:
     """A copy of `skip` on which backward can be called, if it could be with the branch."""
-    weight = None if skip.requires_grad else next((p for p in branch.parameters() if p.requires_grad), None)
-    return skip.clone() if weight is None else skip + weight.flatten()[:0].sum().to(skip)
+    trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in branch.parameters())
+    return (skip.detach().requires_grad_() if trains and not skip.requires_grad else skip).clone()
