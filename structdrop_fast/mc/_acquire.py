@@ -39,7 +39,7 @@ def acquire(
 
     Args:
         predictor: a `MonteCarlo` or a `DeepEnsemble` around your model.
-        pool: a tensor, an array, a `Dataset`, or a loader as for `predict`.
+        pool: a tensor, an array, a `Dataset`, or a loader as for `predict`; not a list, which could be either.
         k: how many to choose.
         score: "entropy", "bald" (the mutual information), "variation_ratio", or "random", which runs no model. An
             example with several values, such as pixels, scores their mean.
@@ -140,6 +140,11 @@ def _as_loader(pool: Any, batch_size: int) -> tuple[Iterable[Any], int | None]:
         if not pool.ndim:
             raise ValueError("pool must have its examples on axis 0, got a single number")
         return [pool[first : first + batch_size] for first in range(0, len(pool), batch_size)], len(pool)
+    if isinstance(pool, (list, tuple)):  # examples read as batches would be numbered wrongly, in silence
+        raise TypeError(
+            f"pool is a {type(pool).__name__}, which may hold examples or batches; "
+            "pass DataLoader(pool, batch_size) for examples, or iter(pool) for batches"
+        )
     if isinstance(pool, data.IterableDataset):
         return data.DataLoader(pool, batch_size), None
     if isinstance(pool, Iterable) and not isinstance(pool, data.Dataset):

@@ -34,6 +34,8 @@ class Table:
             axes = "T, N, classes" if members else "N, classes"
             raise ValueError(f"{name} must have shape ({axes}) or ({axes}, *space), got {shape}")
         self.classes = shape[self._axis]
+        if logits and self.classes == 1:  # its softmax would be 1, whatever it is
+            raise ValueError(f"{name} must have a column for each class, got {shape}; for one logit z, pass (0, z)")
         self._front = shape[:members]
         self._examples = (shape[members], *shape[self._axis + 1 :])
 
@@ -75,6 +77,8 @@ class Table:
         if sums.isnan().any() and probs.isnan().any():
             raise ValueError(f"{name} must be probabilities, got NaN")
         hint = f"if these are logits, take their softmax over axis {self._axis}"
+        if self.classes == 1:
+            hint = "two classes take two columns, (1 - p, p)"
         lowest = probs.min().item()
         if lowest < 0:
             raise ValueError(f"{name} must not be negative, got {lowest:.6g}; {hint}")
