@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 import structdrop_fast as sd
-from structdrop_fast.study import _checkpoint, _predict, _predict_command, _predict_csv
+from structdrop_fast.study import _checkpoint, _flags, _predict_command, _predict_csv
 from structdrop_fast.study._errors import CommandError
 from structdrop_fast.study._journal import Journal, journal
 
@@ -53,7 +53,7 @@ def folder(tmp_path):
 
 def predict(*argv):
     parser = argparse.ArgumentParser()
-    _predict_command.add_arguments(parser)
+    _flags.predict(parser)
     try:
         _predict_command.run(parser.parse_args(["--samples", "3", "--device", "cpu", *map(str, argv)]))
     except SystemExit as stop:
@@ -165,8 +165,8 @@ def test_a_resumed_run_writes_the_same_bytes(network, folder, tmp_path, monkeypa
     log.write_bytes(log.read_bytes() + b"[[1.0, 0.5, 0.1, 0.1]]")  # a kill before the newline
     capsys.readouterr()
 
-    read, indices = _predict._read, []
-    monkeypatch.setattr(_predict, "_read", lambda inputs, index: indices.append(index) or read(inputs, index))
+    read, indices = _predict_command._read, []
+    monkeypatch.setattr(_predict_command, "_read", lambda inputs, index: indices.append(index) or read(inputs, index))
     assert predict(*argv) == 3
     assert (out.read_bytes(), indices) == (whole, [3, 4])
     assert "cannot read image 0.png" in capsys.readouterr().err

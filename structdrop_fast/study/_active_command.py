@@ -74,7 +74,10 @@ class _Learner:
             raise CommandError(f"--final-labels ({last}) must be above --initial-labels ({first})")
         self.data, self.recipe = _options.data(args), _options.recipe(args)
         if last > len(self.data.train):
-            raise CommandError(f"--final-labels ({last}) is more than the pool's {len(self.data.train)} images")
+            raise CommandError(
+                f"--final-labels ({last}) is more than the pool's {len(self.data.train)} images; "
+                f"lower it, and perhaps --initial-labels ({first}) and --acquire ({self.schedule.acquire})"
+            )
         self.sizes = self.schedule.sizes()
         self.acquisitions = [name for name in ACQUISITIONS if name in args.acquisitions]
         self.architecture = Architecture(self.recipe.depth, self.recipe.width, args.dropout, args.p)

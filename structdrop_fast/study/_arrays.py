@@ -11,6 +11,7 @@ from typing import IO
 
 import numpy as np
 
+from ._errors import reason
 from ._images import MAX_PIXELS, UnreadableImage
 
 MAX_UNPACKED_BYTES = 4 * 2**30
@@ -89,8 +90,7 @@ def _reading(path: Path) -> Iterator[None]:
             raise ValueError("not a regular file")
         yield
     except (OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        reason = " ".join((getattr(error, "strerror", None) or str(error) or type(error).__name__).split())
-        raise ValueError(f"cannot read {path}: {reason}") from None
+        raise ValueError(f"cannot read {path}: {reason(error)}") from None
 
 
 def _declared_bytes(file: IO[bytes]) -> int:

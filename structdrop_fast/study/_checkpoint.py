@@ -73,10 +73,14 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
     _files.save_tensors(path, "checkpoint", content)
 
 
+def file_of(path: Path) -> Path:
+    """A checkpoint may be named by its network's folder."""
+    return path / FILE_NAME if path.is_dir() else path
+
+
 def load(path: Path) -> Checkpoint:
     """Reads a checkpoint, or the one in a network's folder. A missing or unusable file raises `CommandError`."""
-    if path.is_dir():
-        path = path / FILE_NAME
+    path = file_of(path)
     content = _files.load_tensors(path, "checkpoint")
     with _files.reading(path, "checkpoint"):
         checkpoint = Checkpoint(

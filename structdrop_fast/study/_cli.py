@@ -12,19 +12,19 @@ import torch
 
 from .._keys.key import SAMPLES
 from .._version import __version__
-from . import _flags, _info, _predict_command
+from . import _flags, _info
 from ._errors import CommandError
+from ._presets import PRESETS
 from ._values import integer, rate
 
-# The rates published for CIFAR-10.
-_RATES = {"element": 0.2, "channel": 0.15, "block": 0.1, "layer": 0.1}
+_RATES = PRESETS["cifar10"].rates  # of the demo
 # Each is the function `run` of the module `_<name>_command`.
 _COMMANDS = {
     "train": (_flags.train, "train one network, on a CPU, on a GPU or under torchrun"),
     "evaluate": (_flags.evaluate, "measure the accuracy and calibration of trained networks"),
     "study": (_flags.study, "compare the kinds and rates of dropout with a deterministic network and an ensemble"),
     "active": (_flags.active, "compare ways of choosing which images to label"),
-    "predict": (_predict_command.add_arguments, "write each image's class and uncertainty as CSV"),
+    "predict": (_flags.predict, "write each image's class and uncertainty as CSV"),
 }
 
 
@@ -102,7 +102,7 @@ def _require(command: str, packages: dict[str, str]) -> None:
 
 
 def _run_command(args: argparse.Namespace) -> None:
-    reports = args.command in ("evaluate", "study", "active") and args.out is not None
+    reports = args.command in ("evaluate", "study", "active")
     _require(args.command, {"PIL": "pillow"} | ({"matplotlib": "matplotlib"} if reports else {}))
     command = importlib.import_module(f"._{args.command}_command", __package__)
     with warnings.catch_warnings():

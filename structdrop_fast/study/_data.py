@@ -2,9 +2,10 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -79,14 +80,15 @@ def load(
     unfamiliar: str | None = None,
 ) -> Splits:
     """What is held out depends on the data and the sizes alone, so that runs with different seeds can be compared."""
+    for flag, other in (("--test-data", test_data), ("--unfamiliar", unfamiliar)):
+        if other is not None and data not in DATA_SETS and other not in DATA_SETS:
+            _check_apart(flag, Path(other), Path(data))
     source = _sources.read(data, train=True, size=image_size)
     if len(np.unique(source.labels)) < 2:
         raise CommandError(f"{data} has images of only one class")
     count, *shape = source.images.shape
     if test_data is None and test_size is None and data in DATA_SETS:
         test_data = data
-    elif test_data is not None and data not in DATA_SETS and Path(test_data).resolve() == Path(data).resolve():
-        raise CommandError("--test-data is the training data; leave it out, and a part is held out for testing")
     if test_size is None:
         test_size = max(1, count // 5) if test_data is None else 0
     if validation_size is None:
@@ -123,12 +125,28 @@ def load_unfamiliar(name: str | None, shape: Sequence[int]) -> Images:
     return _images(images, np.zeros(len(images)))
 
 
+def is_training_data(images: Images, classes: Sequence[str], settings: Mapping[str, Any]) -> bool:
+    """Whether `load` split these images to train the network that has these settings."""
+    held_out = settings.get("test_size", 0) + settings.get("validation_size", 0)
+    train = images[_stratified_order(images.labels.numpy())[held_out:]]
+    return train.fingerprint(classes) == settings.get("train_data")
+
+
 def empty(shape: Sequence[int]) -> Images:
     return _images(np.zeros((0, *shape), np.uint8), np.zeros(0))
 
 
 def name_of(data: str) -> str:
     return data if data in DATA_SETS else Path(data).absolute().name
+
+
+def _check_apart(flag: str, other: Path, data: Path) -> None:
+    inner, outer = other.resolve(), data.resolve()
+    if inner == outer:
+        hint = "; leave it out, and a part is held out for testing" if flag == "--test-data" else ""
+        raise CommandError(f"{flag} is the training data{hint}")
+    if inner.is_dir() and inner.is_relative_to(outer):
+        raise CommandError(f"{flag} {other} is inside --data {data}, so its images would be trained on")
 
 
 def _images(pixels: np.ndarray, labels: np.ndarray) -> Images:

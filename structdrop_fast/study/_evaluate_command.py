@@ -1,6 +1,9 @@
 """`structdrop evaluate`: the measures of one checkpoint, or of several as an ensemble."""
 
 import argparse
+import itertools
+import warnings
+from pathlib import Path
 from typing import Any
 
 from . import _checkpoint, _data, _devices, _files, _folders, _outputs, _publish
@@ -16,7 +19,7 @@ def run(args: argparse.Namespace) -> None:
     device = _devices.alone("evaluate", args.device).device
     if args.data is None and args.test_data is None:
         raise CommandError("--test-data is needed, or --data if test images were held out of the training data")
-    paths = [path / _checkpoint.FILE_NAME if path.is_dir() else path for path in args.checkpoints]
+    paths = [_checkpoint.file_of(path) for path in args.checkpoints]
     checkpoints = [_checkpoint.load(path) for path in paths]
     first = checkpoints[0]
     for path, checkpoint in zip(paths, checkpoints, strict=True):
@@ -27,9 +30,11 @@ def run(args: argparse.Namespace) -> None:
         fingerprints = data.fingerprints("train", "validation")
         for path, checkpoint in zip(paths, checkpoints, strict=True):
             if any(checkpoint.settings.get(name) != value for name, value in fingerprints.items()):
-                raise CommandError(f"{path} was not trained on this split of {args.data}; give only --test-data")
+                hint = "give only --test-data, with images that it has not seen"
+                raise CommandError(f"{path} was not trained on this split of {args.data}; {hint}")
     if not len(data.test):
         raise CommandError(f"no test images were held out of {args.data}, so --test-data is needed")
+    _warn_if_misleading(list(zip(paths, checkpoints, strict=True)), data)
 
     settings: dict[str, Any] = {"samples": args.samples, "seed": args.seed}
     if args.out is not None:
@@ -56,6 +61,18 @@ def run(args: argparse.Namespace) -> None:
     print(summary(results))
     if args.out is not None:
         _publish.publish(args.out, results)
+
+
+def _warn_if_misleading(checkpoints: list[tuple[Path, Checkpoint]], data: _data.Splits) -> None:
+    for path, checkpoint in checkpoints:
+        if _data.is_training_data(data.test, checkpoint.classes, checkpoint.settings):
+            hint = "give them as --data, to measure on the part that was held out"
+            warnings.warn(f"{path} was trained on the test images, so its figures are too good; {hint}", stacklevel=1)
+    for (path, one), (other_path, other) in itertools.combinations(checkpoints, 2):
+        if "seed" in one.settings and one.settings["seed"] == other.settings.get("seed"):
+            hint = "train each member of an ensemble with its own --seed"
+            warnings.warn(f"{path} and {other_path} were trained from the same seed; {hint}", stacklevel=1)
+            break
 
 
 def _splits(args: argparse.Namespace, checkpoint: Checkpoint) -> _data.Splits:

@@ -61,6 +61,9 @@ def save_tensors(path: Path, kind: str, content: Mapping[str, Any]) -> None:
 def load_tensors(path: Path, kind: str) -> dict[str, Any]:
     with reading(path, kind), path.open("rb") as file:
         with zipfile.ZipFile(file) as archive:
+            records = {name.rpartition("/")[2] for name in archive.namelist()}
+            if "data.pkl" not in records or "constants.pkl" in records:  # such as an .npz file, or TorchScript
+                raise _foreign(path, kind)
             if archive.testzip() is not None:  # torch.load ignores the checksums
                 raise ValueError("a checksum is wrong")
         file.seek(0)
@@ -85,9 +88,13 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         raise CommandError(f"{path} is damaged, or is not a structdrop {kind} file: {cause}") from None
 
 
+def _foreign(path: Path, kind: str) -> CommandError:
+    return CommandError(f"{path} is not a structdrop {kind} file")
+
+
 def _checked(content: Any, path: Path, kind: str) -> dict[str, Any]:
     if not isinstance(content, dict) or content.get("format") != _PREFIX + kind:
-        raise CommandError(f"{path} is not a structdrop {kind} file")
+        raise _foreign(path, kind)
     if content["version"] != VERSION:
         raise CommandError(
             f"{path} has format version {content['version']}, and this release reads version {VERSION}: "

@@ -1,4 +1,4 @@
-"""The flags of `train`, `evaluate`, `study` and `active`. Showing them needs nothing from the study extra."""
+"""The flags of the commands that need the study extra. Showing them does not need it."""
 
 from argparse import ArgumentParser, _ActionsContainer
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from .._keys.key import SEEDS
 from ..models._preact_resnet import _DEPTHS
 from . import _values
+from ._errors import SOME_UNREADABLE
 from ._presets import ACQUISITIONS, COMMON_RATE, DATA_SETS, KINDS, PRESETS
 
 _MANY = 10**9
@@ -59,6 +60,18 @@ def active(parser: ArgumentParser) -> None:
     _data(parser, validation=False, fewest_tests=1)
     parser.set_defaults(validation_size=0, unfamiliar=None)
     _recipe(parser)
+
+
+def predict(parser: ArgumentParser) -> None:
+    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a model.pt, or its folder")
+    parser.add_argument("images", type=Path, metavar="IMAGES", help="a folder, one image, or an .npy or .npz file")
+    about = "the CSV file; the same command resumes it (default: standard output)"
+    parser.add_argument("--out", type=Path, metavar="FILE", help=about)
+    _samples(parser)
+    about = "images at a time (default: 64, or fewer if they are larger than 32x32)"
+    parser.add_argument("--batch-size", type=_values.integer(1, 65536), metavar="N", help=about)
+    _seed_and_device(parser)
+    parser.epilog = f"An unreadable image is named and gets an empty row; the exit status is then {SOME_UNREADABLE}."
 
 
 def _out(parser: ArgumentParser) -> None:

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from ._errors import reason
+
 MAX_PIXELS = 8192 * 8192
 MAX_FILE_BYTES = 2**30
 
@@ -65,7 +67,7 @@ def list_images(folder: Path) -> Listing:
         except OSError as error:
             if current == folder:
                 raise
-            unreadable.append((current, _reason(error)))
+            unreadable.append((current, reason(error)))
             continue
         for path in (current / name for name in names if not name.startswith(".")):
             if os.path.isdir(path):
@@ -94,7 +96,7 @@ def read_image(path: Path, size: tuple[int, int] | None, channels: int | None) -
     except Image.DecompressionBombError:
         raise UnreadableImage(f"over the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # the decoders raise many types for a damaged file
-        raise UnreadableImage(_reason(error)) from None
+        raise UnreadableImage(reason(error)) from None
     return _fitted(image, size, channels)
 
 
@@ -168,7 +170,3 @@ def _fitted(image: Image.Image, size: tuple[int, int] | None, channels: int | No
     if channels is not None:
         image = image.convert("L" if channels == 1 else "RGB")
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy()
-
-
-def _reason(error: Exception) -> str:
-    return " ".join((getattr(error, "strerror", None) or str(error) or type(error).__name__).split())

@@ -1,7 +1,6 @@
 """Images read into memory from a torchvision data set, a folder or an .npz file."""
 
 import contextlib
-import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -9,12 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from .._ops import route_cache
 from . import _arrays, _images
 from ._errors import CommandError
 from ._locks import lock
 from ._presets import DATA_SETS
 
 _FOLDER_SIZE = (32, 32)
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 
 
 class Source(NamedTuple):
@@ -43,15 +44,8 @@ def read(
     return source._replace(images=np.stack([_images.fit(image, size, channels) for image in source.images]))
 
 
-def _download_folder() -> Path:
-    if chosen := os.environ.get("STRUCTDROP_CACHE_DIR"):
-        return Path(chosen).expanduser() / "data"
-    base = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (base if base.is_absolute() else Path.home() / ".cache") / "structdrop_fast" / "data"
-
-
 def _data_set(name: str, train: bool) -> Source:
-    root = _download_folder()
+    root = route_cache.folder().with_name("data")
     root.mkdir(parents=True, exist_ok=True)
     try:
         from torchvision import datasets
@@ -72,8 +66,8 @@ def _data_set(name: str, train: bool) -> Source:
 
 def _folder(folder: Path, size: tuple[int, int], channels: int | None, labelled: bool) -> Source:
     listing = _images.list_images(folder)
-    if labelled and (loose := [path for path in listing.images if path.parent == folder]):
-        raise CommandError(f"{loose[0]} has no class: {folder} needs a subfolder of images for each class")
+    if labelled:
+        _check_layout(folder, listing.images)
     skipped, images, names = list(listing.unreadable), [], []
     for path in tqdm(listing.images, desc=f"reading {folder}", unit="image", disable=None, leave=False):
         try:
@@ -88,6 +82,18 @@ def _folder(folder: Path, size: tuple[int, int], channels: int | None, labelled:
     shape = (max(len(image) for image in images), *size)  # grey only if every image is
     stacked = np.stack([np.broadcast_to(image, shape) for image in images])
     return _by_name(stacked, np.array(names if labelled else [], str))
+
+
+def _check_layout(folder: Path, images: list[Path]) -> None:
+    places = [path.relative_to(folder).parts for path in images]
+    if loose := [parts[0] for parts in places if len(parts) == 1]:
+        raise CommandError(f"{folder / loose[0]} has no class: {folder} needs a subfolder of images for each class")
+    names = sorted({parts[0] for parts in places})
+    if all(name.lower() in _SPLIT_NAMES for name in names) and any(len(parts) > 2 for parts in places):
+        raise CommandError(
+            f"the subfolders of {folder} ({', '.join(names)}) are splits, not classes; "
+            "give the training split to --data and the test split to --test-data"
+        )
 
 
 def _npz(path: Path, labelled: bool) -> Source:

@@ -71,6 +71,21 @@ def test_a_folder_has_a_subfolder_for_each_class(tmp_path, capsys):
         load(tmp_path / "red")
 
 
+def test_splits_are_not_taken_for_classes_nor_test_images_trained_on(tmp_path):
+    for name in ("Train/cat", "Train/dog", "test/cat"):
+        (tmp_path / name).mkdir(parents=True)
+        for number in range(2):
+            Image.new("L", (8, 8)).save(tmp_path / name / f"{number}.png")
+    with pytest.raises(CommandError, match=r"\(Train, test\) are splits, not classes"):
+        load(tmp_path)
+    train = tmp_path / "Train"
+    assert load(train, test_data=str(tmp_path / "test")).classes == ("cat", "dog")
+    with pytest.raises(CommandError, match=r"--test-data .* is inside --data"):
+        load(tmp_path, test_data=str(tmp_path / "test"))
+    with pytest.raises(CommandError, match=r"--unfamiliar .* is inside --data"):
+        load(train, unfamiliar=str(train / "dog"))
+
+
 def test_test_classes_are_matched_by_name_and_images_converted(tmp_path):
     np.savez(tmp_path / "test.npz", images=np.zeros((2, 12, 16), np.uint8), labels=["blue", "red"])
     data = load(save_colours(tmp_path / "a.npz", 30), test_data=str(tmp_path / "test.npz"))

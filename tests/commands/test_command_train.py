@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import sys
+import zipfile
 
 import pytest
 import torch
@@ -137,7 +138,15 @@ def test_damaged_and_newer_files_are_named(train, trained, tmp_path, capsys):
     path = folder / "model.pt"
     content, raw = torch.load(path), bytearray(path.read_bytes())
     raw[len(raw) // 2] ^= 1
+
+    def archive(*names):
+        with zipfile.ZipFile(path, "w") as file:
+            for name in names:
+                file.writestr(name, b"")
+
     changes = {
+        "is not a structdrop checkpoint file$": lambda: archive("images.npy"),
+        "not a structdrop checkpoint file$": lambda: archive("script/data.pkl", "script/constants.pkl"),
         "checksum": lambda: path.write_bytes(raw),
         "damaged": lambda: path.write_bytes(raw[:1000]),
         "version 2, .* upgrade": lambda: torch.save(content | {"version": 2}, path),
@@ -190,8 +199,10 @@ def test_a_bad_flag_is_named_with_its_value(flag, value, capsys):
     assert re.search(f"argument {flag}: .*{value}", capsys.readouterr().err)
 
 
-@pytest.mark.parametrize(("command", "module"), [("train", "PIL"), ("study", "matplotlib")])
-def test_the_missing_extra_is_named(command, module, monkeypatch):
+@pytest.mark.parametrize(
+    ("argv", "module"), [("train --out x", "PIL"), ("study --out x", "matplotlib"), ("evaluate x", "matplotlib")]
+)
+def test_the_missing_extra_is_named(argv, module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(SystemExit, match=rf"structdrop {command} needs .*\n.*\[study\]"):
-        run(command, "--out", "unused")
+    with pytest.raises(SystemExit, match=rf"structdrop {argv.split()[0]} needs .*\n.*\[study\]"):
+        run(*argv.split())
