@@ -43,7 +43,8 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _MEASURES = (
     "Higher accuracy is better, and lower NLL, Brier score and expected calibration error (ECE); the best of each is "
     "bold. After ± is the standard deviation over bootstrap resamples of the test set, which leaves out the variation "
-    "between training runs. The Brier score is summed over classes. A dash is undefined or infinite."
+    "between training runs. The Brier score is summed over classes, and ECE has 20 equal bins. A dash is "
+    "undefined or infinite."
 )
 _RELIABILITY = (
     "A calibrated model lies on the zero line; below it the model is overconfident, and above it underconfident. "
@@ -69,8 +70,9 @@ _UNFAMILIAR = (
 )
 _ACTIVE = (
     "An acquisition function saves labels where its line is above that of random choice. Lines are means over the "
-    "repeats, and bands run from the lowest repeat to the highest. The table gives test accuracy, with the standard "
-    "deviation over repeats after ±; one repeat shows no spread."
+    "repeats, and bands run from the lowest repeat to the highest. A gain is measured from the mean of random "
+    "choice. The table gives test accuracy and its rise as a share of the first round's, with the standard deviation "
+    "over repeats after ±; one repeat shows no spread."
 )
 
 

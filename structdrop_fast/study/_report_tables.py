@@ -61,7 +61,8 @@ def settings(values: Settings, data: Data | None) -> str:
     items = _data(data) if data else []
     for key, value in values.items():
         if value is not None:
-            items.append((key.replace("_", " "), ", ".join(map(str, value)) if isinstance(value, list) else str(value)))
+            text = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+            items.append((key.replace("_", " "), text or "none"))
     entries = (
         f"<div{' class=wide' if len(value) > 40 else ''}><dt>{escape(key)}</dt><dd>{escape(value)}</dd></div>"
         for key, value in items
