@@ -20,7 +20,7 @@ from .stages import PASSED, ROOT, Process, Stage, as_they_end
 TOTAL_LIMIT, BUILD_LIMIT, COMPILE_LIMIT, TIMING_LIMIT = 460, 120, 220, 60
 
 NETWORKS = ("18-1", "18-256", "50-1", "50-256")  # depth and images
-JOBS = ("masks", "drop_block", *(f"{job}-{size}" for job in ("kernels", "network") for size in NETWORKS))
+JOBS = ("masks", "drop_block", "shared", *(f"{job}-{size}" for job in ("kernels", "network") for size in NETWORKS))
 DRY_RUN_JOBS = ("masks", "drop_block", "kernels-18-2", "network-18-2")
 
 GPU_TESTS = ("tests/gpu", "tests/cuda_backend/test_cuda_on_gpu.py", "tests/triton_backend")

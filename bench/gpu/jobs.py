@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 import structdrop_fast as sd
 from structdrop_fast import _backends
-from structdrop_fast._keys import Activation, Draw
-from structdrop_fast._ops import pins
+from structdrop_fast._keys import Activation, ConvGeometry, Draw, Mask, MaskSpec
+from structdrop_fast._ops import launch_conv, pins
 from structdrop_fast._ops.fused import fused_drop
+from structdrop_fast._ops.workspace import Workspace
 from structdrop_fast.study._baseline import plain_copy
 
 from .. import checks, peers
@@ -93,6 +94,32 @@ def drop_block(setup: Setup) -> Timing:
     return _prepared(races, setup)
 
 
+def shared(setup: Setup) -> Timing:
+    """A 3x3 convolution under shared channel masks that skips dropped channels, whether or not the count says to."""
+
+    def race(shape: tuple[int, ...], p: float) -> Race:
+        x, channels = _maps((setup.samples * shape[0], *shape[1:]), setup), shape[1]
+        weight = _maps((channels, channels, 3, 3), setup)
+        draw = Draw.of(None, shape[0], x.device)._replace(shared=True)
+        mask = Mask.of(MaskSpec("channel", 2), p, draw, shape, setup.samples)
+        activation = Activation(*(torch.rand(channels, device=x.device) for _ in range(2)), relu=True)
+        conv = launch_conv.Conv(x, weight, ConvGeometry(padding=(1, 1)), mask, activation)
+        contenders = {
+            OURS: lambda: _discard(launch_conv.fused_in_triton(conv, Workspace(), packs=True)),
+            "fused, all channels": lambda: _discard(launch_conv.fused_in_triton(conv, Workspace(), packs=False)),
+            "unfused": lambda: _discard(launch_conv.unfused(conv, Workspace())),
+        }
+        job = f"skipping channels at p={p}, {setup.samples} samples of {'x'.join(map(str, shape))}"
+        result = Race(job, contenders, device=setup.device, calls=setup.calls)
+        result.row.notes.append(f"the count says to {'skip' if launch_conv.skips_channels(conv) else 'compute'} them")
+        _compile(result, result.names())
+        return result
+
+    shapes = setup.maps if setup.dry else ((256, 128, 16, 16), (256, 256, 8, 8), (256, 512, 4, 4))
+    races = [race(shape, p) for shape in shapes for p in ((0.5,) if setup.dry else (0.1, 0.25, 0.5))]
+    return lambda: (_run(race, setup) for race in races)
+
+
 def kernels(depth: int, images: int, setup: Setup) -> None:
     """Fill Triton's cache for `network`, whichever routes it will choose. There is nothing to time."""
     model, x = _model_and_images(depth, images, setup)
@@ -130,9 +157,9 @@ def network(depth: int, images: int, setup: Setup) -> Timing:
 
 
 def named(name: str) -> Callable[[Setup], Timing | None]:
-    """The job "masks", "drop_block", "kernels-DEPTH-IMAGES" or "network-DEPTH-IMAGES"."""
+    """The job "masks", "drop_block", "shared", "kernels-DEPTH-IMAGES" or "network-DEPTH-IMAGES"."""
     kind, *numbers = name.split("-")
-    job = {job.__name__: job for job in (masks, drop_block, kernels, network)}[kind]
+    job = {job.__name__: job for job in (masks, drop_block, shared, kernels, network)}[kind]
     return functools.partial(job, *map(int, numbers))
 
 

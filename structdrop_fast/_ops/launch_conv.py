@@ -11,8 +11,9 @@ from .. import _backends
 from .._backends import triton as triton_backend
 from .._backends.cpu import conv as cpu_conv
 from .._backends.cpu import conv_plan as cpu_plan
-from .._backends.triton import conv_plan
+from .._backends.triton import conv_plan, kept_plan
 from .._keys import NO_ACTIVATION, Activation, ConvGeometry, Epilogue, Mask
+from .._keys.rates import CERTAIN
 from ..reference import _conv
 from . import launch, routes, trials
 from .pins import FUSED, UNFUSED, pinned
@@ -67,7 +68,8 @@ def why_not_fused(conv: Conv) -> str | None:
         dtype = _product_dtype(conv)
         if reason := why_not_triton(conv, dtype):
             return reason
-        choice = routes.choose(device, trials.kind_of("convolution", conv, dtype), lambda: _trial(conv))
+        packs = _packing_pays(conv)
+        choice = routes.choose(device, trials.kind_of("convolution", conv, dtype, packs), lambda: _trial(conv, packs))
         return None if choice.route == FUSED else choice.reason
     reason = why_not_cpu(conv)
     if reason or pin == FUSED:
@@ -105,6 +107,28 @@ def why_not_triton(conv: Conv, dtype: torch.dtype) -> str | None:
     return triton_backend.missing() or conv_plan.unsupported(x, weight, geometry, conv.shape[0])
 
 
+def skips_channels(conv: Conv) -> bool:
+    """Whether the fused route leaves dropped channels out of its products."""
+    return _packing_pays(conv) if on_gpu_backend(conv.x.device) else _cpu_skips_channels(conv)
+
+
+def _packing_pays(conv: Conv) -> bool:
+    return kept_plan.pays(conv.x, conv.weight, conv.geometry, conv.mask, conv.epilogue.row_mask, _product_dtype(conv))
+
+
+def _cpu_skips_channels(conv: Conv) -> bool:
+    """As in csrc/cpu/kept.h, at the expected rate: six tiles share a mask that drops a sixteenth of the channels."""
+    mask, (_, _, height, width) = conv.mask, conv.shape
+    if mask is None or not kept_plan.drops_channels(mask):
+        return False
+    fours, twos = (conv_plan.count(height, side) * conv_plan.count(width, side) for side in (4, 2))
+    small = conv.geometry.stride == (1, 1) and 16 * twos < 36 * fours  # Winograd's smaller tile has fewer products
+    tiles = height * width if conv.weight.shape[2] == 1 else twos if small else fours
+    rows = mask.examples if mask.draw.shared else 1
+    kept = round(mask.channels * (1 - mask.threshold / CERTAIN))
+    return rows * tiles >= 6 and 16 * conv_plan.count(kept, 4) <= 15 * conv_plan.count(mask.channels, 4)
+
+
 def stays_contiguous(conv: Conv) -> bool:
     """Whether a GPU call whose result need not be channels-last is best left in PyTorch's default layout.
 
@@ -129,7 +153,7 @@ def fused(conv: Conv, workspace: Workspace) -> Tensor:
     x, weight, geometry, mask, activation, epilogue = conv
     check(conv)
     if on_gpu_backend(x.device):
-        return _fused_in_triton(conv, workspace)
+        return fused_in_triton(conv, workspace, _packing_pays(conv))
     if reason := why_not_cpu(conv):
         raise ValueError(f"the fused CPU convolution cannot take this call: {reason}")
     x = as_channels_last(x, workspace)
@@ -140,7 +164,8 @@ def fused(conv: Conv, workspace: Workspace) -> Tensor:
     return out
 
 
-def _fused_in_triton(conv: Conv, workspace: Workspace) -> Tensor:
+def fused_in_triton(conv: Conv, workspace: Workspace, packs: bool) -> Tensor:
+    """The fused route of a checked call. If it `packs`, its mask drops whole channels, and they are skipped."""
     x, weight, geometry, mask, activation, epilogue = conv
     dtype = _product_dtype(conv)
     if reason := why_not_triton(conv, dtype):
@@ -150,8 +175,11 @@ def _fused_in_triton(conv: Conv, workspace: Workspace) -> Tensor:
     x = as_channels_last(x, workspace)
     weight = weight.resolve_neg().to(dtype, memory_format=torch.channels_last)
     out = _empty_output(conv, dtype)
-    scales = launch.counted_scales(mask)
-    triton_conv.conv2d(x, weight, out, geometry, mask, activation, _dense(epilogue, workspace), scales)
+    epilogue, scales = _dense(epilogue, workspace), launch.counted_scales(mask)
+    if packs and mask is not None:
+        triton_conv.conv2d_of_kept(x, weight, out, geometry, mask, activation, epilogue, scales)
+    else:
+        triton_conv.conv2d(x, weight, out, geometry, mask, activation, epilogue, scales)
     return out
 
 
@@ -199,14 +227,19 @@ def _finish(y: Tensor, conv: Conv, workspace: Workspace) -> Tensor:
     return out
 
 
-def _trial(like: Conv) -> routes.Trial:
+def _trial(like: Conv, packs: bool) -> routes.Trial:
+    """The made-up call `packs` if the real one does, whatever the count says of its own size and rate."""
     check(like)
     device, dtype = like.x.device, _product_dtype(like)
-    conv = trials.Maker(device).conv(like)
+    conv = trials.Maker(device).conv(like, packs)
+    check(conv)
     epilogue = conv.epilogue._replace(row_mask=_over(conv.epilogue.row_mask, conv.shape))
     with torch.autocast(device.type, enabled=False):
         expected = _conv.drop_conv2d(*conv._replace(x=conv.x.float(), weight=conv.weight.float(), epilogue=epilogue))
-    runs = {UNFUSED: functools.partial(unfused, conv, Workspace()), FUSED: functools.partial(fused, conv, Workspace())}
+    runs = {
+        UNFUSED: functools.partial(unfused, conv, Workspace()),
+        FUSED: functools.partial(fused_in_triton, conv, Workspace(), packs),
+    }
     return routes.Trial(runs, expected, _output_dtype(conv, dtype), trials.tolerance(dtype, device))
 
 

@@ -38,15 +38,19 @@ class Kind(NamedTuple):
     fans_out: bool
     parts: tuple[bool, ...]  # of the activation and the epilogue
     dropped_quarters: int | None  # of the rows
+    packing: tuple[int, int] | None  # if channels are skipped: eighths dropped, and log4 of the pixels with one mask
     flags: tuple[bool, ...]  # TF32, cuDNN and its benchmark mode
 
 
-def kind_of(job: str, conv: "Conv", dtype: torch.dtype) -> Kind:
-    """The kind of a call whose product is computed in `dtype`."""
+def kind_of(job: str, conv: "Conv", dtype: torch.dtype, packs: bool = False) -> Kind:
+    """The kind of a call whose product is computed in `dtype`, and whose fused route `packs` the kept channels."""
     x, weight, geometry, mask, activation, (scale, shift, row_mask, residual, relu) = conv
     shape = conv.shape
     cells = shape[2] * shape[3]
-    cudnn = torch.backends.cudnn
+    cudnn, packing = torch.backends.cudnn, None
+    if packs and mask is not None:
+        rows = _examples_to_pack(x, shape, mask) if mask.draw.shared else 1
+        packing = min(7, 8 * mask.threshold // CERTAIN), _log4(rows * cells)
     return Kind(
         job,
         _backends.choose(x.device).NAME,
@@ -61,6 +65,7 @@ def kind_of(job: str, conv: "Conv", dtype: torch.dtype) -> Kind:
         len(x) < shape[0],
         (activation.scale is not None, activation.relu, scale is not None, shift is not None, relu),
         None if row_mask is None else min(2, 4 * row_mask.threshold // CERTAIN),
+        packing,
         (_uses_tf32(dtype, x.device), bool(cudnn.enabled), bool(cudnn.benchmark)),
     )
 
@@ -79,13 +84,15 @@ class Maker:
         self._device = device
         self._generator = torch.Generator(device).manual_seed(SEED)
 
-    def conv(self, conv: "Conv") -> "Conv":
+    def conv(self, conv: "Conv", packs: bool = False) -> "Conv":
         """A call of the same kind with random values, and no more rows than a measurement needs."""
         x, weight, _, mask, activation, (scale, shift, row_mask, residual, relu) = conv
         shape = conv.shape
         samples = next((m.samples for m in (mask, row_mask) if m is not None), 1)
         most = _most_rows(x, shape)
         examples = min(shape[0] // samples, conv_plan.count(most, samples))
+        if packs and mask is not None:
+            examples = _examples_to_pack(x, shape, mask)
         samples = min(samples, max(2, conv_plan.count(most, examples)))
 
         def batch(like: Tensor) -> Tensor:
@@ -97,7 +104,7 @@ class Maker:
         return conv._replace(
             x=batch(x),
             weight=weight,
-            mask=self._mask(mask, samples, examples),
+            mask=self._mask(mask, samples, examples, eighths=7 if packs else 4),
             activation=Activation(self._vector(activation.scale), self._vector(activation.shift), activation.relu),
             epilogue=Epilogue(
                 self._vector(scale),
@@ -116,11 +123,12 @@ class Maker:
     def _vector(self, like: Tensor | None) -> Tensor | None:
         return None if like is None else torch.empty_like(like).uniform_(0.5, 1.5, generator=self._generator)
 
-    def _mask(self, like: Mask | None, samples: int, examples: int) -> Mask | None:
+    def _mask(self, like: Mask | None, samples: int, examples: int, eighths: int = 4) -> Mask | None:
+        """A mask that drops from a sixteenth to so many `eighths`, as near as can be to what `like` drops."""
         if like is None:
             return None
         cover = 1 if like.block == like.size else math.prod(like.block)
-        threshold = min(max(like.threshold, CERTAIN // (16 * cover)), CERTAIN // (2 * cover))
+        threshold = min(max(like.threshold, CERTAIN // (16 * cover)), CERTAIN * eighths // (8 * cover))
         draw = Draw(torch.tensor([SEED, 0, 0], device=self._device), 0, like.draw.shared)
         return like._replace(samples=samples, examples=examples, threshold=threshold, scale=1.25, draw=draw)
 
@@ -128,6 +136,11 @@ class Maker:
 def _most_rows(x: Tensor, shape: tuple[int, ...]) -> int:
     values = max(x.numel() // len(x), math.prod(shape[1:]))
     return max(conv_plan.count(SATURATING_VALUES, values), conv_plan.count(conv_plan.MANY_PIXELS, shape[2] * shape[3]))
+
+
+def _examples_to_pack(x: Tensor, shape: tuple[int, ...], mask: Mask) -> int:
+    """A sample's examples share the cost of packing its weights, so a trial gives up samples before it does them."""
+    return min(mask.examples, _most_rows(x, shape))
 
 
 def _uses_tf32(dtype: torch.dtype, device: torch.device) -> bool:

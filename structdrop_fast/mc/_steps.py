@@ -143,6 +143,7 @@ class ConvStep(Step):
         reason = launch_conv.why_not_fused(skipping)
         if run.notes is not None:
             skips = ", skips dropped rows" if skipping.epilogue.row_mask is not None else ""
+            skips += ", skips dropped channels" if not reason and launch_conv.skips_channels(skipping) else ""
             run.notes[self] = f"PyTorch's convolution: {reason}" if reason else f"fused convolution{skips}"
         y = launch_conv.unfused(conv, run.workspace) if reason else launch_conv.fused(skipping, run.workspace)
         return Samples.of_rows(y, run.count) if sampled else y

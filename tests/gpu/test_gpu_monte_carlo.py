@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+import math
 
 import pytest
 import torch
@@ -20,9 +21,11 @@ from gpu_cases import (
     network,
     never_waiting,
 )
-from support import plain_pass, relative_error
+from support import plain_pass, randomise_norms, relative_error
+from torch import nn
 
 import structdrop_fast as sd
+from structdrop_fast._backends.triton import kept_plan
 from structdrop_fast._ops.pins import FUSED, ROUTES, use_route
 
 pytestmark = needs_device
@@ -75,6 +78,24 @@ def test_stratified_masks_on_each_route_and_replayed(backend, route):
             passes = [plain_pass(on_cpu, x.cpu(), seed=mc.seed, sample=t, strata=SAMPLES) for t in range(SAMPLES)]
             assert relative_error(mc.sample(x).cpu(), torch.stack(passes)) <= 1e-4
         assert_planned(mc, x, backend)
+
+
+@pytest.mark.parametrize("stratified", [False, True])
+def test_shared_masks_skip_other_channels_at_each_replay(backend, monkeypatch, stratified):
+    monkeypatch.setattr(kept_plan, "FLOPS_PER_BYTE", {"float32": -math.inf})  # it pays at any size
+    conv = sd.DropConv2d(136, 136, 3, padding=1, dropout=sd.DropChannel2d(0.5))
+    model = nn.Sequential(nn.Conv2d(8, 136, 1), sd.DropLayer(nn.Sequential(nn.BatchNorm2d(136), nn.ReLU(), conv), 0.3))
+    on_cpu, x = randomise_norms(model).eval(), images(size=13)
+    model = copy.deepcopy(on_cpu).to(DEVICE, memory_format=torch.channels_last)
+    mc = sd.MonteCarlo(model, SAMPLES, masks="shared", stratified=stratified, chunk_size=3)
+    draw = {"masks": "shared", "strata": SAMPLES if stratified else None}
+    with use_route(FUSED):
+        for mc.seed in range(CALLS if ON_GPU else 1):
+            passes = [plain_pass(on_cpu, x.cpu(), seed=mc.seed, sample=t, **draw) for t in range(SAMPLES)]
+            assert relative_error(mc.sample(x).cpu(), torch.stack(passes)) <= 1e-4
+        with never_waiting():
+            mc.sample(x)
+        assert "skips dropped rows, skips dropped channels" in assert_planned(mc, x, backend)
 
 
 def test_a_replay_follows_weights_that_have_moved(backend):

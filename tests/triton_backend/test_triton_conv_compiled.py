@@ -38,7 +38,7 @@ def capability(request):
 
 def test_every_kernel_fits_without_spilling(reports, capability):
     names = {kernel["name"] for kernel in reports[capability].values()}
-    assert names == {"conv_kernel", "finish_kernel", "input_gradient_kernel", "weight_gradient_kernel"}
+    assert names == {f"{job}_kernel" for job in ("conv", "finish", "input_gradient", "weight_gradient", "pack")}
     for name, kernel in reports[capability].items():
         assert kernel["spilled"] == 0, name
         assert kernel["shared"] <= SHARED_BYTES[capability], name
@@ -47,7 +47,9 @@ def test_every_kernel_fits_without_spilling(reports, capability):
 
 def test_maps_move_128_bits_at_a_time_and_ahead_of_the_product(reports, capability):
     for name, kernel in reports[capability].items():
-        if "odd" not in name:
+        if name == "pack":  # which gathers single values, so that the convolution need not
+            assert set(kernel["stores"]) == {128}
+        elif "odd" not in name:
             assert set(kernel["stores"]) == {128}, name
             assert 128 in kernel["loads"], name
             assert min(kernel["loads"]) >= 32, name  # mask words and vectors; no half-precision value alone
@@ -56,7 +58,8 @@ def test_maps_move_128_bits_at_a_time_and_ahead_of_the_product(reports, capabili
 
 def test_products_run_on_tensor_cores_unless_they_must_be_exact(reports, capability):
     for name, kernel in reports[capability].items():
-        assert kernel["tensor_cores"] == ([] if name in ("ieee", "finish") else [TENSOR_CORES[capability]]), name
+        without = name in ("ieee", "finish", "pack")
+        assert kernel["tensor_cores"] == ([] if without else [TENSOR_CORES[capability]]), name
         assert kernel["tf32"] == ("tf32" in name), name
 
 

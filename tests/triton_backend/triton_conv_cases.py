@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 from triton_cases import DEVICE, LAYER, SENTINEL, guarded, make_mask, on_device
 
-from structdrop_fast._backends.triton import conv_kernels, gradient_kernels
+from structdrop_fast._backends.triton import conv_kernels, gradient_kernels, kept, kept_kernels
 from structdrop_fast._keys import Activation, ConvGeometry, Epilogue, Mask, MaskSpec
 from structdrop_fast._ops.launch_conv import Conv
 from structdrop_fast.reference import _conv
@@ -18,6 +19,8 @@ from structdrop_fast.reference import _conv
 KERNELS = {
     "conv": conv_kernels.conv_kernel,
     "finish": conv_kernels.finish_kernel,
+    "list": kept_kernels.list_kernel,
+    "pack": kept_kernels.pack_kernel,
     "input": gradient_kernels.input_gradient_kernel,
     "weight": gradient_kernels.weight_gradient_kernel,
 }
@@ -99,6 +102,24 @@ def guarded_parts() -> Iterator[None]:
     with contextlib.ExitStack() as stack, mock.patch.object(Tensor, "new_empty", make):
         yield
     assert len(shapes) == 1
+
+
+@contextlib.contextmanager
+def guarded_buffers() -> Iterator[None]:
+    """Puts guard bands around the lists and copies of kept channels. What is not written in a copy is NaN."""
+    new_empty, bands = Tensor.new_empty, []
+
+    def make(self: Tensor, shape: Any, **options: Any) -> Tensor:
+        if sys._getframe(1).f_globals is not vars(kept):  # the interpreter's own call
+            return new_empty(self, shape, **options)
+        buffer, around = guarded(shape, options.get("dtype", self.dtype), channels_last=False)
+        bands.extend(around)
+        return buffer.fill_(math.nan) if buffer.is_floating_point() else buffer
+
+    with mock.patch.object(Tensor, "new_empty", make):
+        yield
+    assert len(bands) == 8
+    assert all((band == SENTINEL).all() for band in bands)
 
 
 @contextlib.contextmanager

@@ -16,12 +16,13 @@ import triton
 from triton.runtime.jit import JITFunction
 from triton_compile import Driver, access_bits, inspect
 
-from structdrop_fast._backends.triton import conv
+from structdrop_fast._backends.triton import conv, kept_plan
 from structdrop_fast._keys import Activation, ConvGeometry, Draw, Epilogue, Mask, MaskSpec
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 BLOCK, CHANNEL, LAYER = MaskSpec("block", 2, 3), MaskSpec("channel", 2), MaskSpec.layer("batch")
 KERNELS = ("conv_kernel", "finish_kernel", "input_gradient_kernel", "weight_gradient_kernel")
+PACKING = {"kept": "conv_kernel", "pack": "pack_kernel", "list": "list_kernel"}  # jobs that look at one kernel of three
 
 
 class Variant(NamedTuple):
@@ -43,6 +44,8 @@ VARIANTS = {
     "tf32": Variant("conv", FP32, (64, 128), stride=2, spec=None),
     "ieee": Variant("conv", FP32, (64, 64), tf32=False, spec=BLOCK._replace(count_kept=True)),
     "autocast-odd": Variant("conv", BF16, (3, 21), x_dtype=FP32),
+    "kept-bf16": Variant("kept", BF16, (256, 256), spec=CHANNEL),
+    "pack": Variant("pack", BF16, (256, 256), spec=CHANNEL),
     "finish": Variant("finish", BF16, (64, 64)),
     "input-bf16": Variant("input", BF16, (128, 256), stride=2),
     "input-tf32-small": Variant("input", FP32, (64, 64), size=4, spec=CHANNEL),
@@ -62,6 +65,14 @@ def sweep() -> dict[str, Variant]:
             variants[f"{job}-one-cell"] = Variant(job, dtype, widths[width], size=1, spec=LAYER)
         if job != "weight" and width == "wide" and tf32:
             variants[f"{job}-{precision}-small"] = Variant(job, dtype, widths[width], size=4)
+    for job, precision, width in itertools.product(("kept", "pack"), precisions, ("wide", "odd")):
+        dtype, tf32 = precisions[precision]
+        variants[f"{job}-{precision}-{width}"] = Variant(job, dtype, widths[width], spec=CHANNEL, tf32=tf32)
+    variants["kept-small"] = Variant("kept", BF16, (512, 512), size=4, spec=CHANNEL)
+    variants["pack-autocast"] = Variant("pack", BF16, (256, 256), spec=CHANNEL, x_dtype=FP32)
+    variants["pack-bare"] = Variant("pack", BF16, (256, 256), spec=CHANNEL, bare=True)
+    variants["list"] = Variant("list", BF16, (256, 256), spec=CHANNEL)
+    variants["list-most"] = Variant("list", BF16, (kept_plan.MOST_CHANNELS, 8), spec=CHANNEL)
     return variants
 
 
@@ -71,7 +82,10 @@ def launch(variant: Variant, examples: int, samples: int, p: float) -> None:
     x = torch.empty(examples, in_channels, variant.size, variant.size, dtype=x_dtype)
     weight = torch.empty(out_channels, in_channels, variant.taps, variant.taps, dtype=variant.dtype)
     y = torch.empty(samples * examples, *geometry.output_shape(x, weight)[1:], dtype=x_dtype)
-    draw, vector = Draw(torch.empty(3, dtype=torch.int64), 0, False), torch.empty(max(variant.channels))
+    draw, vector = (
+        Draw(torch.empty(3, dtype=torch.int64), 0, variant.job in PACKING),
+        torch.empty(max(variant.channels)),
+    )
     mask = variant.spec and Mask.of(variant.spec, p, draw, x.shape, samples)
     scales = None if mask is None or mask.eps is None else torch.empty(samples, dtype=torch.float64)
     row_mask = Mask.of(MaskSpec.layer("row"), p, draw, (examples, 1), samples)
@@ -79,6 +93,8 @@ def launch(variant: Variant, examples: int, samples: int, p: float) -> None:
     epilogue = Epilogue() if variant.bare else Epilogue(vector, vector, row_mask, y[:examples], True)
     if variant.job == "conv":
         conv.conv2d(x, weight, y, geometry, mask, activation, epilogue, scales)
+    elif variant.job in PACKING:
+        conv.conv2d_of_kept(x, weight, y, geometry, mask, activation, epilogue, scales)
     elif variant.job == "finish":
         conv.finish(y, y, epilogue)
     elif variant.job == "input":
@@ -88,18 +104,19 @@ def launch(variant: Variant, examples: int, samples: int, p: float) -> None:
 
 
 def compiled(variant: Variant, examples: int = 64, samples: int = 1, p: float = 0.1) -> triton.compiler.CompiledKernel:
-    """The kernel that one call would run, after those that draw its masks."""
-    kernels, run = [], JITFunction.run
+    """The kernel that one call would run, after those that draw its masks. Of two packs, the input's."""
+    launches, run = [], JITFunction.run
+    names = (PACKING[variant.job],) if variant.job in PACKING else KERNELS
 
     def compile_only(self: JITFunction, *args: object, warmup: bool, **options: object) -> None:
-        if self.__name__ in KERNELS:
-            kernels.append(run(self, *args, warmup=True, **options))
+        if self.__name__ in names:
+            launches.append(lambda: run(self, *args, warmup=True, **options))
 
     torch.backends.cudnn.conv.fp32_precision = "tf32" if variant.tf32 else "ieee"
     with mock.patch.object(JITFunction, "run", compile_only), torch.device("meta"):
         launch(variant, examples, samples, p)
-    (kernel,) = kernels
-    return kernel
+    assert len(launches) == (2 if variant.job == "pack" else 1)
+    return launches[-1]()
 
 
 def report(variant: Variant) -> dict[str, object]:

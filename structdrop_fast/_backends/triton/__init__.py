@@ -1,8 +1,8 @@
 """The kernels in Triton. This module imports without Triton; the launchers need it.
 
-plan, conv_plan                           choose tiles
-words, apply, backward, conv, moments     launch the kernels
-*_kernels, stream, strata, philox, gemm   device code
+plan, conv_plan, kept_plan                    choose tiles
+words, apply, backward, conv, kept, moments   launch the kernels
+*_kernels, stream, strata, philox, gemm       device code
 """
 
 import torch

@@ -4,6 +4,7 @@ Maps are dense and channels-last, and `conv_plan.unsupported` has passed. Weight
 float64, replaces `mask.scale` for each sample.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from .apply import Stored
 from .conv_kernels import conv_kernel, finish_kernel
 from .conv_plan import Filter, Maps, count, plan_finish, plan_gather, plan_weight_gradient, weight_tiles
 from .gradient_kernels import input_gradient_kernel, weight_gradient_kernel
+from .kept import pack
+from .kept_plan import Packing
 
 
 class _Gain(NamedTuple):
@@ -60,6 +63,7 @@ def conv2d(
             out,
             None if activation.scale is None else (activation.scale, activation.shift),
             None if mask is None else Stored.of(mask),
+            None,
             None if mask is None else _Gain(mask.scale, scales),
             _stored_rows(epilogue.row_mask),
             _Epilogue.of(epilogue),
@@ -71,6 +75,47 @@ def conv2d(
             RELU_IN=activation.relu,
             RELU_OUT=epilogue.relu,
             FILTER=filter,
+            TILES=tiles,
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+            maxnreg=tiles.registers,
+        )
+
+
+def conv2d_of_kept(
+    x: Tensor,
+    weight: Tensor,
+    out: Tensor,
+    geometry: ConvGeometry,
+    mask: Mask,
+    activation: Activation,
+    epilogue: Epilogue,
+    scales: Tensor | None,
+) -> None:
+    """`conv2d` for a mask of whole channels, without the products of the dropped ones."""
+    filter, pixels = Filter.of(weight, geometry), out.numel() // out.shape[1]
+    groups, depth, tiles = packing = Packing.of(mask, pixels, filter.out_channels, weight.itemsize, filter.tf32)
+    row_mask = _stored_rows(epilogue.row_mask)
+    packed = pack(x, weight, mask, activation, row_mask, packing)
+    with torch.cuda.device_of(x):
+        conv_kernel[(groups * count(pixels // groups, tiles.m) * count(filter.out_channels, tiles.n),)](
+            packed.x,
+            packed.weight,
+            out,
+            None,
+            None,
+            packed.steps,
+            _Gain(mask.scale, scales),
+            row_mask,
+            _Epilogue.of(epilogue),
+            Maps.of(x, out, geometry),
+            pixels // groups,
+            len(out),
+            mask.examples,
+            len(out if epilogue.residual is None else epilogue.residual),
+            RELU_IN=False,
+            RELU_OUT=epilogue.relu,
+            FILTER=replace(filter, in_channels=depth),
             TILES=tiles,
             num_warps=tiles.warps,
             num_stages=tiles.stages,

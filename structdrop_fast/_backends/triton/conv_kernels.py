@@ -25,6 +25,7 @@ def conv_kernel(
     out: tl.tensor,
     affine: tl.tuple,
     stored: tl.tuple,
+    kept_steps: tl.tensor,
     gain: tl.tuple,
     row_mask: tl.tuple,
     epilogue: tl.tuple,
@@ -41,10 +42,19 @@ def conv_kernel(
     """out[row, y, x, n] = epilogue(sum over dy, dx, c of mask(activation(x))[row, y', x', c] * weight[n, dy, dx, c]).
 
     Here y' = y * stride - pad_y + dy, and likewise x'. Output row r reads input row r % x_rows.
+
+    With `kept_steps`, the operands are a `kept.Packed`: each group of `pixels` output pixels has a weight of its own,
+    and sums only so many steps of channels.
     """
     C: tl.constexpr = FILTER.in_channels
     TAPS: tl.constexpr = FILTER.taps * FILTER.taps
-    pixel, exists, channel = _program_tile(pixels, FILTER.out_channels, TILES)
+    if kept_steps is None:
+        pixel, exists, channel = _program_tile(pixels, FILTER.out_channels, TILES)
+        steps = tl.full((), TAPS * ((C + TILES.k - 1) // TILES.k), tl.int32)
+    else:
+        group, pixel, exists, channel = group_tile(pixels, FILTER.out_channels, TILES)
+        steps = TAPS * tl.load(kept_steps + group)
+        weight += group.to(tl.int64) * (FILTER.out_channels * TAPS * C)
     row, out_y, out_x = split_pixels(pixel, maps.out_height, maps.out_width)
     top = out_y * FILTER.stride - maps.pad_y
     left = out_x * FILTER.stride - maps.pad_x
@@ -54,8 +64,7 @@ def conv_kernel(
     if stored is not None:
         place = word_places(stored, examples, row, corner)
 
-    steps = tl.full((), TAPS * ((C + TILES.k - 1) // TILES.k), tl.int32)
-    row_dropped = _row_dropped(row_mask, examples, row)
+    row_dropped = dropped_rows(row_mask, examples, row)
     if row_mask is not None:
         steps = tl.where(tl.min(row_dropped.to(tl.int32)) == 0, steps, 0)
 
@@ -71,7 +80,7 @@ def conv_kernel(
         if affine is not None:
             a = a.to(tl.float32) * by_channel(affine[0], summed, C) + by_channel(affine[1], summed, C)
         if RELU_IN:
-            a = _relu(a)
+            a = relu(a)
         if stored is not None:
             at = place + moved * stored.cell_stride
             a = tl.where(dropped_bits(stored, at, inside, first, C, TILES.k, 1), 0.0, a)
@@ -81,7 +90,7 @@ def conv_kernel(
         b = load_operand(weight + (step % TAPS * C + summed[:, None]), wanted)
         total = accumulate(total, a, b, weight.dtype.element_ty, FILTER.tf32)
 
-    if stored is not None:
+    if stored is not None or kept_steps is not None:  # Triton 3.6 cannot compare `gain`, which may hold a None
         total *= mask_scale(gain, quotient(row, examples)[:, None])
     residual_pixels = residual_rows * maps.out_height * maps.out_width
     _finish(total, out, epilogue, row_dropped, pixel, exists, channel, residual_pixels, FILTER.out_channels, RELU_OUT)
@@ -103,7 +112,7 @@ def finish_kernel(
 ) -> None:
     """The epilogue in one pass over another convolution's result `y`, which may be `out`."""
     pixel, exists, channel = _program_tile(pixels, CHANNELS, TILES)
-    row_dropped = _row_dropped(row_mask, examples, quotient(pixel, cells))
+    row_dropped = dropped_rows(row_mask, examples, quotient(pixel, cells))
     values = widen(tl.load(y + _places(pixel, channel, CHANNELS), (channel < CHANNELS)[None, :]))
     _finish(values, out, epilogue, row_dropped, pixel, exists, channel, residual_rows * cells, CHANNELS, RELU)
 
@@ -121,7 +130,18 @@ def _program_tile(pixels: tl.tensor, CHANNELS: tl.constexpr, TILES: tl.constexpr
 
 
 @triton.jit
-def _row_dropped(row_mask: tl.tuple, examples: tl.tensor, row: tl.tensor) -> tl.tensor:
+def group_tile(span: tl.tensor, CHANNELS: tl.constexpr, TILES: tl.constexpr) -> tl.tuple:
+    """This program's group of `span` pixels, and a tile like `_program_tile`'s that stays inside it."""
+    ACROSS: tl.constexpr = (CHANNELS + TILES.n - 1) // TILES.n
+    down, in_group = tl.program_id(0) // ACROSS, (span + TILES.m - 1) // TILES.m
+    group = quotient(down, in_group)
+    pixel = (down - group * in_group) * TILES.m + tl.arange(0, TILES.m)
+    channel = tl.program_id(0) % ACROSS * TILES.n + tl.arange(0, TILES.n)
+    return group, group * span + tl.minimum(pixel, span - 1), pixel < span, channel
+
+
+@triton.jit
+def dropped_rows(row_mask: tl.tuple, examples: tl.tensor, row: tl.tensor) -> tl.tensor:
     dropped = tl.zeros(row.shape, tl.int1)
     if row_mask is not None:
         dropped = tl.load(row_mask.words + word_places(row_mask, examples, row, tl.zeros_like(row))) != 0
@@ -152,7 +172,7 @@ def _finish(
         source = pixel - quotient(pixel, residual_pixels) * residual_pixels
         y += widen(tl.load(epilogue.residual + _places(source, channel, CHANNELS), wanted))
     if RELU:
-        y = _relu(y)
+        y = relu(y)
     tl.store(out + _places(pixel, channel, CHANNELS), narrow(y, out.dtype.element_ty), wanted)
 
 
@@ -162,5 +182,5 @@ def _places(pixel: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _relu(y: tl.tensor) -> tl.tensor:
+def relu(y: tl.tensor) -> tl.tensor:
     return tl.maximum(y, tl.zeros_like(y), propagate_nan=tl.PropagateNan.ALL).to(y.dtype)
