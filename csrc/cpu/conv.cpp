@@ -2,6 +2,8 @@
 //
 // A thread takes a block of tiles. It reads their inputs into the input transform, multiplies at each point, and writes
 // the output transform through the epilogue. Scratch memory holds one block.
+#include <numeric>
+
 #include "kept.h"
 #include "patches.h"
 #include "weights.h"
@@ -11,7 +13,7 @@ namespace {
 
 constexpr int64_t kMostSharedWeights = 1 << 20;  // floats; larger packed weights would not stay in the cache
 
-thread_local Scratch<float> block_scratch, weight_scratch;
+thread_local Scratch<float> slab_scratch;
 
 // An output that will have left the cache before it is read is best written past it. That takes whole lines.
 bool suits_streaming(const Maps& out) {
@@ -41,31 +43,20 @@ class Convolution {
   }
 
   Status run(int64_t threads) const {
-    const int64_t tiles = tiling_.tiles(), slabs = packer_.slabs();
-    const int64_t steps = ceil_div(tiles, kKernelRows);  // blocks are cut at whole micro-kernel calls
-    int64_t blocks = ceil_div(steps, most_steps()), shares = 1;
-    // With few blocks, threads share out each one's output channels, which also splits the weights among them.
-    if (blocks && blocks < threads) shares = std::min(slabs, threads / blocks);
-    blocks = std::min(steps, round_up(blocks, ceil_div(threads, shares)));
-
-    float* packed = nullptr;  // without these, each block packs the slab that it is about to use
-    if (blocks > threads && small_weights()) {
-      packed = weight_scratch.get(slabs * packer_.slab_size());
-      const Status status = parallel_for(ceil_div(job_.y.channels, kPanel), threads, [&](int64_t panel) {
-        const int64_t slab = panel * kPanel / kSlab;
-        packer_.pack_panel(slab, panel * kPanel % kSlab, packed + slab * packer_.slab_size());
-      });
-      if (status != kOk) return status;
-    }
-    return parallel_for(blocks * shares + int64_t(skipped_.size()), threads, [&](int64_t item) {
-      if (item >= blocks * shares) return write_skipped(skipped_[item - blocks * shares]);
-      const int64_t block = item / shares, share = item % shares;
-      const auto edge = [&](int64_t b) { return std::min(tiles, edge_of(b, blocks, steps) * kKernelRows); };
-      run_block(edge(block), edge(block + 1), slabs * share / shares, slabs * (share + 1) / shares, packed);
-    });
+    const int64_t blocks = ceil_div(steps(), most_steps());
+    const bool few = blocks && blocks < 2 * threads && threads > 1 && packer_.slabs() > 1;
+    const Status status = few ? run_by_slab(blocks, threads) : run_by_block(blocks, threads);
+    if (status != kOk) return status;
+    return parallel_for(int64_t(skipped_.size()), threads, [&](int64_t item) { write_skipped(skipped_[item]); });
   }
 
  private:
+  // Blocks are cut at whole micro-kernel calls.
+  int64_t steps() const { return ceil_div(tiling_.tiles(), kKernelRows); }
+  int64_t edge(int64_t block, int64_t blocks) const {
+    return std::min(tiling_.tiles(), edge_of(block, blocks, steps()) * kKernelRows);
+  }
+
   bool small_weights() const { return packer_.slabs() * packer_.slab_size() <= kMostSharedWeights; }
 
   // Each block goes through all the weights. Small weights stay in cache, and then so should the block; large ones are
@@ -77,23 +68,63 @@ class Convolution {
     return std::clamp<int64_t>(size / step_size, 3, 20);
   }
 
-  void run_block(int64_t first, int64_t last, int64_t first_slab, int64_t last_slab, const float* packed) const {
-    const int64_t tiles = last - first, in_step = odd_lines(tiles * in_pitch_),
-                  out_step = odd_lines(tiles * out_pitch_);
-    float* const inputs = block_scratch.get(kAllPoints * (in_step + out_step) + (packed ? 0 : packer_.slab_size()));
-    float *const products = inputs + kAllPoints * in_step, *const own_weights = products + kAllPoints * out_step;
-
-    tiling_.each_patch(first, last, [&](const Patch& patch) {
-      reader_.read(patch, 0, job_.x.channels, {inputs, in_step, in_pitch_});
+  // A thread does all of a block.
+  Status run_by_block(int64_t blocks, int64_t threads) const {
+    blocks = std::min(steps(), round_up(blocks, threads));
+    float* packed = nullptr;
+    if (blocks > threads && small_weights()) {
+      packed = shared_scratch.get(packer_.slabs() * packer_.slab_size());
+      const Status status = parallel_for(ceil_div(job_.y.channels, kPanel), threads, [&](int64_t panel) {
+        const int64_t slab = panel * kPanel / kSlab;
+        packer_.pack_panel(slab, panel * kPanel % kSlab, packed + slab * packer_.slab_size());
+      });
+      if (status != kOk) return status;
+    }
+    return parallel_for(blocks, threads, [&](int64_t block) {
+      const int64_t first = edge(block, blocks), last = edge(block + 1, blocks);
+      const int64_t step = odd_lines((last - first) * in_pitch_);
+      const Transformed inputs{block_scratch.get(kAllPoints * step), step, in_pitch_};
+      read(first, last, inputs);
+      run_slabs(first, last, inputs, 0, packer_.slabs(), packed);
     });
+  }
+
+  // Too few blocks to keep the threads evenly busy: they read all tiles together, and then take a slab of a block each.
+  Status run_by_slab(int64_t blocks, int64_t threads) const {
+    const int64_t slabs = packer_.slabs(), step = odd_lines(tiling_.tiles() * in_pitch_);
+    const Transformed inputs{shared_scratch.get(kAllPoints * step), step, in_pitch_};
+    const auto from = [&](int64_t tile) { return Transformed{inputs.at(tile, 0), step, in_pitch_}; };
+    const int64_t pieces = std::min(steps(), 4 * threads);
+    const Status status = parallel_for(pieces, threads, [&](int64_t piece) {
+      read(edge(piece, pieces), edge(piece + 1, pieces), from(edge(piece, pieces)));
+    });
+    if (status != kOk) return status;
+    blocks = std::min(steps(), round_up(blocks, threads / std::gcd(threads, slabs)));
+    return parallel_for(blocks * slabs, threads, [&](int64_t item) {
+      const int64_t first = edge(item / slabs, blocks), last = edge(item / slabs + 1, blocks);
+      run_slabs(first, last, from(first), item % slabs, item % slabs + 1, nullptr);
+    });
+  }
+
+  void read(int64_t first, int64_t last, const Transformed& inputs) const {
+    tiling_.each_patch(first, last, [&](const Patch& patch) { reader_.read(patch, 0, job_.x.channels, inputs); });
+  }
+
+  // Without `packed` weights, it packs each slab just before its use.
+  void run_slabs(int64_t first, int64_t last, const Transformed& inputs, int64_t first_slab, int64_t last_slab,
+                 const float* packed) const {
+    const int64_t tiles = last - first, step = odd_lines(tiles * out_pitch_);
+    float* const products = slab_scratch.get(kAllPoints * step + (packed ? 0 : packer_.slab_size()));
+    float* const own_weights = products + kAllPoints * step;
     const Kept* const kept = kept_channels(job_.mask, tiling_, first, last);
     for (int64_t slab = first_slab; slab < last_slab; ++slab) {
       if (!packed) packer_.pack_slab(slab, own_weights);
       const float* const weights = packed ? packed + slab * packer_.slab_size() : own_weights;
       for (int64_t point = 0; point < kAllPoints; ++point)
-        multiply({inputs + point * in_step, in_pitch_}, tiles, weights + point * packer_.point_step(slab),
-                 packer_.depth(), packer_.columns(slab), kept, {products + point * out_step, out_pitch_});
-      tiling_.each_patch(first, last, [&](const Patch& patch) { write_patch(patch, slab, products, out_step); });
+        multiply({inputs.data + point * inputs.point_step, in_pitch_}, tiles,
+                 weights + point * packer_.point_step(slab), packer_.depth(), packer_.columns(slab), kept,
+                 {products + point * step, out_pitch_});
+      tiling_.each_patch(first, last, [&](const Patch& patch) { write_patch(patch, slab, products, step); });
     }
     end_streaming();
   }

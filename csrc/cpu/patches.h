@@ -11,6 +11,9 @@
 
 namespace structdrop {
 
+// A thread's memory for its block of tiles, and the calling thread's for what all threads read.
+inline thread_local Scratch<float> block_scratch, shared_scratch;
+
 constexpr float kNoFloor = -std::numeric_limits<float>::infinity();
 
 // The vector at `from`, of which only `lanes` floats exist if kPartial.

@@ -5,7 +5,6 @@
 #include <atomic>
 #include <cstdint>
 #include <exception>
-#include <memory>
 #include <new>
 
 #ifdef __linux__
@@ -57,21 +56,29 @@ Status parallel_for(int64_t items, int64_t threads, Work work) {
 template <class T>
 class Scratch {
  public:
+  Scratch() = default;
+  Scratch(const Scratch&) = delete;
+  ~Scratch() { release(); }
+
   T* get(int64_t count) {
-    if (count > capacity_ || kExact) {
-      capacity_ = -1;
-      data_.reset();
-      // A kernel strides through a large buffer, which on small pages would miss the TLB at every step.
-      const bool huge = count * sizeof(T) >= kHugePage / 8 && !kExact;
-      const size_t bytes = huge ? round_up(count * sizeof(T), kHugePage) : count * sizeof(T);
-      const std::align_val_t alignment{huge ? kHugePage : 64};
-      data_ = {static_cast<T*>(::operator new(bytes, alignment)), Free{alignment}};
+    const size_t bytes = count * sizeof(T);
+    if (data_ && bytes <= capacity_ && !kExact) return data_;
+    release();
 #ifdef MADV_HUGEPAGE
-      if (huge) madvise(data_.get(), bytes, MADV_HUGEPAGE);
-#endif
-      capacity_ = bytes / sizeof(T);
+    // A kernel strides through a large buffer, which on small pages would miss the TLB at every step. And from malloc,
+    // a block that lives this long would keep the heap below it from shrinking.
+    if (bytes >= kHugePage / 8 && !kExact) {
+      const size_t capacity = round_up(bytes, kHugePage);
+      void* const map = mmap(nullptr, capacity + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+      if (map == MAP_FAILED) throw std::bad_alloc();
+      map_ = map, capacity_ = capacity,
+      data_ = reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(map), kHugePage));
+      madvise(data_, capacity, MADV_HUGEPAGE);
+      return data_;
     }
-    return data_.get();
+#endif
+    data_ = static_cast<T*>(::operator new(bytes, kLine)), capacity_ = bytes;
+    return data_;
   }
 
  private:
@@ -81,12 +88,19 @@ class Scratch {
   static constexpr bool kExact = false;
 #endif
   static constexpr size_t kHugePage = 2 << 20;
-  struct Free {
-    std::align_val_t alignment;
-    void operator()(T* data) const { ::operator delete(data, alignment); }
-  };
-  std::unique_ptr<T, Free> data_;
-  int64_t capacity_ = -1;
+  static constexpr std::align_val_t kLine{64};
+
+  void release() {
+#ifdef MADV_HUGEPAGE
+    if (map_) munmap(map_, capacity_ + kHugePage);
+#endif
+    if (!map_) ::operator delete(data_, kLine);
+    map_ = data_ = nullptr;
+  }
+
+  T* data_ = nullptr;
+  void* map_ = nullptr;  // that holds `data_`, unless it came from the heap
+  size_t capacity_ = 0;
 };
 
 }  // namespace structdrop

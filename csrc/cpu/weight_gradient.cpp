@@ -12,8 +12,6 @@ constexpr int64_t kRun = std::max(kPanel, 32);  // input channels between two tr
 constexpr int64_t kMostTiles = 128;             // in a block
 constexpr int64_t kMostParts = 32, kMostPartialSums = 1 << 20;
 
-thread_local Scratch<float> block_scratch, sum_scratch;
-
 template <class Tile>
 class WeightGradient {
   static constexpr int kTaps = Tile::kTaps, kPoints = Tile::kPoints, kAllPoints = kPoints * kPoints;
@@ -47,7 +45,7 @@ class WeightGradient {
     const Weights& w = job_.weights;
     const bool in_place = w.in_step == 1 && w.out_step == kTaps * kTaps * columns_ && columns_ == job_.x.channels &&
                           (kTaps == 1 || (w.x_step == columns_ && w.y_step == kTaps * columns_));
-    float* const others = sum_scratch.get((parts - in_place) * size_);
+    float* const others = shared_scratch.get((parts - in_place) * size_);
     const auto sums_of = [&](int64_t part) { return part < in_place ? w.data : others + (part - in_place) * size_; };
 
     const Status status = parallel_for(parts * shares, threads, [&](int64_t item) {

@@ -13,7 +13,6 @@ from .._backends.cpu import conv as cpu_conv
 from .._backends.cpu import conv_plan as cpu_plan
 from .._backends.triton import conv_plan, kept_plan
 from .._keys import NO_ACTIVATION, Activation, ConvGeometry, Epilogue, Mask
-from .._keys.rates import CERTAIN
 from ..reference import _conv
 from . import launch, routes, trials
 from .pins import FUSED, UNFUSED, pinned
@@ -109,24 +108,13 @@ def why_not_triton(conv: Conv, dtype: torch.dtype) -> str | None:
 
 def skips_channels(conv: Conv) -> bool:
     """Whether the fused route leaves dropped channels out of its products."""
-    return _packing_pays(conv) if on_gpu_backend(conv.x.device) else _cpu_skips_channels(conv)
+    if on_gpu_backend(conv.x.device):
+        return _packing_pays(conv)
+    return cpu_plan.skips_channels(conv.weight, conv.geometry, conv.shape, conv.mask)
 
 
 def _packing_pays(conv: Conv) -> bool:
     return kept_plan.pays(conv.x, conv.weight, conv.geometry, conv.mask, conv.epilogue.row_mask, _product_dtype(conv))
-
-
-def _cpu_skips_channels(conv: Conv) -> bool:
-    """As in csrc/cpu/kept.h, at the expected rate: six tiles share a mask that drops a sixteenth of the channels."""
-    mask, (_, _, height, width) = conv.mask, conv.shape
-    if mask is None or not kept_plan.drops_channels(mask):
-        return False
-    fours, twos = (conv_plan.count(height, side) * conv_plan.count(width, side) for side in (4, 2))
-    small = conv.geometry.stride == (1, 1) and 16 * twos < 36 * fours  # Winograd's smaller tile has fewer products
-    tiles = height * width if conv.weight.shape[2] == 1 else twos if small else fours
-    rows = mask.examples if mask.draw.shared else 1
-    kept = round(mask.channels * (1 - mask.threshold / CERTAIN))
-    return rows * tiles >= 6 and 16 * conv_plan.count(kept, 4) <= 15 * conv_plan.count(mask.channels, 4)
 
 
 def stays_contiguous(conv: Conv) -> bool:

@@ -1,9 +1,12 @@
 """Which convolutions the CPU kernels can take, and for which of those they beat PyTorch."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from ..._keys import ConvGeometry
+from ..._keys import ConvGeometry, Mask
+from ..._keys.rates import CERTAIN
 
 
 def unsupported(weight: Tensor, geometry: ConvGeometry, input_gradient: bool = False) -> str | None:
@@ -28,12 +31,29 @@ def unprofitable(
     if taps == 1:
         return None
     rows, _, height, width = shape
-    points, tiles = 81 if strided else 36, rows * -(-height // 4) * -(-width // 4)
-    small = rows * -(-height // 2) * -(-width // 2)
-    if not (strided or weight_gradient) and 16 * small < points * tiles:
-        points, tiles = 16, small
+    points, tiles = _tiling(taps, strided, height, width, small=not weight_gradient)
     # Costs are multiplications for each pair of channels. Packing a weight counts as 7 tiles, and PyTorch's reordering
     # of one as 8 pixels. PyTorch also takes longer to start, and reaches less of the peak in the weight gradient.
-    ours = points * (1.1 * tiles + 7)
+    ours = points * (1.1 * rows * tiles + 7)
     theirs = 9 * (rows * height * width + 8) * (1.5 if weight_gradient else 1) + 1e6 / (in_channels * out_channels)
     return None if ours < theirs else "its output is too small for Winograd's tiles and weights to pay"
+
+
+def skips_channels(weight: Tensor, geometry: ConvGeometry, shape: tuple[int, ...], mask: Mask | None) -> bool:
+    """As in csrc/cpu/kept.h, at the expected rate: six tiles share a mask that drops a sixteenth of the channels."""
+    if mask is None or mask.coupled or mask.block != mask.size:
+        return False
+    _, tiles = _tiling(weight.shape[2], geometry.stride != (1, 1), shape[2], shape[3])
+    kept = round(mask.channels * (1 - mask.threshold / CERTAIN))
+    sharing = tiles * (mask.examples if mask.draw.shared else 1)
+    return sharing >= 6 and 16 * math.ceil(kept / 4) <= 15 * math.ceil(mask.channels / 4)
+
+
+def _tiling(taps: int, strided: bool, height: int, width: int, small: bool = True) -> tuple[int, int]:
+    """The products in a tile and the tiles in an output, as csrc/cpu/tiles.h has them. `small` allows F(2, 3)."""
+    if taps == 1:
+        return 1, height * width
+    fours, twos = (math.ceil(height / side) * math.ceil(width / side) for side in (4, 2))
+    if strided:
+        return 81, fours
+    return (16, twos) if small and 16 * twos < 36 * fours else (36, fours)
