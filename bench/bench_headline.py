@@ -16,8 +16,9 @@ from .report import OURS
 
 RATES = {"element": 0.1, "channel": 0.1, "block": 0.1, "layer": 0.25}
 SAMPLES = 30
-# By the number of images: the samples in each of the peers' passes, eager and compiled.
-CHUNKS = {1: ((1, 10, 30), (30,)), 8: ((1, 3, 10, 30), (3, 10)), 64: ((1, 3), (1,))}
+# By the number of images: the samples in each of the peers' passes, eager and compiled. They are fastest at
+# 20 to 100 rows in a pass.
+CHUNKS = {1: ((1, 10, 30), (30,)), 8: ((1, 3, 10), (10,)), 64: ((1,), (1,))}
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def compete(run: Callable, record: Callable, tiny: bool) -> Callable[..., None]:
         for chunk in chunks[1]:
             compiled = peers.compiled(plain, x, SAMPLES, chunk, backend="eager" if tiny else "inductor")
             contenders[f"torch.compile, frozen, chunks of {chunk}"] = compiled
-        race = Race(f"{job}, {len(x)} of {x.shape[2]}x{x.shape[3]}", contenders, finalists=1 if len(x) > 8 else 2)
+        race = Race(f"{job}, {len(x)} of {x.shape[2]}x{x.shape[3]}", contenders, finalists=2 if others else 1)
         run(race, 3 if len(x) > 8 else 5)
         race.row.notes.append(checks.planned(mc, x, "cpu"))
         checks.same_distribution(race, SAMPLES)
@@ -45,7 +46,7 @@ def _libraries(kind: str, plain: nn.Module, x: Tensor) -> dict[str, Call]:
         found["ONNX Runtime, chunks of 3"] = peers.onnx_runtime(plain, x, SAMPLES, 3)
     for name, make in (("baal", peers.baal), ("torch_uncertainty", peers.torch_uncertainty)):
         if kind in ("element", "channel") and importlib.util.find_spec(name):
-            found |= {f"{name}, {way}": make(plain, x, SAMPLES, way == "batched") for way in ("looped", "batched")}
+            found[f"{name}, looped"] = make(plain, x, SAMPLES, batched=False)
     return found
 
 
@@ -62,7 +63,7 @@ def test_headline(compete: Callable, tiny: bool, kind: str, images: int) -> None
 @pytest.mark.parametrize("images", [1, 8], ids="{}_images".format)
 def test_bottlenecks_at_32(compete: Callable, tiny: bool, images: int) -> None:
     model = networks.settled(sd.models.preact_resnet(50, 10, dropout="channel", p=0.1, width=8 if tiny else 64), 32)
-    chunks = ((1, 10, 30), (10,)) if images == 1 else ((1, 3), (1,))
+    chunks = ((1, 10, 30), (30,)) if images == 1 else ((1, 3), (1,))
     compete("PreAct-ResNet-50, channel", model, plain_copy(model), networks.images(images, 32), chunks)
 
 

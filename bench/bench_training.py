@@ -49,14 +49,23 @@ def _peak_memory(name: str, kind: str, tiny: bool) -> int:
 
 
 @pytest.mark.parametrize("kind", ["channel", "block"])
-def test_training(run: Callable, record: Callable, tiny: bool, kind: str) -> None:
+def test_step(run: Callable, record: Callable, tiny: bool, kind: str) -> None:
     race = Race(f"training step, {kind}", {name: _step(name, kind, tiny) for name in (OURS, PEER)})
     run(race, 9)
     assert race.first[OURS] == pytest.approx(race.first[PEER], rel=0.25)
     assert tiny or all(race.latest[name] < race.first[name] for name in (OURS, PEER))
-    for name in (OURS, PEER) if sys.platform == "linux" else ():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            race.row.notes.append(
-                f"{name} peaks at {pool.submit(_peak_memory, name, kind, tiny).result() / MIB:.0f} MiB"
-            )
     record(race.row)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("kind", ["channel", "block"])
+def test_peak_memory(tiny: bool, kind: str, monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture) -> None:
+    # By default glibc keeps freed tensors' pages, in holes whose total differs by 100 MiB from run to run.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
+    peaks = {}
+    for name in (OURS, PEER):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            peaks[name] = round(pool.submit(_peak_memory, name, kind, tiny).result() / MIB)
+    with capsys.disabled():
+        print(f"\n- training step, {kind}: peak memory in MiB: {peaks}")
+    assert tiny or peaks[OURS] < peaks[PEER]

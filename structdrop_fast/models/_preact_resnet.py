@@ -73,7 +73,7 @@ def preact_resnet(
         channels = convs[-1][1]
     head = OrderedDict(
         bn=nn.BatchNorm2d(channels),
-        relu=nn.ReLU(),
+        relu=nn.ReLU(inplace=True),
         pool=nn.AdaptiveAvgPool2d(1),
         flatten=nn.Flatten(),
         dropout=Dropout(_HEAD_P),
@@ -107,7 +107,7 @@ def _stage(
             # Both paths of a projection block read the pre-activated input, so its first BatchNorm and ReLU stand
             # before it. Only a stage's first block projects.
             stage.add_module("bn", nn.BatchNorm2d(channels))
-            stage.add_module("relu", nn.ReLU())
+            stage.add_module("relu", nn.ReLU(inplace=True))
             shortcut = DropConv2d(channels, out_channels, 1, stride, bias=False)
         branch = _branch(channels, convs, stride, dropout, p, activated=shortcut is not None)
         if dropout == "layer":
@@ -127,7 +127,7 @@ def _branch(
     for number, (kernel, out_channels) in enumerate(convs, start=1):
         if number > 1 or not activated:
             branch.add_module(f"bn{number}", nn.BatchNorm2d(channels))
-            branch.add_module(f"relu{number}", nn.ReLU())
+            branch.add_module(f"relu{number}", nn.ReLU(inplace=True))
         shape = (channels, out_channels, kernel, stride if number == strided else 1, kernel // 2)
         mask = _CONV_MASKS[dropout](p) if dropout in _CONV_MASKS else None  # without one it still trains on the kernels
         branch.add_module(f"conv{number}", DropConv2d(*shape, bias=False, dropout=mask))

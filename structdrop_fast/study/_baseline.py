@@ -28,8 +28,6 @@ def mean_of_passes(model: nn.Module, x: Tensor, *, samples: int) -> Tensor:
 def _plain(module: nn.Module) -> nn.Module:
     if isinstance(module, MaskLayer):
         return _plain_mask(module)
-    if isinstance(module, nn.ReLU):
-        return nn.ReLU(inplace=True)
     if isinstance(module, DropConv2d):
         conv = nn.Conv2d(module.in_channels, module.out_channels, 1, device="meta")
         for name in ("weight", "bias", "kernel_size", "stride", "padding"):

@@ -25,7 +25,8 @@ class Measures:
         """The network with dropout off and, given validation images, that temperature-scaled."""
         self._add_method(method, _softmax(outputs.logits))
         if len(self._validation):
-            temperature = metrics.fit_temperature(outputs.logits["validation"], self._validation)
+            logs = outputs.logits["validation"].double().log_softmax(1)  # a few logits could pass for probabilities
+            temperature = metrics.fit_temperature(logs, self._validation)
             self._add_method("temperature", _softmax(outputs.logits, temperature), temperature=temperature)
 
     def add_samples(self, method: str, p: float, outputs: Outputs) -> None:
