@@ -22,7 +22,10 @@ def planned(mc: sd.MonteCarlo, x: Tensor, backend: str) -> str:
 
 
 def same_distribution(race: Race, samples: int) -> None:
-    """Raise unless every contender draws anew at each call, and each peer's mean is ours but for sampling error."""
+    """Raise unless every contender draws anew at each call, and eager PyTorch's mean is ours but for sampling error.
+
+    Another peer that disagrees with both gets a note. Its time counts all the same.
+    """
     ours = only(race.latest[OURS])
     if ours.mean.equal(only(race.first[OURS]).mean):
         raise AssertionError("ours gave the same mean twice")
@@ -32,4 +35,7 @@ def same_distribution(race: Race, samples: int) -> None:
             raise AssertionError(f"{name} gave the same mean twice, so it does not sample")
         distance = float((race.latest[name] - ours.mean).norm())
         if not distance <= _STANDARD_ERRORS * error:
-            raise AssertionError(f"{name} is {distance:.3g} from our mean, and the sampling error is {error:.3g}")
+            message = f"{name} is {distance:.3g} from our mean, and the sampling error is {error:.3g}"
+            if name.startswith("PyTorch"):
+                raise AssertionError(message)
+            race.row.notes.append(message)

@@ -110,20 +110,27 @@ class Convolution {
     tiling_.each_patch(first, last, [&](const Patch& patch) { reader_.read(patch, 0, job_.x.channels, inputs); });
   }
 
-  // Without `packed` weights, it packs each slab just before its use.
+  // Without `packed` weights, it packs each panel just before its use.
   void run_slabs(int64_t first, int64_t last, const Transformed& inputs, int64_t first_slab, int64_t last_slab,
                  const float* packed) const {
     const int64_t tiles = last - first, step = odd_lines(tiles * out_pitch_);
-    float* const products = slab_scratch.get(kAllPoints * step + (packed ? 0 : packer_.slab_size()));
-    float* const own_weights = products + kAllPoints * step;
+    float* const products = slab_scratch.get(kAllPoints * step + (packed ? 0 : packer_.room()));
     const Kept* const kept = kept_channels(job_.mask, tiling_, first, last);
     for (int64_t slab = first_slab; slab < last_slab; ++slab) {
-      if (!packed) packer_.pack_slab(slab, own_weights);
-      const float* const weights = packed ? packed + slab * packer_.slab_size() : own_weights;
-      for (int64_t point = 0; point < kAllPoints; ++point)
-        multiply({inputs.data + point * inputs.point_step, in_pitch_}, tiles,
-                 weights + point * packer_.point_step(slab), packer_.depth(), packer_.columns(slab), kept,
-                 {products + point * step, out_pitch_});
+      const auto multiply_at = [&](int64_t point, const float* panels, int64_t column, int64_t columns) {
+        multiply({inputs.data + point * inputs.point_step, in_pitch_}, tiles, panels, packer_.depth(), columns, kept,
+                 {products + point * step + column, out_pitch_});
+      };
+      if (packed) {
+        const float* const weights = packed + slab * packer_.slab_size();
+        for (int64_t point = 0; point < kAllPoints; ++point)
+          multiply_at(point, weights + point * packer_.point_step(slab), 0, packer_.columns(slab));
+      } else {
+        for (int64_t column = 0; column < packer_.columns(slab); column += kPanel)
+          packer_.each_point(slab, column, products + kAllPoints * step, [&](int64_t point, const float* panel) {
+            multiply_at(point, panel, column, packer_.panel_width(slab, column));
+          });
+      }
       tiling_.each_patch(first, last, [&](const Patch& patch) { write_patch(patch, slab, products, step); });
     }
     end_streaming();

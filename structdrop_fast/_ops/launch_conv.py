@@ -52,6 +52,8 @@ def geometry_of(
 
 
 def _pair(value: Any, least: int) -> tuple[int, int] | None:
+    if type(value) is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is int:  # as most are
+        return value if least <= min(value) and max(value) < 2**31 else None
     values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
     if len(values) in (1, 2) and all(isinstance(v, int) and least <= v < 2**31 for v in values):
         return values[0], values[-1]

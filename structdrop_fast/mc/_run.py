@@ -16,6 +16,7 @@ from ._capture import Site, Unplannable, mask
 from ._purify import reads_metadata
 from ._samples import Samples
 
+_CONSTANTS = frozenset([type(None), bool, int, float])
 ROWS_ARE_NOT_EXAMPLES = "a mask's rows are not the examples"
 
 
@@ -50,7 +51,9 @@ class Run:
 
     def get(self, argument: Any) -> Any:
         """`argument` with values in place of its nodes."""
-        return self.values[argument] if isinstance(argument, fx.Node) else fx.map_arg(argument, self.values.__getitem__)
+        if isinstance(argument, fx.Node):
+            return self.values[argument]
+        return argument if type(argument) in _CONSTANTS else fx.map_arg(argument, self.values.__getitem__)
 
     def mask(self, site: Site, shape: tuple[int, ...], device: torch.device) -> Mask:
         """The mask of this chunk's samples, each of `shape`."""

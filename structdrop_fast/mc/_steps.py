@@ -1,5 +1,6 @@
 """The steps of a plan. A fused step that meets odd operands computes its nodes one by one."""
 
+import contextlib
 import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -178,7 +179,11 @@ def _vector(value: Any, channels: int, x: Tensor) -> Tensor:
     """A bias or a statistic, in the dtype that kernels compute `x` in."""
     if _plain_tensor(value).shape != (channels,) or value.device != x.device:
         raise _Unfusable
-    return value.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
+    return value.to(_sum_dtype(x)).contiguous()
+
+
+def _sum_dtype(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
 def _activation(run: Run, prologue: Prologue, x: Tensor) -> Activation:
@@ -188,13 +193,24 @@ def _activation(run: Run, prologue: Prologue, x: Tensor) -> Activation:
 
 def _fold(run: Run, norm: fx.Node, channels: int, x: Tensor) -> tuple[Tensor, Tensor]:
     """(x - mean) / sqrt(variance + eps) * weight + bias as x * scale + shift."""
-    if norm not in run.folded:
-        a = {name: run.get(value) for name, value in arguments_of(norm).items() if name != "input"}
-        scale = (_vector(a["running_var"], channels, x) + a["eps"]).rsqrt_()
-        if a["weight"] is not None:
-            scale *= _vector(a["weight"], channels, x)
-        shift = (_vector(a["running_mean"], channels, x) * scale).neg_()
-        if a["bias"] is not None:
-            shift += _vector(a["bias"], channels, x)
-        run.folded[norm] = scale, shift
+    if not run.folded and x.is_cpu:
+        # All at once: after a convolution has swept the cache, these small operations take several times as long.
+        for other in norm.graph.find_nodes(op="call_function", target=F.batch_norm):
+            with contextlib.suppress(_Unfusable, KeyError):
+                variance = _plain_tensor(run.get(arguments_of(other)["running_var"]))
+                run.folded[other] = _folded(run, other, variance.numel(), x)
+    scale = run.folded[norm][0] if norm in run.folded else None
+    if scale is None or (len(scale), scale.dtype, scale.device) != (channels, _sum_dtype(x), x.device):
+        run.folded[norm] = _folded(run, norm, channels, x)
     return run.folded[norm]
+
+
+def _folded(run: Run, norm: fx.Node, channels: int, x: Tensor) -> tuple[Tensor, Tensor]:
+    a = {name: run.get(value) for name, value in arguments_of(norm).items() if name != "input"}
+    scale = (_vector(a["running_var"], channels, x) + a["eps"]).rsqrt_()
+    if a["weight"] is not None:
+        scale *= _vector(a["weight"], channels, x)
+    shift = (_vector(a["running_mean"], channels, x) * scale).neg_()
+    if a["bias"] is not None:
+        shift += _vector(a["bias"], channels, x)
+    return scale, shift
