@@ -27,7 +27,7 @@ def test_kernels_are_clean_under_asan_and_ubsan(tmp_path):
         "native": ["-mavx2", "-mfma", "-mf16c"] if "avx2" in library.usable() else [],
         "wide": ["-DSD_VECTOR_BYTES=64"],
     }
-    flags = ["-std=c++17", "-Og", "-g1", "-fPIC", "-shared", "-fopenmp", "-Wno-psabi", "-DSD_UNROLL="]
+    flags = ["-std=c++17", "-Og", "-g1", "-fPIC", "-shared", "-fopenmp", "-Wno-psabi", "-DSD_QUICK_BUILD"]
     flags += ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", *map(str, ROOT.glob("csrc/cpu/*.cpp"))]
     paths = [str(tmp_path / f"{name}.so") for name in builds]
     compilers = [

@@ -8,11 +8,14 @@
 #ifdef __CUDACC__
 #define SD_INLINE __host__ __device__ __forceinline__
 #define SD_UNROLL _Pragma("unroll")
+#elif defined(SD_QUICK_BUILD)  // for tests: the same logic in far less code
+#define SD_INLINE inline
+#define SD_LAMBDA
+#define SD_UNROLL
 #else
 #define SD_INLINE inline __attribute__((always_inline))
-#ifndef SD_UNROLL  // sanitizer builds define it away, to compile faster
+#define SD_LAMBDA __attribute__((always_inline))
 #define SD_UNROLL _Pragma("GCC unroll 16")
-#endif
 #endif
 
 namespace structdrop {

@@ -22,8 +22,6 @@
 #endif
 #endif
 
-#define SD_LAMBDA __attribute__((always_inline))
-
 namespace structdrop {
 
 template <class T, int N>
