@@ -23,7 +23,9 @@ CHUNKS = {1: ((1, 10, 30), (30,)), 8: ((1, 3, 10), (10,)), 64: ((1,), (1,))}
 
 @pytest.fixture
 def compete(run: Callable, record: Callable, tiny: bool) -> Callable[..., None]:
-    def compete(job: str, model: nn.Module, plain: nn.Module, x: Tensor, chunks: tuple, **others: Call) -> None:
+    def compete(
+        job: str, model: nn.Module, plain: nn.Module, x: Tensor, chunks: tuple, known_wrong: tuple = (), **others: Call
+    ) -> None:
         mc = sd.MonteCarlo(model, SAMPLES)
         torch.compiler.reset()
         contenders = {OURS: lambda: mc(x), **peers.eager(plain, x, SAMPLES, chunks[0]), **others}
@@ -33,7 +35,7 @@ def compete(run: Callable, record: Callable, tiny: bool) -> Callable[..., None]:
         race = Race(f"{job}, {len(x)} of {x.shape[2]}x{x.shape[3]}", contenders, finalists=2 if others else 1)
         run(race, 3 if len(x) > 8 else 5)
         race.row.notes.append(checks.planned(mc, x, "cpu"))
-        checks.same_distribution(race, SAMPLES)
+        checks.same_distribution(race, SAMPLES, known_wrong)
         record(race.row)
 
     return compete
@@ -71,4 +73,6 @@ def test_bottlenecks_at_224(compete: Callable, tiny: bool) -> None:
     size = 64 if tiny else 224
     model = networks.settled(networks.channel_dropout_throughout(networks.from_torchvision("resnet50")), size)
     x = networks.images(1, size)
-    compete("torchvision ResNet-50, channel", model, networks.with_dropout_on(model), x, ((1, 3, 10), (3,)))
+    plain = networks.with_dropout_on(model)
+    # Compiled with freezing, this network's mean disagrees with eager PyTorch's as it does with ours.
+    compete("torchvision ResNet-50, channel", model, plain, x, ((1, 3, 10), (3,)), known_wrong=("torch.compile",))

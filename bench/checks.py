@@ -21,10 +21,10 @@ def planned(mc: sd.MonteCarlo, x: Tensor, backend: str) -> str:
     return "; ".join([f"{backend} backend", f"{fused} of {fused + others} convolutions fused", *lines])
 
 
-def same_distribution(race: Race, samples: int) -> None:
-    """Raise unless every contender draws anew at each call, and eager PyTorch's mean is ours but for sampling error.
+def same_distribution(race: Race, samples: int, known_wrong: tuple[str, ...] = ()) -> None:
+    """Raise unless every contender draws anew at each call, and each peer's mean is ours but for sampling error.
 
-    Another peer that disagrees with both gets a note. Its time counts all the same.
+    A peer whose name starts with one of `known_wrong` gets a note instead. Its time counts all the same.
     """
     ours = only(race.latest[OURS])
     if ours.mean.equal(only(race.first[OURS]).mean):
@@ -36,6 +36,6 @@ def same_distribution(race: Race, samples: int) -> None:
         distance = float((race.latest[name] - ours.mean).norm())
         if not distance <= _STANDARD_ERRORS * error:
             message = f"{name} is {distance:.3g} from our mean, and the sampling error is {error:.3g}"
-            if name.startswith("PyTorch"):
+            if not name.startswith(known_wrong):
                 raise AssertionError(message)
             race.row.notes.append(message)
