@@ -164,7 +164,6 @@ def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.options, (p, state, *ctx.fields) = arguments[:4], arguments[4:_PIN]
     ctx.pin = arguments[_PIN]  # not among the saved tensors, which checkpointing would make again without the pin
     ctx.backend = _backends.forced()  # not `choose`: a compiler calls this with tensors that hold no data
-    ctx.routed = ctx.backend != "reference"
     ctx.parsed = None
     ctx.save_for_backward(x, weight, p, state)
 
@@ -176,7 +175,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple:
         torch.is_grad_enabled() or transforms_active() or torch._C._functorch.is_legacy_batchedtensor(gradient)
     )
     with _backends.as_in_forward(ctx.backend):
-        gradients = (_composed if transformed or not ctx.routed else _routed)(ctx, gradient, needs)
+        gradients = (_composed if transformed or ctx.backend == "reference" else _routed)(ctx, gradient, needs)
     return *gradients, *[None] * (len(ctx.needs_input_grad) - 3)
 
 

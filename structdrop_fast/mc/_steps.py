@@ -179,11 +179,7 @@ def _vector(value: Any, channels: int, x: Tensor) -> Tensor:
     """A bias or a statistic, in the dtype that kernels compute `x` in."""
     if _plain_tensor(value).shape != (channels,) or value.device != x.device:
         raise _Unfusable
-    return value.to(_sum_dtype(x)).contiguous()
-
-
-def _sum_dtype(x: Tensor) -> torch.dtype:
-    return torch.float64 if x.dtype == torch.float64 else torch.float32
+    return value.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
 
 
 def _activation(run: Run, prologue: Prologue, x: Tensor) -> Activation:
@@ -200,7 +196,8 @@ def _fold(run: Run, norm: fx.Node, channels: int, x: Tensor) -> tuple[Tensor, Te
                 variance = _plain_tensor(run.get(arguments_of(other)["running_var"]))
                 run.folded[other] = _folded(run, other, variance.numel(), x)
     scale = run.folded[norm][0] if norm in run.folded else None
-    if scale is None or (len(scale), scale.dtype, scale.device) != (channels, _sum_dtype(x), x.device):
+    wanted = (channels, torch.promote_types(x.dtype, torch.float32), x.device)
+    if scale is None or (len(scale), scale.dtype, scale.device) != wanted:
         run.folded[norm] = _folded(run, norm, channels, x)
     return run.folded[norm]
 

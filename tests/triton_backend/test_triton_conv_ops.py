@@ -17,7 +17,6 @@ from triton_conv_cases import (
     counting,
     launched,
     make_conv,
-    without_tf32,
 )
 
 import structdrop_fast as sd
@@ -27,19 +26,10 @@ from structdrop_fast._ops import launch_conv, rate_tensor, route_cache, routes
 from structdrop_fast._ops.pins import use_route
 from structdrop_fast._ops.workspace import Workspace
 
-pytestmark = needs_backend
+pytestmark = [needs_backend, pytest.mark.usefixtures("fresh_routes")]
 
 KERNELS_OF = {"fused": ["conv", "input", "weight"], "unfused": []}
 both_routes = pytest.mark.parametrize("route", KERNELS_OF)
-
-
-@pytest.fixture(autouse=True)
-def _fresh_routes(monkeypatch, tmp_path):
-    monkeypatch.setenv("STRUCTDROP_CACHE_DIR", str(tmp_path))
-    monkeypatch.delenv("STRUCTDROP_ROUTE", raising=False)
-    monkeypatch.setattr(routes, "_choices", {})
-    with sd.use_backend("triton"), without_tf32():
-        yield
 
 
 def operands(dtype=torch.float16, layout=torch.channels_last):

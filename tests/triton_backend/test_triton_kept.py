@@ -15,7 +15,6 @@ from triton_conv_cases import (
     guarded_output,
     launched,
     make_conv,
-    without_tf32,
 )
 
 import structdrop_fast as sd
@@ -27,7 +26,11 @@ from structdrop_fast._ops import launch, launch_conv, routes, trials
 from structdrop_fast._ops.launch_conv import Conv
 from structdrop_fast.reference import _masks
 
-pytestmark = [needs_backend, pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")]  # NumPy on inf and NaN
+pytestmark = [
+    needs_backend,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"),
+    pytest.mark.usefixtures("fresh_routes"),
+]  # NumPy on inf and NaN
 
 FP16, BF16, FP32 = conv_plan.DTYPES
 PACKED = ["list", "pack", "pack", "conv"]
@@ -38,15 +41,6 @@ CONVOLUTIONS = {
     "stratified": (Case((2, 32, 2, 2), 8, CHANNEL, *POINTWISE, "shared relu", strata=2), FP16),
     "a counted box for each row": (Case((2, 64, 2, 2), 8, block(2, count_kept=True), *POINTWISE, "fan", 2), FP16),
 }
-
-
-@pytest.fixture(autouse=True)
-def _fresh_routes(monkeypatch, tmp_path):
-    monkeypatch.setenv("STRUCTDROP_CACHE_DIR", str(tmp_path))
-    monkeypatch.delenv("STRUCTDROP_ROUTE", raising=False)
-    monkeypatch.setattr(routes, "_choices", {})
-    with sd.use_backend("triton"), without_tf32():
-        yield
 
 
 def convolve(conv):
