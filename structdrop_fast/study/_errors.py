@@ -1,10 +1,14 @@
-"""The error that the command shows as one line, with no traceback."""
+"""The errors that the command shows as one line, with no traceback."""
 
 SOME_UNREADABLE = 3  # the exit status of a `predict` that finished without some images
 
 
 class CommandError(Exception):
     """Something the user can mend. The message names the cause."""
+
+
+class DivergedError(CommandError):
+    """A network's weights or predictions are not finite."""
 
 
 def reason(error: Exception) -> str:

@@ -11,7 +11,7 @@ from ..mc import MonteCarlo
 from . import _files, _inference
 from ._checkpoint import Checkpoint
 from ._data import Images
-from ._errors import CommandError
+from ._errors import DivergedError
 
 FILE_NAME = "predictions.pt"
 
@@ -39,7 +39,7 @@ def compute(
             probs = _inference.sampled(mc, checkpoint.mean, images, title=f"{title}, {name}", members=name == "test")
             means[name], members = (probs.mean(0), probs) if name == "test" else (probs, members)
     if not all(values.isfinite().all() for values in (*logits.values(), *means.values())):
-        raise CommandError(f"{title} has diverged: its predictions are not finite")
+        raise DivergedError(f"{title} has diverged: its predictions are not finite")
     return Outputs(logits, means, members)
 
 

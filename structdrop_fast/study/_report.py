@@ -63,7 +63,6 @@ _RATES = (
     "Each point is a network trained at that rate. A ring marks the chosen rate, the one with the lowest validation "
     "NLL; the test set plays no part in the choice."
 )
-_ONE_RATE = " Only one rate was tried for each method."
 _UNFAMILIAR = (
     "A model should be less sure of images from outside its classes, so a longer line to the right is better. AUROC "
     "is the chance that an unfamiliar image has a higher entropy than a test image: 0.5 is a guess, and 1 is perfect."
@@ -109,13 +108,12 @@ def _page(results: Results) -> str:
 
 def _sections(results: Results) -> list[tuple[str, str, str]]:
     """Each one's heading, its content, and how to read it."""
-    searched = any(len(curve["p"]) > 1 for curve in results.get("against_p", []))
     sections = [
         ("Test results", tables.measures(results.get("methods", [])), _MEASURES),
         ("Reliability", _chart(results, "reliability"), _RELIABILITY),
         ("Agreement", tables.agreement(results.get("agreement", [])), _AGREEMENT),
         ("Number of members", _chart(results, "members"), _MEMBERS),
-        ("Dropout rate", _chart(results, "p"), _RATES if searched else _RATES + _ONE_RATE),
+        ("Dropout rate", _chart(results, "p"), _rates_note(results)),
         ("Unfamiliar inputs", _chart(results, "unfamiliar"), _UNFAMILIAR),
     ]
     settings = [("Settings", tables.settings(results.get("settings", {}), results.get("data")), "")]
@@ -123,6 +121,13 @@ def _sections(results: Results) -> list[tuple[str, str, str]]:
         sections.append(("Labels acquired", _chart(results, "active") + tables.acquisitions(active["curves"]), _ACTIVE))
         settings.append(("Active learning settings", tables.settings(active["settings"], active["data"]), ""))
     return sections + settings
+
+
+def _rates_note(results: Results) -> str:
+    if diverged := results.get("diverged"):
+        return f"{_RATES} These networks diverged, and are left out: {tables.escape(', '.join(diverged))}."
+    searched = any(len(curve["p"]) > 1 for curve in results.get("against_p", []))
+    return _RATES if searched else f"{_RATES} Only one rate was tried for each method."
 
 
 def _chart(results: Results, name: str) -> str:

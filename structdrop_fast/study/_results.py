@@ -118,5 +118,6 @@ class Results(TypedDict, total=False):
     agreement: list[Agreement]
     against_members: list[MembersCurve]
     against_p: list[RateCurve]
+    diverged: list[str]  # the networks that the search left out, by the names of their folders
     unfamiliar: list[Unfamiliar]
     active: Active

@@ -3,10 +3,12 @@
 import argparse
 import functools
 import sys
+import warnings
 from typing import Any
 
 from .._keys.key import SEEDS
 from . import _checkpoint, _devices, _files, _folders, _locks, _options, _outputs, _publish
+from ._errors import CommandError, DivergedError
 from ._measures import Measures
 from ._network import Network
 from ._presets import COMMON_RATE, KINDS, PRESETS
@@ -54,9 +56,20 @@ class _Study:
             network(f"deterministic-{index + 1}", None, 0.0, (self.seed + index) % SEEDS)
             for index in range(args.ensemble_size)
         ]
+        self.diverged: set[Network] = set()
 
     def finish(self, network: Network) -> None:
-        """Trains it and stores its predictions, unless that is done. The caller holds its lock."""
+        """The caller holds its lock. Only the search can do without a network, so only its rates may diverge."""
+        try:
+            self._train_and_predict(network)
+        except DivergedError:
+            if network in self.ensemble or network.job.architecture.p == COMMON_RATE:
+                raise
+            warnings.warn(f"{network.folder.name} diverged, and is left out of the search for p", stacklevel=1)
+            self.diverged.add(network)
+
+    def _train_and_predict(self, network: Network) -> None:
+        """Does whatever is left to do."""
         _folders.record(network.folder, "train", network.settings())
         network.train(self.ranks)
         checkpoint, path = _checkpoint.load(network.path), network.folder / _outputs.FILE_NAME
@@ -78,10 +91,18 @@ class _Study:
         members = [_load(network) for network in self.ensemble]
         measures.add_one_pass("deterministic", members[0])
         for kind in KINDS:
-            p = measures.add_search(kind, {p: _load(self.sampled[kind, p]).means for p in self.grid})
+            rates = [p for p in self.grid if self.sampled[kind, p] not in self.diverged]
+            if not rates:
+                raise CommandError(
+                    f"{kind} dropout diverged at every rate in --p; "
+                    f"copy {_NETWORKS}/ into another --out, and try lower rates"
+                )
+            p = measures.add_search(kind, {p: _load(self.sampled[kind, p]).means for p in rates})
             measures.add_samples(kind, p, _load(self.sampled[kind, p]))
             measures.add_agreement(kind, COMMON_RATE, _load(self.sampled[kind, COMMON_RATE]).members)
         measures.add_ensemble(members)
+        if self.diverged:
+            measures.results["diverged"] = sorted(network.folder.name for network in self.diverged)
         return measures.results
 
 

@@ -18,7 +18,7 @@ from ._augment import augment
 from ._checkpoint import Architecture, Checkpoint
 from ._data import Images
 from ._devices import Ranks
-from ._errors import CommandError
+from ._errors import CommandError, DivergedError
 from ._inference import one_pass
 from ._presets import Recipe
 
@@ -54,7 +54,7 @@ def fit(job: Job, state: Path, ranks: Ranks, *, title: str) -> Checkpoint:
             start = time.perf_counter()
             loss = run.train_epoch(bar)
             if not (math.isfinite(loss) and all(value.isfinite().all() for value in run.model.state_dict().values())):
-                raise CommandError(
+                raise DivergedError(
                     f"{title} diverged in epoch {run.epoch}: its loss or weights are not finite; "
                     f"try a --learning-rate below {job.recipe.learning_rate:g}, with another --out"
                 )

@@ -1,5 +1,6 @@
 """`structdrop study`, `evaluate` and `active`."""
 
+import dataclasses
 import json
 import shutil
 import signal
@@ -112,6 +113,33 @@ def test_agreement_is_at_the_common_rate_whatever_the_grid(study, studied, tmp_p
     results = results_in(tmp_path)
     assert (row(results, "methods", "channel")["p"], row(results, "against_p", "channel")["p"]) == (0.3, [0.3])
     assert row(results, "agreement", "channel") == row(results_in(studied), "agreement", "channel")
+
+
+@pytest.mark.filterwarnings("always::UserWarning")
+def test_a_rate_that_diverges_is_left_out_of_the_search(study, studied, tmp_path, monkeypatch, capsys):
+    fit = _training.fit
+
+    def explode(job, *args, **options):
+        recipe = dataclasses.replace(job.recipe, learning_rate=1e30)
+        return fit(dataclasses.replace(job, recipe=recipe), *args, **options)
+
+    monkeypatch.setattr(_training, "fit", explode)
+    monkeypatch.setattr("structdrop_fast.study._study_command.KINDS", ["channel"])
+    for name in ("some", "all"):
+        shutil.copytree(studied / "networks", tmp_path / name / "networks")
+    assert run(*study, "--out", tmp_path / "some", "--p", 0.1, 0.3) == 0
+    assert "warning: channel-0.3 diverged" in capsys.readouterr().err
+    results = results_in(tmp_path / "some")
+    assert results["diverged"] == ["channel-0.3"]
+    assert results["against_p"] == [row(results_in(studied), "against_p", "channel")]
+    assert "left out: channel-0.3." in (tmp_path / "some/report.html").read_text()
+
+    assert run(*study, "--out", tmp_path / "all", "--p", 0.3) == 1
+    assert "error: channel dropout diverged at every rate" in capsys.readouterr().err
+    for name in ("deterministic-2", "channel-0.1"):
+        shutil.rmtree(tmp_path / "some/networks" / name)
+        assert run(*study, "--out", tmp_path / "some", "--p", 0.1, 0.3) == 1
+        assert f"error: {name} diverged in epoch 1" in capsys.readouterr().err
 
 
 def test_the_rate_is_chosen_on_validation_alone():
