@@ -1,7 +1,8 @@
 """A run's folder. Its settings.json ties it to one command, one set of settings and one set of data."""
 
+import contextlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,22 @@ def claim(folder: Path, command: str, settings: Mapping[str, Any], *, adopt: Col
             record(folder, command, settings, adopt=adopt)
 
 
+@contextlib.contextmanager
+def hold(folder: Path, command: str, settings: Mapping[str, Any]) -> Iterator[None]:
+    """`claim`, for one process alone. If that ends with nothing saved, the folder is free for other settings."""
+    check(folder, command, settings)
+    folder.mkdir(parents=True, exist_ok=True)
+    with _locks.lock(folder, wait=False) as held:
+        if not held:
+            raise CommandError(f"another process is working on {folder}")
+        record(folder, command, settings)
+        try:
+            yield
+        finally:
+            if _entries(folder) == [SETTINGS]:
+                (folder / SETTINGS).unlink()
+
+
 def record(folder: Path, command: str, settings: Mapping[str, Any], *, adopt: Collection[str] = ()) -> None:
     """`claim`, for a caller that holds the folder's lock."""
     check(folder, command, settings, adopt=adopt)
@@ -34,7 +51,7 @@ def check(folder: Path, command: str, settings: Mapping[str, Any], *, adopt: Col
     if not folder.is_dir():
         raise CommandError(f"{folder} is not a folder")
     # Listed first: another process writes the settings before anything else.
-    others = sorted(path.name for path in folder.iterdir() if not path.name.startswith(".") and path.name not in adopt)
+    others = [name for name in _entries(folder) if name not in adopt]
     if not (folder / SETTINGS).exists():
         if others:
             raise CommandError(f"{folder} holds {others[0]} but no {SETTINGS}; give --out a new or empty folder")
@@ -55,6 +72,10 @@ def settings_of(folder: Path, command: str) -> dict[str, Any]:
         if content["command"] != command:
             raise CommandError(f"{folder} belongs to structdrop {content['command']}, not to structdrop {command}")
         return dict(content["settings"])
+
+
+def _entries(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
 
 
 def _show(value: Any) -> str:

@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 
-from . import _checkpoint, _devices, _folders, _locks, _options
+from . import _checkpoint, _devices, _folders, _options
 from ._errors import CommandError
 from ._network import Network
 from ._presets import PRESETS
@@ -19,13 +19,7 @@ def run(args: argparse.Namespace) -> None:
         settings = network.settings()
         if not ranks.agree(settings):
             raise CommandError("the ranks have different flags or data")
-
-        def claim() -> None:
-            _folders.claim(args.out, "train", settings)
-            if not held.enter_context(_locks.lock(args.out, wait=False)):
-                raise CommandError(f"another process is working on {args.out}")
-
-        ranks.lead(claim)
+        ranks.lead(lambda: held.enter_context(_folders.hold(args.out, "train", settings)))
         network.train(ranks)
         if ranks.rank == 0:
             print(f"Kept epoch {_checkpoint.load(network.path).epoch} of {settings['epochs']}: {network.path}")

@@ -128,9 +128,10 @@ def test_a_folder_of_another_run_is_refused_and_left_alone(train, trained, tmp_p
     assert os.listdir(tmp_path) == ["other.npz"]
 
 
-def test_divergence_is_reported_and_not_saved(train, tmp_path, capsys):
+def test_divergence_is_reported_and_leaves_an_unused_folder_free(train, tmp_path, capsys):
     assert "diverged in epoch 1" in refusal(capsys, *train, "--out", tmp_path, "--learning-rate", 1e30)
-    assert not list(tmp_path.glob("*.pt"))
+    assert os.listdir(tmp_path) == [".lock"]
+    assert run(*train, "--out", tmp_path, "--epochs", 1) == 0
 
 
 def test_damaged_and_newer_files_are_named(train, trained, tmp_path, capsys):
