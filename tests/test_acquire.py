@@ -1,5 +1,6 @@
 """`acquire`, against sorting the scores of the whole pool."""
 
+import collections
 import functools
 import math
 
@@ -33,7 +34,7 @@ def pools(x):
 
 
 def of_logits(**options):
-    return sd.DeepEnsemble([nn.Identity()], **options)
+    return sd.DeepEnsemble([nn.Identity(), nn.Identity()], **options)
 
 
 @pytest.mark.parametrize("score", ["entropy", "bald", "variation_ratio"])
@@ -83,7 +84,11 @@ def test_nan_is_named_unless_it_is_excluded():
     [
         ({"predictor": nn.Identity()}, TypeError, "a MonteCarlo or a DeepEnsemble, got Identity"),
         ({"predictor": of_logits(task="regression")}, ValueError, "needs probabilities"),
-        ({"predictor": sd.DeepEnsemble([Twice()])}, ValueError, "2 outputs .* task="),
+        ({"predictor": sd.DeepEnsemble([Twice(), Twice()])}, ValueError, "2 outputs .* task="),
+        ({"predictor": sd.DeepEnsemble([nn.Identity()])}, ValueError, "at least 2 samples or models"),
+        ({"predictor": sd.MonteCarlo(sd.Dropout(), 1)}, ValueError, "at least 2 samples or models"),
+        ({"pool": collections.UserList(torch.ones(5, 2))}, TypeError, "may hold examples or batches"),
+        ({"exclude": [0, 0, 1, 0, 1]}, TypeError, "could be places or a mask"),
         ({"pool": None}, TypeError, "pool must be a tensor"),
         ({"pool": list(torch.ones(5, 2)), "score": "random"}, TypeError, "may hold examples or batches"),
         ({"pool": torch.ones(0, 2)}, ValueError, "the pool has 0 examples"),

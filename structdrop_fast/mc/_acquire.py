@@ -51,6 +51,9 @@ def acquire(
     if not isinstance(predictor, (MonteCarlo, DeepEnsemble)):
         raise TypeError(f"predictor must be a MonteCarlo or a DeepEnsemble, got {type(predictor).__name__}")
     check_choice("score", score, (*_FIELDS, "random"))
+    members = predictor.samples if isinstance(predictor, MonteCarlo) else len(predictor.models)
+    if score == "bald" and members < 2:
+        raise ValueError("score='bald' measures disagreement, so it needs at least 2 samples or models; got 1")
     seed = None if seed is None else check_int("seed", seed, 0, 2**64 - 1)
     loader, size = _as_loader(pool, check_int("batch_size", batch_size, 1))
     best = _Best(check_int("k", k, 1), exclude)
@@ -129,6 +132,8 @@ def _read_exclude(exclude: Any) -> tuple[numpy.ndarray, int | None]:
         raise TypeError(f"exclude must hold integers or booleans on one axis, got {values.dtype} of {values.shape}")
     if values.dtype.kind == "b":
         return numpy.flatnonzero(values), len(values)
+    if values.size > 2 and values.min() >= 0 and values.max() <= 1:
+        raise TypeError(f"exclude holds {values.size} zeros and ones, which could be places or a mask; use booleans")
     if values.size and values.min() < 0:
         raise ValueError(f"exclude must not be negative, got {values.min()}")
     return numpy.unique(values).astype(numpy.int64), None
@@ -140,14 +145,15 @@ def _as_loader(pool: Any, batch_size: int) -> tuple[Iterable[Any], int | None]:
         if not pool.ndim:
             raise ValueError("pool must have its examples on axis 0, got a single number")
         return [pool[first : first + batch_size] for first in range(0, len(pool), batch_size)], len(pool)
-    if isinstance(pool, (list, tuple)):  # examples read as batches would be numbered wrongly, in silence
+    own_iterator = isinstance(pool, Iterable) and not isinstance(pool, data.Dataset)
+    if own_iterator and hasattr(pool, "__getitem__"):  # examples read as batches would be numbered wrongly, in silence
         raise TypeError(
             f"pool is a {type(pool).__name__}, which may hold examples or batches; "
             "pass DataLoader(pool, batch_size) for examples, or iter(pool) for batches"
         )
     if isinstance(pool, data.IterableDataset):
         return data.DataLoader(pool, batch_size), None
-    if isinstance(pool, Iterable) and not isinstance(pool, data.Dataset):
+    if own_iterator:
         return pool, None
     dataset: Any = pool
     if not isinstance(pool, Sized) or not hasattr(pool, "__getitem__"):
