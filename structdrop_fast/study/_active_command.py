@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,10 +26,14 @@ _START = "start"  # a repeat's first round, which all acquisition functions shar
 
 
 def run(args: argparse.Namespace) -> None:
-    if args.study is not None:
-        _check_study(args.study)
+    study = None if args.study is None else _study_settings(args.study)
     learner = _Learner(args)
-    _folders.claim(args.out, "active", {**learner.settings, **learner.data.fingerprints("train", "test")})
+    settings = {**learner.settings, **learner.data.fingerprints("train", "test")}
+    del settings["repeats"]  # no round depends on their number, so more can be added
+    _folders.claim(args.out, "active", settings)
+    if study is not None and study.get("test_data") != settings["test_data"]:
+        warnings.warn(f"the study in {args.study} has other test images", stacklevel=1)
+    print(learner.data.describe(), flush=True)
     repeats = range(1, learner.schedule.repeats + 1)
     _locks.share({learner.folder(repeat, _START): functools.partial(learner.start, repeat) for repeat in repeats})
     _locks.share(
@@ -47,16 +52,16 @@ def run(args: argparse.Namespace) -> None:
         for name in learner.acquisitions
     ]
     active: Active = {"settings": learner.settings, "data": learner.data.summary(), "curves": curves}
-    print(summary({"active": active}))
-    _publish.publish(args.out, {"active": active})
+    print(summary({"active": [active]}))
+    _publish.publish(args.out, {"active": [active]})
     if args.study is not None:
         _publish.add_active(args.study, active)
 
 
-def _check_study(folder: Path) -> None:
+def _study_settings(folder: Path) -> dict[str, Any]:
     if not (folder / _folders.SETTINGS).exists():
         raise CommandError(f"--study must be the folder of a study that has begun, and {folder} is not")
-    _folders.settings_of(folder, "study")
+    return _folders.settings_of(folder, "study")
 
 
 class _Round(NamedTuple):

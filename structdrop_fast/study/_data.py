@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,9 +14,11 @@ from torch import Tensor
 
 from . import _results, _sources
 from ._errors import CommandError
+from ._looks import printable
 from ._presets import DATA_SETS
 
 _SVHN_VALIDATION = 10_000
+_SHOWN_CLASSES = 5
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,10 @@ class Images:
         """Of each pixel, from 0 to 1. The sum is exact, so the thread count does not change it."""
         total = self.pixels.numpy().sum(0, dtype=np.int64)
         return torch.from_numpy(total / (255 * len(self))).float().contiguous()
+
+    def digests(self) -> list[bytes]:
+        """Of each image's pixels."""
+        return [hashlib.sha256(image.tobytes()).digest() for image in self.pixels.permute(0, 2, 3, 1).numpy()]
 
     def fingerprint(self, classes: Sequence[str]) -> str:
         """Names the content, so that data may move but not change under a run."""
@@ -57,6 +64,14 @@ class Splits:
         for split in set(splits) - set(self._fingerprints):
             self._fingerprints[split] = getattr(self, split).fingerprint(self.classes)
         return {f"{split}_data": self._fingerprints[split] for split in splits}
+
+    def describe(self) -> str:
+        """One line, from which a user sees whether the data was read as meant."""
+        names = ", ".join(self.classes[:_SHOWN_CLASSES]) + (", ..." if len(self.classes) > _SHOWN_CLASSES else "")
+        sizes = {"training": len(self.train), "validation": len(self.validation), "test": len(self.test)}
+        counts = ", ".join(f"{size:,} {split}" for split, size in sizes.items() if size)
+        shape = "x".join(map(str, self.train.pixels.shape[1:]))
+        return printable(f"{self.name}: {len(self.classes)} classes ({names}); {counts} images of {shape}")
 
     def summary(self) -> _results.Data:
         return {
@@ -102,6 +117,10 @@ def load(
     test, validation, train = (whole[rows] for rows in order.tensor_split([test_size, test_size + validation_size]))
     if test_data is not None:
         test = load_test(test_data, source.classes, shape)
+    seen = {*train.digests(), *validation.digests()}
+    if copies := sum(digest in seen for digest in test.digests()):
+        message = f"{copies:,} of the {len(test):,} test images are also training or validation images"
+        warnings.warn(f"{message}, which flatters the test figures", stacklevel=1)
     return Splits(
         name_of(data), source.classes, train, validation, test, load_unfamiliar(unfamiliar, shape), held_out=test_size
     )

@@ -179,10 +179,9 @@ def _name_rows(axes: Axes, rows: list[Unfamiliar]) -> None:
     axes.yaxis.grid(False)
 
 
-def _active(results: Results) -> Chart:
-    curves = (
-        [curve for curve in results["active"]["curves"] if np.size(curve["accuracy"])] if "active" in results else []
-    )
+def active_chart(curves: list[ActiveCurve]) -> Chart:
+    """Of one run of active learning. Results may hold several, so it is not among `NAMES`."""
+    curves = [curve for curve in curves if np.size(curve["accuracy"])]
     if not curves:
         return Chart([], [])
     panels = [Panel("Test accuracy", "Labelled images", "Accuracy (%)", partial(_learning, curves))]
@@ -218,5 +217,5 @@ def _line(axes: Axes, x: Sequence[float], y: np.ndarray, style: Look) -> None:
     axes.plot(x, y, color=style.colour, marker=style.marker, markevery=every, markersize=4.5, linewidth=1.4)
 
 
-_CHARTS = {"reliability": _reliability, "members": _members, "p": _rates, "unfamiliar": _unfamiliar, "active": _active}
+_CHARTS = {"reliability": _reliability, "members": _members, "p": _rates, "unfamiliar": _unfamiliar}
 NAMES = tuple(_CHARTS)

@@ -10,13 +10,14 @@ from ._errors import SOME_UNREADABLE
 from ._presets import ACQUISITIONS, COMMON_RATE, DATA_SETS, KINDS, PRESETS
 
 _MANY = 10**9
+_RATE = ("-p", "--p")  # torchrun takes the second for an abbreviation of its own flags
 _SOURCE = f"an image folder, an .npz file or one of {', '.join(DATA_SETS)}"
 
 
 def train(parser: ArgumentParser) -> None:
     _out(parser)
     parser.add_argument("--dropout", choices=[*KINDS, "none"], default="channel", help="(default: %(default)s)")
-    parser.add_argument("--p", type=_values.positive_rate, help="the dropout rate (default: the preset's)")
+    parser.add_argument(*_RATE, type=_values.positive_rate, help="the dropout rate (default: the preset's)")
     _seed_and_device(parser)
     _data(parser, validation=True, fewest_tests=0)
     parser.set_defaults(unfamiliar=None)
@@ -36,7 +37,7 @@ def evaluate(parser: ArgumentParser) -> None:
 
 def study(parser: ArgumentParser) -> None:
     _out(parser)
-    parser.add_argument("--p", type=_values.positive_rate, nargs="+", help="the rates to try (default: the preset's)")
+    parser.add_argument(*_RATE, type=_values.positive_rate, nargs="+", help="the rates to try (default: the preset's)")
     _samples(parser)
     parser.add_argument("--ensemble-size", type=_values.integer(2, 1000), default=5, metavar="N", help="(default: 5)")
     _seed_and_device(parser)
@@ -48,7 +49,7 @@ def active(parser: ArgumentParser) -> None:
     _out(parser)
     parser.add_argument("--study", type=Path, metavar="FOLDER", help="a study whose report is to show these curves too")
     parser.add_argument("--dropout", choices=KINDS, default="channel", help="(default: %(default)s)")
-    parser.add_argument("--p", type=_values.positive_rate, default=COMMON_RATE, help="its rate (default: %(default)s)")
+    parser.add_argument(*_RATE, type=_values.positive_rate, default=COMMON_RATE, help="its rate (default: %(default)s)")
     _samples(parser)
     _seed_and_device(parser)
     group = parser.add_argument_group("labelling", "Numbers default to the preset's.")

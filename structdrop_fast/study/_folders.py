@@ -63,7 +63,8 @@ def check(folder: Path, command: str, settings: Mapping[str, Any], *, adopt: Col
         if found.get(name) != wanted.get(name)
     ]
     if differences:
-        raise CommandError(f"{folder} was made with other settings: {'; '.join(differences)}. Use another --out")
+        keep = "".join(f"; to keep what still applies, copy {name}/ there" for name in adopt)
+        raise CommandError(f"{folder} was made with other settings: {'; '.join(differences)}. Use another --out{keep}")
 
 
 def settings_of(folder: Path, command: str) -> dict[str, Any]:

@@ -21,6 +21,7 @@ EXTENSIONS = frozenset(
 )
 # Pillow picks a decoder by content, and some of its others start external programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+_NEARLY_BLACK = 16
 _EXIF_ORIENTATION = 274
 _TIFF_BITS_PER_SAMPLE = 258
 _UPRIGHT = {
@@ -104,6 +105,16 @@ def fit(pixels: np.ndarray, size: tuple[int, int] | None, channels: int | None) 
     """What `read_image` gives for a file with these uint8 pixels, (1 or 3, height, width)."""
     _check_channels(channels)
     return _fitted(Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)), size, channels)
+
+
+def warn_if_dark(name: object, brightest: int) -> None:
+    """`brightest` is the largest uint8 value of a whole input. Data that fills 12 of its 16 bits reaches 16."""
+    if brightest <= _NEARLY_BLACK:
+        warnings.warn(
+            f"the images of {name} are nearly black, at most {brightest} of 255: "
+            "white is 65,535 in 16 bits and 255 in other integers, so they may need scaling",
+            stacklevel=1,
+        )
 
 
 def _check_channels(channels: int | None) -> None:

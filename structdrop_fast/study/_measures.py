@@ -1,7 +1,9 @@
 """From networks' outputs to the sections of results.json."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from . import _results
 from ._outputs import Outputs
 
 _RATERS = 5
+_NEAR_FLOOR = 1.01
 _ORDERS = 5  # of the members, over which their curves are averaged
 
 
@@ -32,12 +35,14 @@ class Measures:
     def add_samples(self, method: str, p: float, outputs: Outputs) -> None:
         assert outputs.members is not None
         self._add_method(method, outputs.means, p=p, members=len(outputs.members))
+        self._add_ambiguity(method, p, outputs.members)
         self._add_curve(method, p, outputs.members)
 
     def add_ensemble(self, networks: Sequence[Outputs]) -> None:
         each = [_softmax(outputs.logits) for outputs in networks]
         members = {name: torch.stack([probs[name] for probs in each]) for name in each[0]}
         self._add_method("ensemble", {name: probs.mean(0) for name, probs in members.items()}, members=len(each))
+        self._add_ambiguity("ensemble", None, members["test"])
         self._add_curve("ensemble", None, members["test"])
         self.add_agreement("ensemble", None, members["test"])
 
@@ -83,6 +88,7 @@ class Measures:
         temperature: float | None = None,
     ) -> None:
         estimates = metrics.bootstrap(probs["test"], self._test)
+        calibration = metrics.calibration_decomposition(probs["test"], self._test)
         row: _results.Method = {
             "method": method,
             "p": p,
@@ -93,6 +99,7 @@ class Measures:
             "brier": _estimate(estimates["brier"]),
             "ece": _estimate(estimates["ece"]),
             "reliability": _bins(metrics.reliability(probs["test"], self._test)),
+            "calibration": cast(_results.Calibration, dataclasses.asdict(calibration)),
         }
         self.results.setdefault("methods", []).append(row)
         if "unfamiliar" in probs:
@@ -104,6 +111,22 @@ class Measures:
                 "auroc": auroc(test, unfamiliar),
             }
             self.results.setdefault("unfamiliar", []).append(entropies)
+
+    def _add_ambiguity(self, method: str, p: float | None, members: Tensor) -> None:
+        scores = metrics.EnsembleScores().update(members, self._test)
+        parts, law = scores.ambiguity_decomposition(), scores.member_correlation()
+        row: _results.Ambiguity = {
+            "method": method,
+            "p": p,
+            "members": len(members),
+            "member_error": parts.member_error,
+            "ambiguity": parts.ambiguity,
+            "ensemble_error": parts.ensemble_error,
+            "correlation": law.correlation,
+            "floor": law.floor,
+            "enough_members": law.members_for(_NEAR_FLOOR * law.floor),
+        }
+        self.results.setdefault("ambiguity", []).append(row)
 
     def _add_curve(self, method: str, p: float | None, members: Tensor) -> None:
         curves = metrics.member_curves(members, self._test, orders=_ORDERS)
@@ -135,7 +158,7 @@ def _finite(value: float) -> float | None:
 
 
 def _estimate(estimate: metrics.Estimate) -> _results.Estimate:
-    return {"value": _finite(estimate.value), "error": _finite(estimate.standard_error)}
+    return {"value": _finite(estimate.value), "standard_error": _finite(estimate.standard_error)}
 
 
 def _bins(bins: metrics.Reliability) -> list[_results.Bin]:

@@ -19,7 +19,7 @@ from ..mc import MonteCarlo
 from . import _checkpoint, _devices, _files, _predict_csv
 from ._checkpoint import Checkpoint
 from ._errors import SOME_UNREADABLE, CommandError
-from ._images import UnreadableImage
+from ._images import UnreadableImage, warn_if_dark
 from ._journal import journal
 from ._looks import printable
 from ._predict_inputs import Inputs, open_inputs
@@ -120,13 +120,17 @@ def _measure(checkpoint: Checkpoint, device: torch.device, samples: int, seed: i
 def _batches(
     inputs: Inputs, measure: Callable[[Tensor], Tensor], size: int, *, start: int, progress: bool
 ) -> Iterator[list[_Outcome]]:
-    count = len(inputs.names)
+    count, brightest = len(inputs.names), -1
     with tqdm(total=count, initial=start, unit="image", disable=None if progress else True, leave=False) as bar:
         for first in range(start, count, size):
-            batch = _outcomes([_read(inputs, index) for index in range(first, min(first + size, count))], measure)
+            items = [_read(inputs, index) for index in range(first, min(first + size, count))]
+            brightest = max([brightest, *(int(item.max()) for item in items if not isinstance(item, str))])
+            batch = _outcomes(items, measure)
             _name_unreadable(inputs, first, batch)
             yield batch
             bar.update(len(batch))
+    if brightest >= 0:
+        warn_if_dark("this input", brightest)
 
 
 def _read(inputs: Inputs, index: int) -> np.ndarray | str:

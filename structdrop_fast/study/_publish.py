@@ -3,6 +3,9 @@
 from pathlib import Path
 from typing import cast
 
+import torch
+
+from .._version import __version__
 from . import _files, _locks
 from ._report import write_report
 from ._results import Active, Results
@@ -14,23 +17,32 @@ _ACTIVE = "active.json"  # apart from the results, as it may come before the stu
 
 def publish(folder: Path, results: Results) -> None:
     with _locks.lock(folder):
-        _write(folder, results)
+        _write(folder, {"software": {"structdrop_fast": __version__, "torch": torch.__version__}, **results})
 
 
 def add_active(study: Path, active: Active) -> None:
-    """Shows these curves in a study's report, now if it has one, and whenever it is written again."""
+    """Shows these curves in a study's report, now if it has one, and whenever it is written again.
+
+    They replace any earlier ones with the same kind and rate of dropout.
+    """
     with _locks.lock(study):
-        _files.save_json(study / _ACTIVE, "results", {"active": active})
+        with _files.reading(study / _ACTIVE, "results"):
+            runs = {(run["settings"]["dropout"], run["settings"]["p"]): run for run in [*_added(study), active]}
+        _files.save_json(study / _ACTIVE, "results", {"active": list(runs.values())})
         if (study / RESULTS).exists():
             results = cast(Results, _files.load_json(study / RESULTS, "results"))
             with _files.reading(study / RESULTS, "results"):
                 _write(study, results)
 
 
+def _added(folder: Path) -> list[Active]:
+    with _files.reading(folder / _ACTIVE, "results"):
+        return list(_files.load_json(folder / _ACTIVE, "results")["active"]) if (folder / _ACTIVE).exists() else []
+
+
 def _write(folder: Path, results: Results) -> None:
-    if (folder / _ACTIVE).exists():
-        with _files.reading(folder / _ACTIVE, "results"):
-            results = {**results, "active": _files.load_json(folder / _ACTIVE, "results")["active"]}
+    if added := _added(folder):
+        results = {**results, "active": added}
     _files.save_json(folder / RESULTS, "results", results)
     write_report(results, folder / REPORT)
     print(f"Report: {folder / REPORT}")

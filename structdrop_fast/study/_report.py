@@ -1,5 +1,6 @@
 """A study's results as one HTML file that needs no network and no script."""
 
+import re
 from pathlib import Path
 
 from . import _figures, _files, _svg
@@ -51,6 +52,16 @@ _RELIABILITY = (
     "Bars are 95% intervals, and larger markers hold more of the test images. "
     f"A bin of fewer than {_figures.SPARSE_BIN} images is pooled with its neighbours here, though not in the ECE."
 )
+_CALIBRATION = (
+    "The squared gap between confidence and accuracy, and its parts. The squared error is that of the confidence as a "
+    "forecast of being right, and the label variance is that of being right. Resolution is the variance of the bins' "
+    "accuracies, and the last column is what binning hides."
+)
+_AMBIGUITY = (
+    "These are Brier scores. Averaging takes the members' spread, their ambiguity, off their mean score. The "
+    "correlation of their errors predicts the floor that ever more members approach, and how many are enough to come "
+    "within 1% of it."
+)
 _AGREEMENT = (
     "Kappa is 1 when the members are right on the same images, and 0 when they are right independently. At equal "
     "member accuracy, a lower kappa or correlation means more diverse members, and more to gain by averaging them."
@@ -84,7 +95,7 @@ def write_report(results: Results, path: Path) -> None:
 
 def _page(results: Results) -> str:
     active = results.get("active")
-    data = results.get("data") or (active["data"] if active else None)
+    data = results.get("data") or (active[0]["data"] if active else None)
     subject = "Active learning" if active and not results.get("methods") else "Calibration"
     title = tables.escape(f"{subject} on {data['name']}" if data else subject)
     sections = [section for section in _sections(results) if section[1]]
@@ -111,15 +122,19 @@ def _sections(results: Results) -> list[tuple[str, str, str]]:
     sections = [
         ("Test results", tables.measures(results.get("methods", [])), _MEASURES),
         ("Reliability", _chart(results, "reliability"), _RELIABILITY),
+        ("Calibration error", tables.calibration(results.get("methods", [])), _CALIBRATION),
         ("Agreement", tables.agreement(results.get("agreement", [])), _AGREEMENT),
+        ("Gain from averaging", tables.ambiguity(results.get("ambiguity", [])), _AMBIGUITY),
         ("Number of members", _chart(results, "members"), _MEMBERS),
         ("Dropout rate", _chart(results, "p"), _rates_note(results)),
         ("Unfamiliar inputs", _chart(results, "unfamiliar"), _UNFAMILIAR),
     ]
     settings = [("Settings", tables.settings(results.get("settings", {}), results.get("data")), "")]
-    if active := results.get("active"):
-        sections.append(("Labels acquired", _chart(results, "active") + tables.acquisitions(active["curves"]), _ACTIVE))
-        settings.append(("Active learning settings", tables.settings(active["settings"], active["data"]), ""))
+    for active in results.get("active", []):
+        which = tables.escape(f", {active['settings']['dropout']} dropout {active['settings']['p']}")
+        figure = _figure(_figures.active_chart(active["curves"]), _anchor(f"active{which}"))
+        sections.append((f"Labels acquired{which}", figure + tables.acquisitions(active["curves"]), _ACTIVE))
+        settings.append((f"Active learning settings{which}", tables.settings(active["settings"], active["data"]), ""))
     return sections + settings
 
 
@@ -131,7 +146,10 @@ def _rates_note(results: Results) -> str:
 
 
 def _chart(results: Results, name: str) -> str:
-    chart = _figures.chart(results, name)
+    return _figure(_figures.chart(results, name), name)
+
+
+def _figure(chart: _svg.Chart, name: str) -> str:
     if not chart.panels:
         return ""
     legend = f"<div class=legend>{''.join(map(tables.name, chart.legend))}</div>\n" if chart.legend else ""
@@ -139,4 +157,4 @@ def _chart(results: Results, name: str) -> str:
 
 
 def _anchor(heading: str) -> str:
-    return heading.lower().replace(" ", "-")
+    return re.sub("[^a-z0-9]+", "-", heading.lower())

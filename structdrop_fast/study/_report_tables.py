@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from ._looks import Look, look, printable
-from ._results import ActiveCurve, Agreement, Data, Estimate, Method, Settings
+from ._results import ActiveCurve, Agreement, Ambiguity, Data, Estimate, Method, Settings
 from ._svg import swatch
 
 _UNDEFINED = "\N{EN DASH}"
@@ -30,6 +30,31 @@ def measures(rows: Sequence[Method]) -> str:
         _estimates([row["ece"] for row in rows], 100, 2),
     ]
     return _table(["Method", "Accuracy (%)", "NLL", "Brier", "ECE (%)"], zip(*columns, strict=True))
+
+
+def calibration(rows: Sequence[Method]) -> str:
+    cells = []
+    for row in rows:
+        parts = row["calibration"]
+        terms = (parts["squared_error"], parts["resolution"], parts["label_variance"], parts["within_bins"])
+        cells.append([name(look(row["method"])), *(_number(x, 1, 4) for x in (parts["calibration_error"], *terms))])
+    minus = "\N{MINUS SIGN}"
+    terms_header = ["= Squared error", "+ Resolution", f"{minus} Label variance", f"{minus} Within bins"]
+    return _table(["Method", "Calibration error", *terms_header], cells)
+
+
+def ambiguity(rows: Sequence[Ambiguity]) -> str:
+    cells = (
+        [
+            name(look(row["method"])) + _small([*_rate(row["p"]), f"{row['members']} members"]),
+            *(_number(x, 1, 4) for x in (row["member_error"], row["ambiguity"], row["ensemble_error"], row["floor"])),
+            _number(row["enough_members"], 1, 0),
+        ]
+        for row in rows
+    )
+    return _table(
+        ["Method", "One member", "\N{MINUS SIGN} Ambiguity", "= Their mean", "Floor", "Enough members"], cells
+    )
 
 
 def agreement(rows: Sequence[Agreement]) -> str:
@@ -117,7 +142,7 @@ def _estimates(column: Sequence[Estimate], scale: int, digits: int, *, highest: 
     cells = []
     for item in column:
         text = _number(item["value"], scale, digits)
-        error = None if item["value"] is None else item["error"]
+        error = None if item["value"] is None else item["standard_error"]
         cells.append((f"<b>{text}</b>" if text == best else text) + _error(error, scale, digits))
     return cells
 

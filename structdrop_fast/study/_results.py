@@ -12,7 +12,7 @@ from typing import TypedDict
 
 class Estimate(TypedDict):
     value: float | None
-    error: float | None  # the standard deviation over bootstrap resamples of the test set
+    standard_error: float | None  # the standard deviation over bootstrap resamples of the test set
 
 
 class Bin(TypedDict):
@@ -23,6 +23,16 @@ class Bin(TypedDict):
     count: int
     confidence: float
     accuracy: float
+
+
+class Calibration(TypedDict):
+    """`metrics.CalibrationDecomposition` of the top class's confidence."""
+
+    calibration_error: float
+    squared_error: float
+    resolution: float
+    label_variance: float
+    within_bins: float
 
 
 class Method(TypedDict):
@@ -37,6 +47,7 @@ class Method(TypedDict):
     brier: Estimate  # summed over classes; the paper's is this over the number of classes
     ece: Estimate
     reliability: list[Bin]
+    calibration: Calibration
 
 
 class Agreement(TypedDict):
@@ -48,6 +59,20 @@ class Agreement(TypedDict):
     kappa: float | None  # inter-rater agreement; lower is more diverse
     member_accuracy: float  # their mean
     correlation: float | None  # of their errors
+
+
+class Ambiguity(TypedDict):
+    """The Brier scores of all the members on the test set, and what their correlation predicts."""
+
+    method: str
+    p: float | None
+    members: int
+    member_error: float  # their mean
+    ambiguity: float
+    ensemble_error: float  # of their mean prediction: `member_error` less `ambiguity`
+    correlation: float
+    floor: float  # with ever more members
+    enough_members: int | None  # the fewest that come within 1% of the floor
 
 
 class MembersCurve(TypedDict):
@@ -112,12 +137,14 @@ class Results(TypedDict, total=False):
 
     format: str  # "structdrop_fast.results"
     version: int
+    software: dict[str, str]  # the versions that measured
     settings: Settings
     data: Data
     methods: list[Method]
     agreement: list[Agreement]
+    ambiguity: list[Ambiguity]
     against_members: list[MembersCurve]
     against_p: list[RateCurve]
     diverged: list[str]  # the networks that the search left out, by the names of their folders
     unfamiliar: list[Unfamiliar]
-    active: Active
+    active: list[Active]  # one for each kind and rate of dropout

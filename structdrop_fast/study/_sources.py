@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,6 +40,7 @@ def read(
         source = _npz(path, labelled)
     else:
         raise CommandError(f"{name} is neither a folder nor an .npz file")
+    _images.warn_if_dark(name, int(source.images.max()))
     if size in (None, source.images.shape[2:]) and channels in (None, source.images.shape[1]):
         return source
     return source._replace(images=np.stack([_images.fit(image, size, channels) for image in source.images]))
@@ -93,6 +95,15 @@ def _check_layout(folder: Path, images: list[Path]) -> None:
         raise CommandError(
             f"the subfolders of {folder} ({', '.join(names)}) are splits, not classes; "
             "give the training split to --data and the test split to --test-data"
+        )
+    inner: dict[str, set[str]] = {name: set() for name in names}
+    for parts in places:
+        inner[parts[0]].update(parts[1:-1][:1])
+    if len(names) > 1 and len(shared := set.intersection(*inner.values())) > 1:
+        warnings.warn(
+            f"the classes of {folder} ({', '.join(names)}) each have a subfolder {min(shared)}; "
+            "if they are splits, give the training split to --data",
+            stacklevel=1,
         )
 
 

@@ -16,6 +16,7 @@ from ._results import Results
 from ._summary import summary
 
 _NETWORKS = "networks"
+_SEEDS_APART = 1000  # the largest ensemble, so that studies with different seeds share no member
 
 
 def run(args: argparse.Namespace) -> None:
@@ -26,6 +27,7 @@ def run(args: argparse.Namespace) -> None:
     for network in networks:  # `structdrop train` may have made some
         _folders.check(network.folder, "train", network.settings())
     _folders.claim(args.out, "study", settings, adopt=[_NETWORKS])
+    print(study.data.describe(), flush=True)
     print(f"The study has {len(networks)} networks, in {args.out / _NETWORKS}", file=sys.stderr)
     _locks.share({network.folder: functools.partial(study.finish, network) for network in networks})
     results: Results = {"settings": study.settings, "data": study.data.summary(), **study.measure()}
@@ -53,7 +55,7 @@ class _Study:
         rates = sorted({*self.grid, COMMON_RATE})
         self.sampled = {(kind, p): network(f"{kind}-{p}", kind, p, self.seed) for kind in KINDS for p in rates}
         self.ensemble = [
-            network(f"deterministic-{index + 1}", None, 0.0, (self.seed + index) % SEEDS)
+            network(f"deterministic-{index + 1}", None, 0.0, (_SEEDS_APART * self.seed + index) % SEEDS)
             for index in range(args.ensemble_size)
         ]
         self.diverged: set[Network] = set()

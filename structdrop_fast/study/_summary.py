@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Sequence
 
-from ._results import Estimate, Results
+from ._results import ActiveCurve, Estimate, Results
 
 
 def summary(results: Results) -> str:
@@ -22,6 +22,14 @@ def summary(results: Results) -> str:
         [row["method"], _number(row["p"], "g"), str(row["members"]), _number(row["kappa"], ".3f")]
         for row in results.get("agreement", [])
     ]
+    ambiguity = [
+        [
+            row["method"],
+            *(f"{error:.4f}" for error in (row["member_error"], row["ensemble_error"], row["floor"])),
+            _number(row["enough_members"], "d"),
+        ]
+        for row in results.get("ambiguity", [])
+    ]
     unfamiliar = [
         [row["method"], f"{row['test_entropy']:.3f}", f"{row['unfamiliar_entropy']:.3f}", f"{row['auroc']:.3f}"]
         for row in results.get("unfamiliar", [])
@@ -29,17 +37,20 @@ def summary(results: Results) -> str:
     tables = [
         _table(["Test set", "p", "accuracy %", "NLL", "Brier", "ECE %"], methods),
         _table(["Agreement", "p", "members", "kappa"], agreement),
+        _table(["Brier", "one member", "all", "floor", "members to 1% of it"], ambiguity),
         _table(["Entropy", "test", "unfamiliar", "AUROC"], unfamiliar),
+        *(_acquisitions(active["curves"]) for active in results.get("active", [])),
     ]
-    if "active" in results:
-        curves = results["active"]["curves"]
-        columns = [
-            [f"{100 * statistics.fmean(repeats):.2f}" for repeats in zip(*curve["accuracy"], strict=True)]
-            for curve in curves
-        ]
-        rows = [[f"{count} labels", *cells] for count, *cells in zip(curves[0]["labels"], *columns, strict=True)]
-        tables.append(_table(["Test accuracy %", *(curve["acquisition"] for curve in curves)], rows))
     return "\n".join(table for table in tables if table)
+
+
+def _acquisitions(curves: Sequence[ActiveCurve]) -> str:
+    columns = [
+        [f"{100 * statistics.fmean(repeats):.2f}" for repeats in zip(*curve["accuracy"], strict=True)]
+        for curve in curves
+    ]
+    rows = [[f"{count} labels", *cells] for count, *cells in zip(curves[0]["labels"], *columns, strict=True)]
+    return _table(["Test accuracy %", *(curve["acquisition"] for curve in curves)], rows)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -58,5 +69,6 @@ def _number(value: float | None, style: str) -> str:
 
 
 def _estimate(estimate: Estimate, scale: int, style: str) -> str:
-    value, error = (None if part is None else scale * part for part in (estimate["value"], estimate["error"]))
+    parts = estimate["value"], estimate["standard_error"]
+    value, error = (None if part is None else scale * part for part in parts)
     return _number(value, style) if error is None else f"{_number(value, style)} +- {_number(error, style)}"

@@ -20,6 +20,8 @@ def run(args: argparse.Namespace) -> None:
         if not ranks.agree(settings):
             raise CommandError("the ranks have different flags or data")
         ranks.lead(lambda: held.enter_context(_folders.hold(args.out, "train", settings)))
+        if ranks.rank == 0:
+            print(network.data.describe(), flush=True)
         network.train(ranks)
         if ranks.rank == 0:
             print(f"Kept epoch {_checkpoint.load(network.path).epoch} of {settings['epochs']}: {network.path}")

@@ -14,6 +14,8 @@ from structdrop_fast.study import _data
 from structdrop_fast.study._augment import augment
 from structdrop_fast.study._errors import CommandError
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*(nearly black|also training)")  # of blank or repeated test pictures
+
 
 def load(data, **options):
     defaults = {"test_data": None, "test_size": None, "validation_size": None, "image_size": None}
@@ -164,3 +166,26 @@ def test_augmentation_reaches_every_shift_and_flip_and_nothing_else(kinds):
     moved = augment(image.repeat(400, 1, 1, 1).contiguous(memory_format=torch.channels_last), kinds)
     assert {x.numpy().tobytes() for x in moved} == {x.numpy().tobytes() for x in allowed}
     assert moved.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_test_images_that_were_trained_on_are_counted(tmp_path):
+    images, labels = (np.concatenate(parts) for parts in zip(colours(4), colours(6, seed=1), strict=True))
+    np.savez(tmp_path / "test.npz", images=images, labels=labels, classes=CLASSES)
+    with pytest.warns(UserWarning, match="^4 of the 10 test images are also training or validation images"):
+        load(save_colours(tmp_path / "train.npz", 30), test_data=str(tmp_path / "test.npz"))
+
+
+def test_classes_that_look_like_splits_warn(tmp_path):
+    for number, (image, label) in enumerate(zip(*colours(12), strict=True)):
+        folder = tmp_path / ("seg_train", "seg_test")[number % 2] / CLASSES[label]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{number}.png")
+    with pytest.warns(UserWarning, match=r"\(seg_test, seg_train\) each have a subfolder blue"):
+        load(tmp_path)
+
+
+def test_twelve_bits_in_sixteen_warn(tmp_path):
+    images, labels = colours(12)
+    np.savez(tmp_path / "a.npz", images=images.astype(np.uint16) * 17, labels=labels)
+    with pytest.warns(UserWarning, match="a.npz are nearly black, at most 16 of 255"):
+        load(tmp_path / "a.npz")

@@ -11,7 +11,7 @@ import torch
 from command_runs import CLASSES, TINY, colours, contents, refusal, run, save_colours, shallow, start, wait
 
 import structdrop_fast as sd
-from structdrop_fast.study import _checkpoint, _data, _measures, _training
+from structdrop_fast.study import _checkpoint, _cli, _data, _measures, _study_command, _training
 
 KINDS = ["element", "block", "channel", "layer"]
 
@@ -86,8 +86,14 @@ def test_the_measures_are_those_of_the_checkpoints(studied, files):
         found = row(results, "methods", method)
         for name in ("accuracy", "nll", "brier", "ece"):
             assert found[name]["value"] == pytest.approx(getattr(sd.metrics, name)(probs, labels), abs=1e-5)
-        assert found["nll"]["error"] > 0
+        assert found["nll"]["standard_error"] > 0
         assert sum(entry["count"] for entry in found["reliability"]) == 20
+        parts = dataclasses.asdict(sd.metrics.calibration_decomposition(probs, labels))
+        assert found["calibration"] == pytest.approx(parts, abs=1e-5)
+    found, law = row(results, "ambiguity", "channel"), sd.metrics.member_correlation(members, labels)
+    assert (found["member_error"], found["floor"]) == pytest.approx((law.member_error, law.floor))
+    assert found["member_error"] - found["ambiguity"] == pytest.approx(sd.metrics.brier(members.mean(0), labels))
+    assert found["enough_members"] == law.members_for(1.01 * law.floor)
     assert row(results, "agreement", "channel")["kappa"] == sd.metrics.interrater_agreement(members[:5], labels)
     assert row(results, "against_members", "channel")["ece"][5] == pytest.approx(
         sd.metrics.ece(members.mean(0), labels)
@@ -157,8 +163,15 @@ def test_auroc_counts_ties_as_half():
     assert _measures.auroc(torch.tensor([3.0, 1, 2]), torch.tensor([2.0, 4])) == 0.75
 
 
+def test_studies_with_different_seeds_share_no_member(study):
+    arguments = [_cli._parser().parse_args([*map(str, study), "--out", "unused", "--seed", seed]) for seed in "01"]
+    seeds = [[network.job.seed for network in _study_command._Study(args).ensemble] for args in arguments]
+    assert seeds == [[0, 1], [1000, 1001]]
+
+
 def test_a_study_refuses_other_settings_and_torchrun(study, studied, tmp_path, capsys, monkeypatch):
     assert "p (0.1 there, 0.1 0.2 now)" in refusal(capsys, *study, "--out", studied, "--p", 0.2, 0.1)
+    assert "copy networks/ there" in refusal(capsys, *study, "--out", studied, "--samples", 7)
     assert "is the training data" in refusal(capsys, *study, "--out", tmp_path, "--test-data", study[2])
     shutil.copytree(studied / "networks/layer-0.1", tmp_path / "networks/layer-0.1")
     assert "layer-0.1 was made with other" in refusal(capsys, *study, "--out", tmp_path, "--epochs", 3)
@@ -219,14 +232,38 @@ def test_active_labels_what_scores_highest_and_resumes(active, studied, files, t
         scores = sd.MonteCarlo(checkpoint.model(), 3, seed=job.seed)(checkpoint.preprocess(rest)).mutual_information
     assert sets[1] - sets[0] == {image.numpy().tobytes() for image in rest[scores.topk(4).indices]}
 
-    results = results_in(tmp_path / "whole")["active"]
+    (results,) = results_in(tmp_path / "whole")["active"]
     assert [(c["acquisition"], c["labels"]) for c in results["curves"]] == [(n, [6, 10, 12]) for n in flags[1:3]]
-    assert results_in(study) == results_in(studied) | {"active": results}
+    assert results_in(study) == results_in(studied) | {"active": [results]}
     assert "Labels acquired" in (study / "report.html").read_text()
 
     assert wait(start(*active, *flags, "--out", tmp_path / "killed", die_at=8)) == [-signal.SIGKILL]
     assert run(*active, *flags, "--out", tmp_path / "killed") == 0
     assert contents(tmp_path / "killed") == contents(tmp_path / "whole")
+
+
+@pytest.mark.filterwarnings("always::UserWarning")
+def test_active_adds_repeats_and_kinds_of_dropout(active, studied, files, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("structdrop_fast.study._publish.write_report", lambda *_: None)
+    fit, jobs = _training.fit, []
+    monkeypatch.setattr(_training, "fit", lambda job, *a, **k: jobs.append(job) or fit(job, *a, **k))
+    study = shutil.copytree(studied, tmp_path / "study")
+    flags = (*active, "--final-labels", 10, "--acquisitions", "entropy", "--study", study)
+    for repeats in (1, 2):
+        assert run(*flags, "--repeats", repeats, "--out", tmp_path / "channel") == 0
+    assert [len(job.train) for job in jobs] == [6, 10, 6, 10]
+    assert len({job.seed for job in jobs}) == 4
+    assert not torch.equal(jobs[0].train.pixels, jobs[2].train.pixels)
+    assert "warning" not in capsys.readouterr().err
+
+    other = ("--dropout", "element", "--test-data", save_colours(tmp_path / "other.npz", 6, seed=2))
+    assert run(*flags, *other, "--repeats", 1, "--out", tmp_path / "element") == 0
+    assert "has other test images" in capsys.readouterr().err
+    runs = results_in(study)["active"]
+    assert [(r["settings"]["dropout"], len(r["curves"][0]["accuracy"])) for r in runs] == [
+        ("channel", 2),
+        ("element", 1),
+    ]
 
 
 @pytest.mark.parametrize(

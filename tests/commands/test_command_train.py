@@ -1,5 +1,6 @@
 """`structdrop train`, its checkpoints and its folder."""
 
+import argparse
 import os
 import re
 import shutil
@@ -11,8 +12,9 @@ import zipfile
 import pytest
 import torch
 from command_runs import CLASSES, TINY, contents, refusal, run, save_colours, separable, shallow, start, wait
+from torch.distributed.run import get_args_parser
 
-from structdrop_fast.study import _checkpoint, _data, _locks, _training
+from structdrop_fast.study import _checkpoint, _data, _flags, _locks, _training
 from structdrop_fast.study._errors import CommandError
 from structdrop_fast.study._presets import PRESETS
 
@@ -104,6 +106,15 @@ def test_two_ranks_resume_and_fail_together(train, tmp_path, capsys):
     assert two_ranks(*train, "--out", tmp_path / "whole", "--seed", 1) == [1, 1]
 
 
+def test_torchrun_passes_every_flag_on():
+    parser = argparse.ArgumentParser(add_help=False)
+    _flags.train(parser)
+    flags = [action.option_strings[0] for action in parser._actions]
+    assert "-p" in flags
+    parsed = get_args_parser().parse_args(["-m", "structdrop_fast", "train", *flags])
+    assert parsed.training_script_args == ["train", *flags]
+
+
 def test_two_ranks_take_the_same_steps_as_one(train, tmp_path):
     flags = (*train, "--dropout", "none", "--augment", "none", "--epochs", 1, "--learning-rate", 0.1)
     assert two_ranks(*flags, "--out", tmp_path / "two", patch=separable) == [0, 0]
@@ -132,6 +143,8 @@ def test_divergence_is_reported_and_leaves_an_unused_folder_free(train, tmp_path
     assert "diverged in epoch 1" in refusal(capsys, *train, "--out", tmp_path, "--learning-rate", 1e30)
     assert os.listdir(tmp_path) == [".lock"]
     assert run(*train, "--out", tmp_path, "--epochs", 1) == 0
+    first_line = "colours.npz: 3 classes (red, green, blue); 43 training, 6 validation, 12 test images of 3x8x8\n"
+    assert capsys.readouterr().out.startswith(first_line)
 
 
 def test_damaged_and_newer_files_are_named(train, trained, tmp_path, capsys):
@@ -197,7 +210,7 @@ def test_bad_input_is_refused_before_anything_is_written(flags, message, train, 
 def test_a_bad_flag_is_named_with_its_value(flag, value, capsys):
     with pytest.raises(SystemExit, match=r"^2$"):
         run("train", "--out", "unused", flag, value)
-    assert re.search(f"argument {flag}: .*{value}", capsys.readouterr().err)
+    assert re.search(f"argument (-p/)?{flag}: .*{value}", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(
