@@ -110,7 +110,7 @@ class Untraceable(nn.Sequential):
 
 def test_branches_are_found_in_a_model_that_cannot_be_traced():
     model, x = Untraceable(Block(F.relu), Block(torch.cos)), torch.randn(3, 4)
-    with pytest.warns(UserWarning, match="left out the branches of 1.body.1"):
+    with pytest.warns(UserWarning, match="left out the branches of '1.body.1'"):
         sd.add_dropout(model, "layer", p=1)
     assert list(rates(model)) == ["0.body.1"]
     assert_same(model[0](x), x)
@@ -118,6 +118,8 @@ def test_branches_are_found_in_a_model_that_cannot_be_traced():
 
 def test_branches_can_be_named_where_none_is_found():
     model = Untraceable(nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    with pytest.raises(ValueError, match="no convolution to mask; use kind='layer'"):
+        sd.add_dropout(model, "channel")
     with pytest.raises(ValueError, match="no residual branch"):
         sd.add_dropout(model, "layer")
     assert list(rates(sd.add_dropout(model, "layer", where="0*"))) == ["0.1"]

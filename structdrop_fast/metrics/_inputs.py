@@ -132,7 +132,8 @@ def as_array(name: str, values: Values) -> _Array:
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"{name} must be a tensor or an array, got {type(values).__name__} ({error})") from error
     if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold real numbers, got {type(values).__name__} of dtype {array.dtype}")
+        hint = "; pass its .mean" if type(values).__name__ == "Prediction" else ""
+        raise TypeError(f"{name} must hold real numbers, got {type(values).__name__} of dtype {array.dtype}{hint}")
     return array
 
 

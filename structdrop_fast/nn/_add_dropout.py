@@ -78,7 +78,9 @@ def _convolutions(model: nn.Module, chosen: Callable[[str, nn.Module], bool] | N
         left_out = {anatomy.first_convolution if traced else next(iter(convolutions), None), *anatomy.shortcuts}
         names = [name for name in convolutions if name not in left_out and (traced or not _SHORTCUT_NAME.search(name))]
     if not names:
-        which = "matches `where`" if chosen else "is left beside the stem and the shortcuts"
+        if not convolutions:
+            raise ValueError("the model has no convolution to mask; use kind='layer', or insert sd.Dropout yourself")
+        which = "matches `where`" if chosen else "is left beside the stem and the shortcuts, which `where` can name"
         raise ValueError(f"no convolution {which}; the model has {_some(list(convolutions))}")
     return dict.fromkeys(names, False)
 
@@ -129,4 +131,4 @@ def _mask_layer(kind: str, dims: int, p: float, block_size: int) -> _masks.MaskL
 
 
 def _some(names: list[str]) -> str:
-    return (", ".join(names[:4]) or "none") + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return (", ".join(map(repr, names[:4])) or "none") + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..models import preact_resnet
 from . import _files
+from ._errors import CommandError
 
 FILE_NAME = "model.pt"  # in a folder of `structdrop train`
 
@@ -75,6 +76,8 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
 
 def file_of(path: Path) -> Path:
     """A checkpoint may be named by its network's folder."""
+    if not (path / FILE_NAME).exists() and (network := min(path.glob(f"networks/*/{FILE_NAME}"), default=None)):
+        raise CommandError(f"{path} is a study; name one of its networks, such as {network.parent}")
     return path / FILE_NAME if path.is_dir() else path
 
 

@@ -115,7 +115,7 @@ def _recipe(parser: ArgumentParser) -> None:
     group.add_argument("--preset", choices=PRESETS, default="quick", help="for a laptop (the default), or the paper's")
     group.add_argument("--depth", type=int, choices=_DEPTHS, help="of the PreAct-ResNet")
     group.add_argument("--width", type=_values.integer(1, 1024), metavar="N", help="its first stage's channels")
-    group.add_argument("--epochs", type=_values.integer(1, 100_000), metavar="N", help="the rate's drops move with it")
+    group.add_argument("--epochs", type=_values.integer(1, 100_000), metavar="N", help="scales the schedule too")
     group.add_argument("--batch-size", type=_values.integer(2, _MANY), metavar="N", help="over all ranks")
     group.add_argument("--learning-rate", type=_values.learning_rate, metavar="RATE", help="at the start")
     group.add_argument("--augment", type=_values.augmentations, metavar="KINDS", help="crop, flip, crop,flip or none")

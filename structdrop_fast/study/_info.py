@@ -10,7 +10,7 @@ import torch
 from .. import _backends
 from .._version import __version__
 
-_PACKAGES = ("numpy", "triton", "torchvision", "scikit-learn", "tqdm")
+_PACKAGES = ("numpy", "triton", "torchvision", "scikit-learn", "matplotlib", "pillow", "tqdm")
 
 
 def report() -> str:

@@ -191,6 +191,7 @@ def test_evaluate_repeats_the_studys_figures(studied, data, files, tmp_path, cap
     assert two["methods"] == [row(whole, "methods", name) for name in ("deterministic", "temperature", "ensemble")]
 
     evaluate = ("evaluate", networks / "block-0.1")
+    assert "is a study; name one of its networks" in refusal(capsys, "evaluate", studied, *data)
     assert "--test-data is needed" in refusal(capsys, *evaluate)
     assert "no test images were held out" in refusal(capsys, *evaluate, *data[:2])
     assert "not trained on this split" in refusal(capsys, *evaluate, "--data", files / "test.npz")

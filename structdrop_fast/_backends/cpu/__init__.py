@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._keys import Activation, Mask
-from .. import structs
+from .. import structs, unbuilt
 from . import library
 
 NAME = "cpu"
@@ -14,7 +14,7 @@ NAME = "cpu"
 
 def missing() -> str | None:
     if not library.path_of("baseline").exists():
-        return "the C++ kernels were not built; install GCC or Clang, then reinstall (pip install -v shows the build)"
+        return unbuilt.advice("C++", "install GCC or Clang")
     try:
         library.current()
     except (OSError, AttributeError) as error:

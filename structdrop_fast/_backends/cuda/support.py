@@ -2,6 +2,7 @@
 
 import torch
 
+from .. import unbuilt
 from . import library
 
 OLDEST = (8, 0)
@@ -9,7 +10,7 @@ OLDEST = (8, 0)
 
 def missing() -> str | None:
     if not library.PATH.exists():
-        return "the CUDA kernels were not built; put nvcc on PATH, then reinstall (pip install -v shows the build)"
+        return unbuilt.advice("CUDA", "put nvcc on PATH")
     try:
         versions = library.versions()
     except (OSError, AttributeError) as error:
