@@ -88,6 +88,7 @@ def test_nan_is_named_unless_it_is_excluded():
         ({"predictor": sd.DeepEnsemble([nn.Identity()])}, ValueError, "at least 2 samples or models"),
         ({"predictor": sd.MonteCarlo(sd.Dropout(), 1)}, ValueError, "at least 2 samples or models"),
         ({"pool": collections.UserList(torch.ones(5, 2))}, TypeError, "may hold examples or batches"),
+        ({"pool": {0: torch.ones(2)}.values()}, TypeError, "may hold examples or batches"),
         ({"exclude": [0, 0, 1, 0, 1]}, TypeError, "could be places or a mask"),
         ({"pool": None}, TypeError, "pool must be a tensor"),
         ({"pool": list(torch.ones(5, 2)), "score": "random"}, TypeError, "may hold examples or batches"),

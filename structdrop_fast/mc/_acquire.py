@@ -1,6 +1,6 @@
 """Active learning's choice: the examples of a pool that are most worth a label."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, MappingView, Set, Sized
 from typing import Any
 
 import numpy
@@ -146,7 +146,8 @@ def _as_loader(pool: Any, batch_size: int) -> tuple[Iterable[Any], int | None]:
             raise ValueError("pool must have its examples on axis 0, got a single number")
         return [pool[first : first + batch_size] for first in range(0, len(pool), batch_size)], len(pool)
     own_iterator = isinstance(pool, Iterable) and not isinstance(pool, data.Dataset)
-    if own_iterator and hasattr(pool, "__getitem__"):  # examples read as batches would be numbered wrongly, in silence
+    container = hasattr(pool, "__getitem__") or isinstance(pool, (MappingView, Set))
+    if own_iterator and container:  # examples read as batches would be numbered wrongly, in silence
         raise TypeError(
             f"pool is a {type(pool).__name__}, which may hold examples or batches; "
             "pass DataLoader(pool, batch_size) for examples, or iter(pool) for batches"

@@ -31,6 +31,8 @@ def run(args: argparse.Namespace) -> None:
     settings = {**learner.settings, **learner.data.fingerprints("train", "test")}
     del settings["repeats"]  # no round depends on their number, so more can be added
     _folders.claim(args.out, "active", settings)
+    if learner.folder(learner.schedule.repeats + 1, _START).exists():
+        raise CommandError(f"{args.out} has more than {learner.schedule.repeats} repeats; raise --repeats to keep them")
     if study is not None and study.get("test_data") != settings["test_data"]:
         warnings.warn(f"the study in {args.study} has other test images", stacklevel=1)
     print(learner.data.describe(), flush=True)

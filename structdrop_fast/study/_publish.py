@@ -36,8 +36,11 @@ def add_active(study: Path, active: Active) -> None:
 
 
 def _added(folder: Path) -> list[Active]:
+    if not (folder / _ACTIVE).exists():
+        return []
     with _files.reading(folder / _ACTIVE, "results"):
-        return list(_files.load_json(folder / _ACTIVE, "results")["active"]) if (folder / _ACTIVE).exists() else []
+        runs = _files.load_json(folder / _ACTIVE, "results")["active"]
+        return [Active(settings=run["settings"], data=run["data"], curves=run["curves"]) for run in runs]
 
 
 def _write(folder: Path, results: Results) -> None:

@@ -15,8 +15,6 @@ from structdrop_fast.study import _checkpoint, _cli, _data, _measures, _study_co
 
 KINDS = ["element", "block", "channel", "layer"]
 
-pytest.importorskip("matplotlib")
-
 
 def results_in(folder):
     return json.loads((folder / "results.json").read_text())
@@ -256,6 +254,7 @@ def test_active_adds_repeats_and_kinds_of_dropout(active, studied, files, tmp_pa
     assert len({job.seed for job in jobs}) == 4
     assert not torch.equal(jobs[0].train.pixels, jobs[2].train.pixels)
     assert "warning" not in capsys.readouterr().err
+    assert "raise --repeats" in refusal(capsys, *flags, "--repeats", 1, "--out", tmp_path / "channel")
 
     other = ("--dropout", "element", "--test-data", save_colours(tmp_path / "other.npz", 6, seed=2))
     assert run(*flags, *other, "--repeats", 1, "--out", tmp_path / "element") == 0
