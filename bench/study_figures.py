@@ -5,15 +5,16 @@ images' `labels`, numbered as the study's classes are. The figures go into the f
 """
 
 import argparse
-import json
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import structdrop_fast as sd
-from structdrop_fast.study import _figures, _outputs, _publish
+from structdrop_fast.study import _figures, _files, _outputs, _publish
+from structdrop_fast.study._results import Results
 
 FIGURES = ("reliability", "members")
 
@@ -29,7 +30,7 @@ def main() -> None:
     for name in ("study", "test", "folder"):
         parser.add_argument(name, type=Path)
     args = parser.parse_args()
-    results = json.loads((args.study / _publish.RESULTS).read_text())
+    results = cast(Results, _files.load_json(args.study / _publish.RESULTS, "results"))
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in FIGURES:
         _figures.write_figure(results, name, args.folder / f"{name}.svg")

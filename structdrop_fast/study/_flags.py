@@ -7,7 +7,7 @@ from .._keys.key import SEEDS
 from ..models._preact_resnet import _DEPTHS
 from . import _values
 from ._errors import SOME_UNREADABLE
-from ._presets import ACQUISITIONS, COMMON_RATE, DATA_SETS, KINDS, PRESETS
+from ._presets import ACQUISITIONS, COMMON_RATE, DATA_SETS, KINDS, MAX_ENSEMBLE, PRESETS
 
 _MANY = 10**9
 _RATE = ("-p", "--p")  # torchrun takes the second for an abbreviation of its own flags
@@ -39,7 +39,8 @@ def study(parser: ArgumentParser) -> None:
     _out(parser)
     parser.add_argument(*_RATE, type=_values.positive_rate, nargs="+", help="the rates to try (default: the preset's)")
     _samples(parser)
-    parser.add_argument("--ensemble-size", type=_values.integer(2, 1000), default=5, metavar="N", help="(default: 5)")
+    size = _values.integer(2, MAX_ENSEMBLE)
+    parser.add_argument("--ensemble-size", type=size, default=5, metavar="N", help="(default: 5)")
     _seed_and_device(parser)
     _unfamiliar(_data(parser, validation=True, fewest_tests=1))
     _recipe(parser)

@@ -11,12 +11,11 @@ from . import _checkpoint, _devices, _files, _folders, _locks, _options, _output
 from ._errors import CommandError, DivergedError
 from ._measures import Measures
 from ._network import Network
-from ._presets import COMMON_RATE, KINDS, PRESETS
+from ._presets import COMMON_RATE, KINDS, MAX_ENSEMBLE, PRESETS
 from ._results import Results
 from ._summary import summary
 
 _NETWORKS = "networks"
-_SEEDS_APART = 1000  # the largest ensemble, so that studies with different seeds share no member
 
 
 def run(args: argparse.Namespace) -> None:
@@ -55,7 +54,7 @@ class _Study:
         rates = sorted({*self.grid, COMMON_RATE})
         self.sampled = {(kind, p): network(f"{kind}-{p}", kind, p, self.seed) for kind in KINDS for p in rates}
         self.ensemble = [
-            network(f"deterministic-{index + 1}", None, 0.0, (_SEEDS_APART * self.seed + index) % SEEDS)
+            network(f"deterministic-{index + 1}", None, 0.0, (MAX_ENSEMBLE * self.seed + index) % SEEDS)
             for index in range(args.ensemble_size)
         ]
         self.diverged: set[Network] = set()
