@@ -31,7 +31,7 @@ environment:
 		|| $(MAKE) $(VENV)/.installed-dev
 
 clean:
-	rm -rf $(VENV) build *.egg-info structdrop_fast/_backends/*/*.so
+	rm -rf $(VENV) build *.egg-info structdrop_fast/_kernels/*/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

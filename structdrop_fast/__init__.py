@@ -1,9 +1,9 @@
 """Fast structured dropout and Monte Carlo uncertainty for PyTorch."""
 
 from . import functional, metrics, models, reference
-from ._backends import use_backend
+from ._kernels.backends import use_backend
+from ._kernels.pins import use_route
 from ._keys import Key
-from ._ops.pins import use_route
 from ._version import __version__
 from .mc import DeepEnsemble, MonteCarlo, Prediction, acquire, load_prediction
 from .nn import (

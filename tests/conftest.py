@@ -7,7 +7,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when a kernel is defined
 
-from structdrop_fast._backends.cpu import library
+from structdrop_fast._kernels import dispatch
+from structdrop_fast._kernels.cpu import library
 
 with contextlib.suppress(ImportError):  # the GPU tests run without it
     from hypothesis import HealthCheck, settings
@@ -26,6 +27,12 @@ with contextlib.suppress(ImportError):  # the GPU tests run without it
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_prepared():
+    """Tests replace kernels and rules, which a launch from an earlier test would not see."""
+    dispatch._launches.clear()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -1,20 +1,23 @@
 """Inputs and comparisons that several test modules share."""
 
 import torch
+from calls import ConvCall, DropCall
 from torch import nn
 
 import structdrop_fast as sd
-from structdrop_fast._keys import Activation, ConvGeometry, Draw, Epilogue, Mask, MaskSpec
-from structdrop_fast._ops import launch, launch_conv, launch_gradients
-from structdrop_fast._ops.workspace import Workspace
+from structdrop_fast._kernels import Activation, ConvGeometry
+from structdrop_fast._kernels.descriptions import INPUT_GRADIENT, WEIGHT_GRADIENT
+from structdrop_fast._keys import Draw, Mask, MaskSpec
 from structdrop_fast.mc import _moments
-from structdrop_fast.reference import _conv, _masks
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 CPU = torch.device("cpu")
 
 # The stated bound of the fused convolution: the largest error over the largest output, against float64.
 CONV_BOUND = 1e-5
+
+BLOCK = MaskSpec.block(0, 3, 0.0, False, "expected", False)
+SPECS = [MaskSpec("element"), MaskSpec("channel"), MaskSpec.layer("row"), BLOCK, BLOCK._replace(count_kept=True)]
 
 LAYERS = {
     "element": lambda p, **options: sd.Dropout(p, **options),
@@ -77,22 +80,20 @@ def assert_matches_plain_passes(model, x, samples=3, planned=True, **options):
 
 
 def make_mask(spec, p, key, shape, samples=1):
-    return Mask.of(spec, p, Draw.of(key, shape[0], CPU), shape, samples)
+    state, *fields = Draw.of(key, shape[0], CPU)
+    return DropCall(Mask.of(spec, p, shape, samples, *fields), state)
 
 
 def check_drop(shape, spec, p, key, dtype=torch.float32, last=False, samples=1, activate=False):
     """The mask kernel against the reference, bit for bit. Input that is activated makes FMA and a product agree."""
-    x = torch.randn(shape).to(dtype)
-    activation = Activation()
+    x, call = torch.randn(shape).to(dtype), make_mask(spec, p, key, shape, samples)
     if activate:
         real = torch.promote_types(dtype, torch.float32)
-        activation = Activation(
-            2.0 ** torch.randint(-2, 3, shape[1:2]).to(real), torch.randn(shape[1], dtype=real), True
-        )
-    mask = make_mask(spec, p, key, shape, samples)
+        scale, shift = 2.0 ** torch.randint(-2, 3, shape[1:2]).to(real), torch.randn(shape[1], dtype=real)
+        call = call._replace(scale=scale, shift=shift, activation=Activation.RELU)
     out = torch.full((samples * shape[0], *shape[1:]), torch.nan, dtype=dtype)
     x, out = (channels_last(x), channels_last(out)) if last else (x, out)
-    assert_same(launch.drop(x, out, mask, activation), _masks.drop(x, mask, activation))
+    assert_same(call.run(x, out), call.expected(x))
 
 
 def make_conv(shape, out_channels, taps, stride, padding, spec, key, extras=()):
@@ -102,25 +103,28 @@ def make_conv(shape, out_channels, taps, stride, padding, spec, key, extras=()):
     weight = torch.randn(out_channels, shape[1], taps, taps) / (taps * shape[1] ** 0.5)
     geometry = ConvGeometry((stride, stride), padding)
     norm = (torch.randn(shape[1]), torch.randn(shape[1])) if "norm" in extras else (None, None)
-    out_shape = (len(x), *geometry.output_shape(x, weight)[1:])
-    epilogue = Epilogue(
+    out_shape = geometry.output_shape(x.shape, weight.shape)
+    row_mask, state, *_ = make_mask(MaskSpec.layer("row"), 0.4, key, (shape[0], *out_shape[1:]), samples)
+    mask = None if spec is None else make_mask(spec, 0.2, key, shape, samples).mask
+    return ConvCall(
+        x,
+        weight,
+        geometry,
+        DropCall(mask, state, *norm, Activation("relu" in extras)),
         torch.randn(out_channels) if "scale" in extras else None,
         torch.randn(out_channels) if "shift" in extras else None,
-        make_mask(MaskSpec.layer("row"), 0.4, key, (shape[0], *out_shape[1:]), samples) if "rows" in extras else None,
+        row_mask if "rows" in extras else None,
         torch.randn(out_shape) if "residual" in extras else None,
-        "final relu" in extras,
+        Activation("final relu" in extras),
     )
-    mask = None if spec is None else make_mask(spec, 0.2, key, shape, samples)
-    return launch_conv.Conv(x, weight, geometry, mask, Activation(*norm, "relu" in extras), epilogue)
 
 
-def check_conv(conv, route=launch_conv.fused):
-    exact = conv._replace(x=conv.x.double(), weight=conv.weight.double())
-    expected = _conv.drop_conv2d(*exact)
+def check_conv(conv, route="fused"):
     # A final ReLU can leave only tiny outputs, whose error is that of the sums before it.
-    sums = _conv.drop_conv2d(*exact._replace(epilogue=conv.epilogue._replace(relu=False)))
-    actual = route(conv, Workspace())
+    sums = conv.double()._replace(activation=Activation.NONE).expected()
+    actual, expected = conv.run(route), conv.double().expected()
     assert actual.shape == expected.shape
+    assert actual.is_contiguous(memory_format=torch.channels_last)
     assert (actual - expected).abs().max() <= CONV_BOUND * sums.abs().max()
 
 
@@ -136,11 +140,10 @@ def check_gradients(shape, out_channels, taps, stride, padding, spec, key, extra
     x, weight = channels_last(torch.randn(shape)), torch.randn(out_channels, shape[1], taps, taps)
     weight = channels_last(weight) if "shared" in extras else weight
     mask = make_mask(spec or MaskSpec("channel", 2), 0.2 if spec else 0.0, key, shape)
-    conv = launch_conv.Conv(x, weight, ConvGeometry((stride, stride), padding), mask)
+    conv = ConvCall(x, weight, ConvGeometry((stride, stride), padding), mask)
     upstream = torch.randn(conv.shape)
-    operands = (x.double().requires_grad_(), weight.double().requires_grad_())
-    expected = torch.autograd.grad(_conv.drop_conv2d(*operands, *conv[2:]), operands, upstream.double())
-    actual = [launch_gradients.fused(job, conv, upstream) for job in (launch_gradients.INPUT, launch_gradients.WEIGHT)]
+    expected = conv.double().expected_gradients(upstream)
+    actual = [conv.run("fused", upstream, job=job) for job in (INPUT_GRADIENT, WEIGHT_GRADIENT)]
     for ours, exact in zip(actual, expected, strict=True):
         assert ours.shape == exact.shape
         assert (ours - exact).abs().max() <= CONV_BOUND * exact.abs().max()

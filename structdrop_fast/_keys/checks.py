@@ -2,10 +2,9 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 
-def check_probability(p: Any) -> float:
+def check_probability(p: object) -> float:
     if isinstance(p, bool) or not isinstance(p, (float, int, numbers.Real)):
         raise TypeError(f"p must be a number from 0 to 1, got {p!r}")
     if not 0 <= float(p) <= 1:
@@ -13,7 +12,7 @@ def check_probability(p: Any) -> float:
     return float(p)
 
 
-def check_int(name: str, value: Any, low: int, high: int | None = None) -> int:
+def check_int(name: str, value: object, low: int, high: int | None = None) -> int:
     """Return `value` as an int, if it lies from `low` to `high` inclusive."""
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
@@ -24,7 +23,7 @@ def check_int(name: str, value: Any, low: int, high: int | None = None) -> int:
     return number
 
 
-def check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
+def check_choice(name: str, value: object, choices: Sequence[str]) -> str:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join([repr(c) for c in choices])}, got {value!r}")
     return str(value)

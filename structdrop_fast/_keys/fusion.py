@@ -1,37 +1,77 @@
 """The work that kernels do around a mask and a convolution, described as data."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .mask import Mask
 
 
-class Activation(NamedTuple):
-    """relu(x * scale + shift), by channel: BatchNorm in eval mode and a ReLU, each optional.
+class TensorType(NamedTuple):
+    """All of a tensor but its values."""
 
-    `scale` and `shift` come together, as contiguous vectors in float32 (float64 for a float64 input).
-    """
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
 
+    @staticmethod
+    def of(x: Tensor) -> "TensorType":
+        return TensorType(tuple(x.shape), x.stride(), x.dtype, x.device)
+
+    @property
+    def channels_last(self) -> bool:
+        """Whether conv2d takes these four axes for channels-last."""
+        return 1 not in (self.shape[1], self.shape[2] * self.shape[3]) and self.strides[1] < self.strides[3]
+
+
+class Activation(IntEnum):
+    """Numbered as in csrc/common/mask.h."""
+
+    NONE = 0
+    RELU = 1
+
+
+class Norm(IntEnum):
+    NONE = 0
+    BATCH = 1  # BatchNorm in eval mode, folded to x * scale + shift by channel
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """mask(activation(norm(x))), each part optional."""
+
+    norm: Norm = Norm.NONE
+    activation: Activation = Activation.NONE
+    mask: Mask | None = None
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """activation(row_mask(y * scale + shift) + residual) for a convolution's result y, each part optional."""
+
+    scale: bool = False
+    shift: bool = False  # a bias is a shift
+    row_mask: Mask | None = None  # layer dropout; only its rows count
+    residual: TensorType | None = None  # has the output's rows, or one sample's
+    activation: Activation = Activation.NONE
+
+
+class Operands(NamedTuple):
+    """The tensors of a prologue and an epilogue. Kernels read vectors in float32, or float64 for a float64 input."""
+
+    state: Tensor | None = None  # a `Draw`'s, for all masks of the call
+    in_scale: Tensor | None = None  # the prologue's norm
+    in_shift: Tensor | None = None
     scale: Tensor | None = None
     shift: Tensor | None = None
-    relu: bool = False
-
-
-NO_ACTIVATION = Activation()
-
-
-class Epilogue(NamedTuple):
-    """relu(row_mask(y * scale + shift) + residual) for a convolution's result y, each part optional.
-
-    `scale` and `shift` are vectors as in `Activation`, but may come alone: a bias is a shift.
-    """
-
-    scale: Tensor | None = None
-    shift: Tensor | None = None
-    row_mask: Mask | None = None  # layer dropout, made for the output's shape
-    residual: Tensor | None = None  # has the output's rows, or one sample's
-    relu: bool = False
+    residual: Tensor | None = None
+    gradient: Tensor | None = None  # of a convolution's output
+    mask_scales: Tensor | None = None  # set by a launch: in float64, they replace `mask.scale` for each sample
 
 
 class ConvGeometry(NamedTuple):
@@ -40,19 +80,7 @@ class ConvGeometry(NamedTuple):
     dilation: tuple[int, int] = (1, 1)
     groups: int = 1
 
-    def output_shape(self, x: Tensor, weight: Tensor) -> tuple[int, int, int, int]:
-        h, w = (
-            (x.shape[2 + i] + 2 * self.padding[i] - self.dilation[i] * (weight.shape[2 + i] - 1) - 1) // self.stride[i]
-            for i in range(2)
-        )
-        return x.shape[0], weight.shape[0], h + 1, w + 1
-
-    def unfusable(self, weight: Tensor) -> str | None:
-        """Why no fused kernel has this form of convolution, or None if they do."""
-        if weight.shape[2:] not in ((1, 1), (3, 3)):
-            return f"its kernel is {weight.shape[2]}x{weight.shape[3]}"
-        if self.stride not in ((1, 1), (2, 2)):
-            return f"its stride is {self.stride}"
-        if self.dilation != (1, 1):
-            return "it is dilated"
-        return "it has groups" if self.groups != 1 else None
+    def output_shape(self, x: Sequence[int], weight: Sequence[int]) -> tuple[int, int, int, int]:
+        stride, padding, dilation, _ = self
+        h, w = ((x[2 + i] + 2 * padding[i] - dilation[i] * (weight[2 + i] - 1) - 1) // stride[i] + 1 for i in range(2))
+        return x[0], weight[0], h, w

@@ -63,15 +63,10 @@ class Draw(NamedTuple):
     What changes from call to call is in a tensor on the input's device, so compiled and captured graphs can be reused.
     """
 
-    state: Tensor  # int64: the seed, the first sample, the first example; then the `offsets`, if any
-    site: int  # the counter's last word
+    state: Tensor  # int64: the seed, the first sample, the first example; then, if set, each row's offset from it
+    site_word: int  # the site and the call, as the counter's last word
     shared: bool
     strata: int = 0  # the number of samples that the masks are stratified over; 0 for independent masks
-
-    @property
-    def offsets(self) -> Tensor | None:
-        """How far each row's example lies from the first example, or None if they are consecutive."""
-        return self.state[3:] if self.state.numel() > 3 else None
 
     @staticmethod
     def of(key: Key | None, rows: int, device: torch.device) -> "Draw":
@@ -89,9 +84,9 @@ class Draw(NamedTuple):
         return Draw.at(state, site_word(key.site, key.call), key)
 
     @staticmethod
-    def at(state: Tensor, site: int, key: Key) -> "Draw":
-        """The draw at a site, for the state of `key`."""
-        return Draw(state, site, key.masks == "shared", check_strata(key.stratified, key.samples))
+    def at(state: Tensor, word: int, key: Key) -> "Draw":
+        """The draw at a `site_word`, for the state of `key`."""
+        return Draw(state, word, key.masks == "shared", check_strata(key.stratified, key.samples))
 
 
 def write_state(state: Tensor, key: Key) -> Tensor:

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .checks import check_probability
-from .key import EXAMPLES, POSITIONS, Draw
+from .checks import check_int, check_probability
+from .key import CALLS, EXAMPLES, POSITIONS, SAMPLES, SITES
 from .rates import Extent, threshold_and_scale
 from .spec import MaskSpec
+from .strata import MOST_STRATA
 
 
 class Mask(NamedTuple):
@@ -30,12 +31,22 @@ class Mask(NamedTuple):
     threshold: int
     scale: float
     eps: float | None  # if set, each sample is scaled by cells / (eps + kept cells) in place of `scale`
-    draw: Draw
+    site_word: int  # this and the next two are a `Draw`'s; its state is an operand
+    shared: bool
+    strata: int
     centred: bool = False  # the middle of `widened()`; kernels never see such a mask
 
     @staticmethod
-    def of(spec: MaskSpec, p: float, draw: Draw, shape: Sequence[int], samples: int = 1) -> "Mask":
-        """The mask for `samples` consecutive samples, each of the non-empty `shape` (examples, channels, *space)."""
+    def of(
+        spec: MaskSpec,
+        p: float,
+        shape: Sequence[int],
+        samples: int = 1,
+        site: int = 0,
+        shared: bool = False,
+        strata: int = 0,
+    ) -> "Mask":
+        """The mask at a `site_word` for consecutive samples, each of the non-empty (examples, channels, *space)."""
         examples, channels, *space = shape
         d, h, w = (1, 1, math.prod(space)) if len(space) > 3 else (1, 1, 1, *space)[-3:]
         if spec.kind in ("channel", "layer"):
@@ -43,11 +54,11 @@ class Mask(NamedTuple):
         else:
             block = (min(spec.block_size, d), min(spec.block_size, h), min(spec.block_size, w))
         threshold, scale = threshold_and_scale(check_probability(p), (d, h, w), block, spec.exact_rate, spec.centred)
-        if spec.whole_batch:
-            draw = draw._replace(shared=True)
         scale, eps = (scale, spec.eps if spec.count_kept else None) if spec.rescale else (1.0, None)
         boxes = ((d, h, w), block, spec.couple_channels)
-        mask = Mask(samples, examples, channels, *boxes, threshold, scale, eps, draw, spec.centred)
+        site, strata = check_int("site", site, 0, SITES * CALLS - 1), check_int("strata", strata, 0, MOST_STRATA)
+        rest = (threshold, scale, eps, site, shared or spec.whole_batch, strata, spec.centred)
+        mask = Mask(check_int("samples", samples, 1, SAMPLES), examples, channels, *boxes, *rest)
         if examples > EXAMPLES or mask.groups * math.prod(mask.size if mask.centred else mask.origins) > POSITIONS:
             raise ValueError(
                 f"input of shape {tuple(shape)} is too large for the mask stream, "
@@ -72,6 +83,10 @@ class Mask(NamedTuple):
     def groups(self) -> int:
         """Words at each origin: a word holds 32 channels."""
         return (self.drawn_channels + 31) // 32
+
+    def over(self, channels: int = 1, height: int = 1, width: int = 1) -> "Mask":
+        """The same layer dropout, for rows of another shape."""
+        return self._replace(channels=channels, size=(1, height, width), block=(1, height, width), coupled=True)
 
     def widened(self) -> "Mask":
         """A centred mask's drawn channels, unscaled, on a map so large that each of its cells is an origin."""

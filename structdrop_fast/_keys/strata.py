@@ -3,14 +3,13 @@
 import functools
 import itertools
 import math
-from typing import Any
 
 from .checks import check_int
 
 MOST_STRATA = 1 << 14  # so that kernels can order the samples in 16-bit arithmetic
 
 
-def check_strata(stratified: Any, samples: Any) -> int:
+def check_strata(stratified: object, samples: object) -> int:
     """How many samples the masks are stratified over, or 0 if they are independent."""
     if not isinstance(stratified, bool):
         raise TypeError(f"stratified must be True or False, got {stratified!r}")
@@ -18,9 +17,9 @@ def check_strata(stratified: Any, samples: Any) -> int:
         return 0
     if samples is None:
         raise ValueError("stratified=True needs samples=, the number of samples to spread the drops over")
-    if check_int("samples", samples, 1) > MOST_STRATA:
+    if (strata := check_int("samples", samples, 1)) > MOST_STRATA:
         raise ValueError(f"samples must be at most {MOST_STRATA} with stratified=True, got {samples}")
-    return int(samples)
+    return strata
 
 
 @functools.cache

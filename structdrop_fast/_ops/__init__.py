@@ -1,7 +1,7 @@
-"""torch.library registration, and the checks between Python and the kernels."""
+"""torch.library registration: schemas, fake kernels and derivatives."""
 
+from . import fused  # noqa: F401
 from .conv import drop_conv2d, unmasked_conv2d
-from .fused import fused_drop
 from .masks import drop, is_eager, rate_tensor
 
-__all__ = ["drop", "drop_conv2d", "fused_drop", "is_eager", "rate_tensor", "unmasked_conv2d"]
+__all__ = ["drop", "drop_conv2d", "is_eager", "rate_tensor", "unmasked_conv2d"]

@@ -1,25 +1,35 @@
 """The registered masked convolution. Backward keeps the input and the key, and draws the mask again."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _backends
-from .._backends.cpu import conv_plan as cpu_plan
-from .._keys import ConvGeometry, Draw, Epilogue, Key, MaskSpec
-from . import launch, launch_conv, launch_gradients, pins
-from .launch_conv import Conv, memory_format
-from .launch_gradients import INPUT, WEIGHT
-from .masks import MASK_SCHEMA, drop, is_unobserved, parse_mask, rate_tensor
+from .._kernels import (
+    Conv,
+    ConvGeometry,
+    Epilogue,
+    Operands,
+    TensorType,
+    Workspace,
+    backends,
+    dispatch,
+    geometry_of,
+    pins,
+)
+from .._kernels.descriptions import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT
+from .._keys import Draw, Key, MaskSpec
+from .._keys.state import is_exporting
+from .masks import MASK_SCHEMA, describe, drop, is_unobserved, parse, rate_tensor
 from .transforms import transforms_active
-from .workspace import Workspace
 
-# What follows the tensors in each op here. The pin is from `pins.capture`.
+# What follows the tensors in each op here. The pin is from `_capture_pin`.
 _OPTIONS = f"int[] stride, int[] padding, int[] dilation, int groups, {MASK_SCHEMA}, Tensor? pin=None"
 _PIN = 4 + len(MASK_SCHEMA.split(","))
+_PIN_CODES = (None, *pins.ROUTES)
 
 
 def drop_conv2d(
@@ -28,14 +38,10 @@ def drop_conv2d(
     """conv2d(mask(x), weight, bias, *options), differentiably."""
     if _casts_first(x):
         x, weight, bias = _autocast(x), _autocast(weight), None if bias is None else _autocast(bias)
-    if _suits_op(x, weight, bias, spec):
-        geometry = launch_conv.geometry_of(x, weight, *options)
-        if geometry is not None:
-            direct = not torch.compiler.is_compiling() and all(
-                is_unobserved(t) for t in (x, weight, bias) if t is not None
-            )
-            run = _ConvDirectly.apply if direct else _drop_conv2d
-            return run(x, weight, bias, *geometry, p, *draw, *spec, pins.capture(draw.state))
+    if _suits_op(x, weight, bias, spec) and (geometry := geometry_of(x.shape, weight.shape, *options)) is not None:
+        direct = not torch.compiler.is_compiling() and all(is_unobserved(t) for t in (x, weight, bias) if t is not None)
+        run = _ConvDirectly.apply if direct else _drop_conv2d
+        return run(x, weight, bias, *geometry, p, *draw, *spec, _capture_pin(draw.state))
     return F.conv2d(drop(x, spec, p, draw), weight, bias, *options)
 
 
@@ -44,21 +50,35 @@ def unmasked_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, options: tup
 
     No pin or forced backend has a say in that, since checkpointing may run the call again outside their context.
     """
-    spec, geometry = MaskSpec("channel", 2), launch_conv.geometry_of(x, weight, *options)
-    if geometry is None or not _suits_op(x, weight, bias, spec) or _backends.load("cpu").missing():
-        return F.conv2d(x, weight, bias, *options)
-    if cpu_plan.unsupported(weight, geometry) or cpu_plan.unprofitable(
-        weight, geometry, geometry.output_shape(x, weight)
-    ):
-        return F.conv2d(x, weight, bias, *options)
-    return drop_conv2d(x, weight, bias, options, spec, rate_tensor(0.0), Draw.of(Key(0), 0, x.device))
+    spec, geometry = MaskSpec("channel", 2), geometry_of(x.shape, weight.shape, *options)
+    if geometry and _suits_op(x, weight, bias, spec) and dispatch.cpu_gains(*map(TensorType.of, (x, weight)), geometry):
+        return drop_conv2d(x, weight, bias, options, spec, rate_tensor(0.0), Draw.of(Key(0), 0, x.device))
+    return F.conv2d(x, weight, bias, *options)
+
+
+def _capture_pin(state: Tensor) -> Tensor | None:
+    """The pinned route as a tensor for autograd to keep, since backward may run after the context or in another thread.
+
+    A compiled graph reads the pin each time it runs. `state` only keeps that from being folded into a constant.
+    """
+    if torch.compiler.is_compiling():
+        return None if is_exporting() else _current_pin(state)
+    return None if pins.pinned() is None else _encode_pin(state)
+
+
+def _encode_pin(state: Tensor) -> Tensor:
+    return torch.tensor(_PIN_CODES.index(pins.pinned()), device="cpu")
+
+
+_current_pin = torch.library.custom_op("structdrop::current_pin", _encode_pin, mutates_args=())
+_current_pin.register_fake(lambda state: torch.empty((), dtype=torch.int64, device="cpu"))
 
 
 def _casts_first(x: Tensor) -> bool:
     """Whether autocast's casts come before the mask, which lets a GPU's kernels take the call."""
     if x.is_meta or not torch.is_autocast_enabled(x.device.type):
         return False
-    return x.is_cuda or (not torch.compiler.is_compiling() and launch_conv.on_gpu_backend(x.device))
+    return x.is_cuda or (not torch.compiler.is_compiling() and dispatch.on_gpu_backend(x.device))
 
 
 def _autocast(operand: Tensor) -> Tensor:
@@ -70,24 +90,28 @@ def _suits_op(x: Tensor, weight: Tensor, bias: Tensor | None, spec: MaskSpec) ->
     """Everything else is composed of two ops, so that casts, transforms and errors are PyTorch's own."""
     if not torch.compiler.is_compiling() and transforms_active():
         return False
-    if x.is_meta or x.dtype != weight.dtype or spec.dims not in (0, 2) or spec.centred:
+    if x.is_meta or (x.dtype, x.device) != (weight.dtype, weight.device) or spec.dims not in (0, 2) or spec.centred:
         return False
     if torch.is_autocast_enabled(x.device.type) and not _casts_first(x):
         return False
     return bias is None or (bias.shape == weight.shape[:1] and bias.dtype == x.dtype and bias.device == x.device)
 
 
-def _geometry(x: Tensor, weight: Tensor, options: tuple) -> ConvGeometry:
-    geometry = launch_conv.geometry_of(x, weight, *options)
-    if geometry is None:
-        raise ValueError(f"cannot convolve input {tuple(x.shape)} with weight {tuple(weight.shape)} and {options}")
+def _geometry(x: Sequence[int], weight: Sequence[int], options: tuple) -> ConvGeometry:
+    if (geometry := geometry_of(x, weight, *options)) is None:
+        raise ValueError(f"cannot convolve input {tuple(x)} with weight {tuple(weight)} and {options}")
     return geometry
 
 
-def _parse(x: Tensor, weight: Tensor, arguments: tuple) -> tuple[Conv, Tensor | None]:
-    """The call and its pin, which the dispatcher leaves out where it is None."""
-    conv = Conv(x, weight, _geometry(x, weight, arguments[:4]), parse_mask(x, *arguments[4:_PIN])[1])
-    return conv, arguments[_PIN] if len(arguments) > _PIN else None
+def _describe(x: TensorType, weight: TensorType, job: str, bias: bool, options: tuple, *mask: Any) -> Conv:
+    geometry = _geometry(x.shape, weight.shape, options)
+    return Conv(x, weight, geometry, describe(x, *mask).prologue, Epilogue(shift=bias), job=job, any_layout=True)
+
+
+def _memory_format(x: Tensor, weight: Tensor) -> torch.memory_format:
+    """As for conv2d, the output is channels-last if either operand is."""
+    last = TensorType.of(x).channels_last or TensorType.of(weight).channels_last
+    return torch.channels_last if last else torch.contiguous_format
 
 
 def _laid_out(y: Tensor, layout: torch.memory_format) -> Tensor:
@@ -102,69 +126,61 @@ def _laid_out(y: Tensor, layout: torch.memory_format) -> Tensor:
     return y.new_empty(0).set_(y.untyped_storage(), y.storage_offset(), y.shape, strides)
 
 
-def _output(conv: Conv, pin: Tensor | None, bias: Tensor | None) -> Tensor:
-    x, weight, *_ = conv
-    with pins.restore(pin):
-        if launch_conv.on_gpu_backend(x.device) and launch_conv.stays_contiguous(conv):
-            y = F.conv2d(launch.drop(x, torch.empty_like(x), conv.mask), weight, bias, *conv.geometry)
-        else:
-            shift = None if bias is None else bias.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
-            y = launch_conv.conv2d(conv._replace(epilogue=Epilogue(shift=shift)), Workspace())
-    return _laid_out(y, memory_format(x, weight))
-
-
-def _gradient(job: str, conv: Conv, pin: Tensor | None, upstream: Tensor) -> Tensor:
-    with pins.restore(pin):
-        gradient = launch_gradients.gradient_of(job, conv, upstream)
-    if job == INPUT:
-        return _laid_out(gradient, memory_format(conv.x, conv.weight))
+def _compute(job: str, x: Tensor, weight: Tensor, other: Tensor | None, arguments: tuple) -> Tensor:
+    """The output, for the bias `other`, or a gradient, for the output's. The dispatcher leaves out a pin of None."""
+    spec, p, draw = parse(*arguments[4:_PIN])
+    spec.check_input(x)
+    options = (*map(tuple, arguments[:3]), arguments[3])
+    call = (TensorType.of(x), TensorType.of(weight), job, job == OUTPUT and other is not None, options, spec, p.item())
+    route = _PIN_CODES[int(arguments[_PIN])] if len(arguments) > _PIN and arguments[_PIN] is not None else None
+    with contextlib.nullcontext() if route is None else pins.use_route(route):
+        launch = dispatch.cached(_describe, *call, *draw[1:])
+    result = launch(x, weight, Operands(draw.state, shift=other, gradient=other), Workspace())
+    if job != WEIGHT_GRADIENT:
+        return _laid_out(result, _memory_format(x, weight))
     # The weight's own strides, even on axes of length 1: DistributedDataParallel compares them.
-    return gradient if gradient.stride() == conv.weight.stride() else torch.empty_like(conv.weight).copy_(gradient)
+    return result if result.stride() == weight.stride() else torch.empty_like(weight).copy_(result)
 
 
 @torch.library.custom_op(
     "structdrop::drop_conv2d", mutates_args=(), schema=f"(Tensor x, Tensor weight, Tensor? bias, {_OPTIONS}) -> Tensor"
 )
 def _drop_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
-    return _output(*_parse(x, weight, arguments), bias)
+    return _compute(OUTPUT, x, weight, bias, arguments)
 
 
 @_drop_conv2d.register_fake
 def _(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
-    shape = _geometry(x, weight, arguments[:4]).output_shape(x, weight)
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=memory_format(x, weight))
+    shape = _geometry(x.shape, weight.shape, arguments[:4]).output_shape(x.shape, weight.shape)
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_memory_format(x, weight))
 
 
-def _gradient_op(name: str, job: str) -> Callable[..., Tensor]:
+def _gradient_op(job: str) -> Callable[..., Tensor]:
     """An op for one gradient, so that a compiled backward pass too finds its route as it runs."""
+    schema = f"(Tensor gradient, Tensor x, Tensor weight, {_OPTIONS}) -> Tensor"
 
-    @torch.library.custom_op(
-        f"structdrop::{name}",
-        mutates_args=(),
-        schema=f"(Tensor gradient, Tensor x, Tensor weight, {_OPTIONS}) -> Tensor",
-    )
+    @torch.library.custom_op(f"structdrop::drop_conv2d_{job.replace(' ', '_')}", mutates_args=(), schema=schema)
     def op(gradient: Tensor, x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
-        return _gradient(job, *_parse(x, weight, arguments), gradient)
+        return _compute(job, x, weight, gradient, arguments)
 
     @op.register_fake
     def _(gradient: Tensor, x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
-        if job == WEIGHT:
+        if job == WEIGHT_GRADIENT:
             return torch.empty_like(weight)
-        return torch.empty(x.shape, dtype=x.dtype, device=x.device, memory_format=memory_format(x, weight))
+        return torch.empty(x.shape, dtype=x.dtype, device=x.device, memory_format=_memory_format(x, weight))
 
     return op
 
 
-_input_gradient = _gradient_op("drop_conv2d_input_gradient", INPUT)
-_weight_gradient = _gradient_op("drop_conv2d_weight_gradient", WEIGHT)
+_GRADIENT_OPS = {job: _gradient_op(job) for job in (INPUT_GRADIENT, WEIGHT_GRADIENT)}
 
 
 def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
     x, weight, _, *arguments = inputs
     ctx.options, (p, state, *ctx.fields) = arguments[:4], arguments[4:_PIN]
     ctx.pin = arguments[_PIN]  # not among the saved tensors, which checkpointing would make again without the pin
-    ctx.backend = _backends.forced()  # not `choose`: a compiler calls this with tensors that hold no data
-    ctx.parsed = None
+    ctx.backend = backends.forced()  # not `choose`: a compiler calls this with tensors that hold no data
+    ctx.direct = False
     ctx.save_for_backward(x, weight, p, state)
 
 
@@ -174,33 +190,30 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple:
     transformed = (
         torch.is_grad_enabled() or transforms_active() or torch._C._functorch.is_legacy_batchedtensor(gradient)
     )
-    with _backends.as_in_forward(ctx.backend):
+    with backends.as_in_forward(ctx.backend):
         gradients = (_composed if transformed or ctx.backend == "reference" else _routed)(ctx, gradient, needs)
     return *gradients, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
 def _routed(ctx: Any, gradient: Tensor, needs: list[bool]) -> tuple:
     x, weight, p, state = ctx.saved_tensors
-    gradient = gradient.contiguous(memory_format=memory_format(x, weight))  # once, for both ops
-    direct = ctx.parsed is not None and not torch.compiler.is_compiling() and is_unobserved(gradient)
+    gradient = gradient.contiguous(memory_format=_memory_format(x, weight))  # once, for both ops
+    direct = ctx.direct and not torch.compiler.is_compiling() and is_unobserved(gradient)
+    arguments = (*ctx.options, p, state, *ctx.fields, ctx.pin)
 
-    def compute(job: str, op: Callable[..., Tensor]) -> Tensor:
+    def compute(job: str) -> Tensor:
         if direct:
-            return _gradient(job, Conv(x, weight, *ctx.parsed), ctx.pin, gradient)
-        return op(gradient, x, weight, *ctx.options, p, state, *ctx.fields, ctx.pin)
+            return _compute(job, x, weight, gradient, arguments)
+        return _GRADIENT_OPS[job](gradient, x, weight, *arguments)
 
-    return (
-        compute(INPUT, _input_gradient) if needs[0] else None,
-        compute(WEIGHT, _weight_gradient) if needs[1] else None,
-        gradient.sum((0, 2, 3)) if needs[2] else None,
-    )
+    to_x, to_weight = compute(INPUT_GRADIENT) if needs[0] else None, compute(WEIGHT_GRADIENT) if needs[1] else None
+    return to_x, to_weight, gradient.sum((0, 2, 3)) if needs[2] else None
 
 
 def _composed(ctx: Any, gradient: Tensor, needs: list[bool]) -> tuple:
     x, weight, p, state = ctx.saved_tensors
     stride, padding, dilation, groups = ctx.options
-    site, shared, strata, *fields = ctx.fields
-    mask = (MaskSpec(*fields), p, Draw(state, site, shared, strata))
+    mask = parse(p, state, *ctx.fields)
     masked = drop(x, *mask) if needs[1] else x  # the other gradients read only its shape
     to_masked, to_weight, to_bias = torch.ops.aten.convolution_backward(
         gradient, masked, weight, [len(weight)], stride, padding, dilation, False, [0, 0], groups, needs
@@ -212,13 +225,12 @@ _drop_conv2d.register_autograd(_backward, setup_context=_setup_context)
 
 
 class _ConvDirectly(torch.autograd.Function):
-    """The op without the dispatcher, and parsed once. For narrow layers that is a tenth of a training step."""
+    """The op without the dispatcher. For narrow layers that is a tenth of a training step."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
-        conv, pin = _parse(x, weight, arguments)
         _setup_context(ctx, (x, weight, bias, *arguments), x)
-        ctx.parsed = conv.geometry, conv.mask
-        return _output(conv, pin, bias)
+        ctx.direct = True
+        return _compute(OUTPUT, x, weight, bias, arguments)
 
     backward = staticmethod(_backward)

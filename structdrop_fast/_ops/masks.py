@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from .. import _backends
+from .._kernels import Drop, Prologue, TensorType, backends, cached
 from .._keys import Draw, Mask, MaskSpec, check_choice, check_int
 from .._keys.spec import KINDS
-from .._keys.strata import MOST_STRATA
-from . import launch
 from .transforms import loop_vmap, transforms_active
 
 # A mask as op arguments: the rate, then the fields of Draw and of MaskSpec.
@@ -37,7 +35,7 @@ def drop(x: Tensor, spec: MaskSpec, p: Tensor, draw: Draw, inplace: bool = False
             return _drop(x, *arguments)
         if torch.is_grad_enabled() and x.requires_grad:
             return _DropDirectly.apply(x, *arguments)
-        return _launch(x, spec, p, draw)
+        return _write(x, torch.empty_like(x), spec, p, draw)
     elif not (torch.is_grad_enabled() and x.requires_grad):
         _drop_(x, *arguments)
         return x
@@ -65,40 +63,36 @@ def is_unobserved(x: Tensor) -> bool:
     return plain and not watched and x.layout == torch.strided and not torch._is_functional_tensor(x) and x.numel() > 0
 
 
-def _launch(x: Tensor, spec: MaskSpec, p: Tensor, draw: Draw) -> Tensor:
-    out, batch = torch.empty_like(x), spec.as_batch(x)
-    launch.drop(batch, spec.as_batch(out), Mask.of(spec, p.item(), draw, batch.shape))
-    return out
+def parse(
+    p: Tensor, state: Tensor, site_word: int, shared: bool, strata: int, *spec: Any
+) -> tuple[MaskSpec, Tensor, Draw]:
+    """From an op's arguments back to those of `drop`."""
+    return MaskSpec(*spec), p, Draw(state, site_word, shared, strata)
 
 
-def parse_mask(
-    x: Tensor, p: Tensor, state: Tensor, site: int, shared: bool, strata: int, *fields: Any
-) -> tuple[MaskSpec, Mask]:
-    """From op arguments, which anyone can pass, to the mask for a non-empty `x`."""
-    spec = MaskSpec(*fields)
+def describe(x: TensorType, spec: MaskSpec, p: float, site_word: int, shared: bool, strata: int) -> Drop:
+    """Anyone can call an op, so its spec is checked."""
     check_choice("kind", spec.kind, KINDS)
     check_int("block_size", spec.block_size, 1)
-    spec.check_input(x)
-    check_int("strata", strata, 0, MOST_STRATA)
-    draw = Draw(state.contiguous(), check_int("site", site, 0, 2**32 - 1), shared, strata)
-    return spec, Mask.of(spec, p.item(), draw, spec.as_batch(x).shape)
+    return Drop(x, Prologue(mask=Mask.of(spec, p, x.shape, 1, site_word, shared, strata)))
 
 
-def _write(x: Tensor, out: Tensor, arguments: tuple) -> Tensor:
+def _write(x: Tensor, out: Tensor, spec: MaskSpec, p: Tensor, draw: Draw) -> Tensor:
     if x.numel():
-        spec, mask = parse_mask(x, *arguments)
-        launch.drop(spec.as_batch(x), spec.as_batch(out), mask)
+        spec.check_input(x)
+        batch = spec.as_batch(x)
+        cached(describe, TensorType.of(batch), spec, p.item(), *draw[1:])(batch, spec.as_batch(out), draw.state)
     return out
 
 
 @torch.library.custom_op("structdrop::drop", mutates_args=(), schema=f"(Tensor x, {MASK_SCHEMA}) -> Tensor")
 def _drop(x: Tensor, *arguments: Any) -> Tensor:
-    return _write(x, torch.empty_like(x), arguments)
+    return _write(x, torch.empty_like(x), *parse(*arguments))
 
 
 @torch.library.custom_op("structdrop::drop_", mutates_args=("x",), schema=f"(Tensor(a!) x, {MASK_SCHEMA}) -> ()")
 def _drop_(x: Tensor, *arguments: Any) -> None:
-    _write(x, x, arguments)
+    _write(x, x, *parse(*arguments))
 
 
 @_drop.register_fake
@@ -118,7 +112,7 @@ class _Drop(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
         _, p, state, *ctx.fields = inputs
-        ctx.backend = _backends.forced()
+        ctx.backend = backends.forced()
         ctx.save_for_backward(p, state)
         ctx.save_for_forward(p, state)
 
@@ -128,10 +122,8 @@ class _Drop(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
-        p, state = ctx.saved_tensors
-        site, shared, strata, *spec = ctx.fields
-        with _backends.as_in_forward(ctx.backend):
-            return drop(tangents[0], MaskSpec(*spec), p, Draw(state, site, shared, strata))
+        with backends.as_in_forward(ctx.backend):
+            return drop(tangents[0], *parse(*ctx.saved_tensors, *ctx.fields))
 
 
 class _DropInPlace(_Drop):
@@ -150,11 +142,9 @@ class _DropDirectly(torch.autograd.Function):
     """`_Drop` without the op. With no `setup_context`, torch skips inspecting the signature at each call."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, p: Tensor, state: Tensor, site: int, shared: bool, strata: int, *spec: Any
-    ) -> Tensor:
-        _Drop.setup_context(ctx, (x, p, state, site, shared, strata, *spec), x)
-        return _launch(x, MaskSpec(*spec), p, Draw(state, site, shared, strata))
+    def forward(ctx: Any, x: Tensor, *arguments: Any) -> Tensor:
+        _Drop.setup_context(ctx, (x, *arguments), x)
+        return _write(x, torch.empty_like(x), *parse(*arguments))
 
     backward = staticmethod(_Drop.backward)
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 
+from .._kernels.workspace import BufferPool, Workspace
 from .._keys import Key
-from .._ops.workspace import BufferPool, Workspace
 from .._warn import warn
 from ..nn._sites import is_named, unknown_layers
 from ..nn._structure import fingerprint

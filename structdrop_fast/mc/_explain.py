@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .. import _backends
+from .._kernels import backends
 from .._keys import Key
 from .._keys.key import CALLS
 from ..nn._sites import masking_of, unknown_layers
@@ -20,7 +20,7 @@ def explain(engine: Engine, model: nn.Module, inputs: Any, key: Key, settings: S
     notes: dict[Any, str] = {}
     route, _ = engine.route(model, inputs, key, settings)
     devices = dict.fromkeys(x.device for x in _tree.leaves(inputs, Tensor))
-    lines = [f"backend: {backend.NAME} ({backend.describe()})" for backend in map(_backends.choose, devices)]
+    lines = [f"backend: {backend.NAME} ({backend.describe()})" for backend in map(backends.choose, devices)]
     if key.stratified:
         lines.append(f"masks: stratified over {key.samples} samples")
     if unknown := unknown_layers(model, settings.extra_layers):

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _backends
+from .._kernels import backends
+from .._kernels.pins import pinned
+from .._kernels.workspace import Workspace
 from .._keys import Key
 from .._keys.key import check_examples, write_state
-from .._ops.pins import pinned
-from .._ops.workspace import Workspace
 from . import _tree
 from ._capture import describe
 from ._plan import Plan
@@ -165,7 +165,7 @@ class Graphs:
         if not Recorder.serves(device) or any(x.device != device for x in stored):
             return None
         modes = (
-            _backends.choose(device).NAME,
+            backends.choose(device).NAME,
             pinned(),
             torch.get_autocast_dtype(device.type),
             torch.is_inference_mode_enabled(),

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _backends
-from .._backends.cpu import moments as cpu_moments
-from .._ops.launch import check_storage
+from .._kernels import backends
+from .._kernels.cpu import moments as cpu_moments
+from .._kernels.launches import check_storage
 from .._warn import warn
 from ._prediction import Prediction
 
@@ -60,7 +60,7 @@ class Moments:
     def _is_native(self, chunk: Tensor) -> bool:
         """The C++ kernel's vectors run over cells, so it serves maps."""
         suits = self._link == "softmax" and chunk.dtype == torch.float32 and self._sums.mean.shape[2] >= 8
-        return suits and type(chunk) is Tensor and _backends.choose(chunk.device).NAME == "cpu"
+        return suits and type(chunk) is Tensor and backends.choose(chunk.device).NAME == "cpu"
 
     def of_rows(self, rows: Tensor) -> "Moments":
         """A reduction that goes on with these rows alone."""
@@ -125,7 +125,7 @@ def add_native(sums: Sums, count: int, logits: Tensor, link: str) -> None:
 
 def add_fused(sums: Sums, count: int, logits: Tensor, link: str) -> None:
     """`add_samples`, as one Triton kernel."""
-    from .._backends.triton import moments
+    from .._kernels.triton import moments
 
     moments.add_samples(*sums, count, logits.resolve_neg(), link)
 
@@ -178,10 +178,10 @@ def _blocks(state: Tensor, samples: int) -> Iterator[tuple[slice, slice]]:
 
 def _fuses(device: torch.device) -> bool:
     """The Triton kernel serves the CUDA backend too, which has none of its own."""
-    forced = _backends.forced()
+    forced = backends.forced()
     if forced in (None, "cuda"):
-        return device.type == "cuda" and _backends.load("triton").missing() is None and _kernel_works(device)
-    return _backends.choose(device).NAME == "triton"
+        return device.type == "cuda" and backends.load("triton").missing() is None and _kernel_works(device)
+    return backends.choose(device).NAME == "triton"
 
 
 @functools.cache

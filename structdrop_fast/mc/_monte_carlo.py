@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _backends
+from .._kernels import backends
 from .._keys import Key, check_int
 from .._keys.key import SAMPLES
 from ..nn._sampling import check_extra_layers, check_model, check_stratifiable
@@ -157,7 +157,7 @@ class MonteCarlo:
     @torch.no_grad()
     def _reduce(self, inputs: Any, seed: int | None, first_example: int, raw: bool = False) -> Any:
         settings = dataclasses.replace(self._check(), tolerance=None) if raw else self._check()
-        if any(x.is_cuda and _backends.capturing(x.device) for x in _tree.leaves(inputs, Tensor)):
+        if any(x.is_cuda and backends.capturing(x.device) for x in _tree.leaves(inputs, Tensor)):
             _check_capturable(seed, settings)
         key = self._key(self._engine.new_seed() if seed is None else seed, first_example)
         call = (self._engine, _unwrap(self.model), inputs, key, settings)

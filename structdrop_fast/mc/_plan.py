@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
+from .._kernels.workspace import Workspace
 from .._keys import Key
-from .._ops.workspace import Workspace
 from . import _tree
 from ._capture import Slot, capture, mask
 from ._fuse import fuse

@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._keys import ConvGeometry, Epilogue
-from .._ops import launch, launch_conv
-from .._ops.workspace import LEAST_POOLED, Workspace
+from .._kernels import Conv, ConvGeometry, Epilogue, Operands, TensorType, prepare
+from .._kernels.workspace import LEAST_POOLED, Workspace, is_channels_last
 from ._samples import Samples, broadcasts, one
 
 _aten = torch.ops.aten
@@ -75,7 +74,7 @@ def _cat(workspace: Workspace, parts: Any, dim: Any = 0) -> Samples | None:
     if any((x.dim(), x.shape[:1] + x.shape[2:], x.dtype, x.is_cpu) != wanted for x in singles):
         return None
     widths = [x.shape[1] for x in singles]
-    rows = workspace.empty((count * examples, sum(widths), *space), like.stack, launch.is_channels_last(one(like)))
+    rows = workspace.empty((count * examples, sum(widths), *space), like.stack, is_channels_last(one(like)))
     out = Samples.of_rows(rows, count)
     for place, part in zip(out.stack.split(widths, 2), parts, strict=True):
         place.copy_(part.stack if isinstance(part, Samples) else part)
@@ -92,10 +91,11 @@ def _linear(workspace: Workspace, x: Any, weight: Any, bias: Any = None) -> Samp
     ):
         return None
     line = x.stack.view(1, 1, math.prod(leading), features).movedim(3, 1)
-    conv = launch_conv.Conv(line, weight[:, :, None, None], ConvGeometry(), epilogue=Epilogue(shift=bias))
-    if launch_conv.why_not_fused(conv):
+    filters, epilogue = weight[:, :, None, None], Epilogue(shift=bias is not None)
+    launch = prepare(Conv(TensorType.of(line), TensorType.of(filters), ConvGeometry(), epilogue=epilogue))
+    if not launch.fused:
         return None
-    return Samples(launch_conv.fused(conv, workspace).movedim(1, 3).view(*leading, len(weight)))
+    return Samples(launch(line, filters, Operands(shift=bias), workspace).movedim(1, 3).view(*leading, len(weight)))
 
 
 def _is_matrix(x: Any, columns: int) -> bool:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from .._keys import NO_ACTIVATION, Activation, Draw, Key, Mask
+from .._kernels import Activation, Drop, Norm, Prologue, TensorType, prepare
+from .._kernels.workspace import Workspace
+from .._keys import Draw, Key, Mask
 from .._keys.key import check_examples
-from .._ops import launch
-from .._ops.workspace import Workspace
 from . import _pooled, _samples
 from ._capture import Site, Unplannable, mask
 from ._purify import reads_metadata
@@ -61,12 +61,15 @@ class Run:
         if self.offsets is not None and shape[0] != len(self.offsets):
             raise Unplannable(ROWS_ARE_NOT_EXAMPLES)
         self.masked_rows.add(shape[0])
+        draw = Draw.at(self.state_on(device), site.word, self.key)
+        return Mask.of(site.spec, site.p, shape, self.count, *draw[1:])
+
+    def state_on(self, device: torch.device) -> Tensor:
         if device not in self._states:
             key = Key(self.key.seed, sample=self.first, first_example=self.key.first_example)
             state = Draw.of(key, 0, device).state
             self._states[device] = state if self.offsets is None else torch.cat([state, self.offsets.to(device)])
-        draw = Draw.at(self._states[device], site.word, self.key)
-        return Mask.of(site.spec, site.p, draw, shape, self.count)
+        return self._states[device]
 
     def compute(self, node: fx.Node) -> Any:
         """The value of one node, with nothing fused."""
@@ -74,7 +77,7 @@ class Run:
             return operator.attrgetter(str(node.target))(self.root)
         args, kwargs = self.get(node.args), self.get(node.kwargs)
         if node.target is mask:
-            return self.drop(args[0], node.meta["site"], NO_ACTIVATION)
+            return self.drop(args[0], node.meta["site"])
         if node.op == "call_module":
             function: Any = self.root.get_submodule(str(node.target))
         elif node.op == "call_method":
@@ -86,7 +89,9 @@ class Run:
         pooled = _pooled.call(function, args, kwargs, self.workspace)
         return pooled or _samples.call(function, args, kwargs)
 
-    def drop(self, x: Tensor | Samples, site: Site | None, activation: Activation) -> Tensor | Samples:
+    def drop(
+        self, x: Tensor | Samples, site: Site | None, activation: Activation = Activation.NONE, norm: tuple = ()
+    ) -> Tensor | Samples:
         """One kernel for the activation, the mask and, if `x` is shared, its fan-out to the samples."""
         sample = _samples.one(x)
         if site is not None:
@@ -98,7 +103,8 @@ class Run:
         rows = (x.stack if isinstance(x, Samples) else x).reshape(-1, *shape[1:])
         channels_last = not rows.is_contiguous() and rows.stride(1) == 1
         out = self.workspace.empty((len(rows) if drawn is None else drawn.rows, *shape[1:]), rows, channels_last)
-        launch.drop(rows, out, drawn, activation)
+        launch = prepare(Drop(TensorType.of(rows), Prologue(Norm(bool(norm)), activation, drawn)))
+        launch(rows, out, self.state_on(rows.device) if drawn else None, *norm)
         return Samples(out.view(self.count, *sample.shape)) if drawn or isinstance(x, Samples) else out
 
 

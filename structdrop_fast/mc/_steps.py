@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from .. import _backends
-from .._keys import Activation, Epilogue
+from .. import _kernels
+from .._kernels import Activation, Conv, Epilogue, Norm, Operands, TensorType, backends, geometry_of, prepare
 from .._keys.spec import DTYPES
-from .._ops import launch_conv
 from ._capture import Site
 from ._purify import name_of
 from ._run import Run
@@ -103,9 +102,9 @@ class MaskStep(Step):
         sample = _plain_tensor(one(x))
         if sample.dim() < 2 or (site is not None and site.spec.as_batch(sample).shape != sample.shape):
             raise _Unfusable
-        result = run.drop(x, site, _activation(run, self._prologue, sample))
+        result = run.drop(x, site, *_activation(run, self._prologue, sample))
         if run.notes is not None:
-            run.notes[self] = f"{_backends.choose(sample.device).NAME} mask kernel"
+            run.notes[self] = f"{backends.choose(sample.device).NAME} mask kernel"
         return result
 
 
@@ -128,28 +127,25 @@ class ConvStep(Step):
         source, site = run.get(self.prologue.source), self.prologue.site
         a = {name: run.get(value) for name, value in self._arguments.items() if name != "input"}
         x, weight = _plain_tensor(one(source)), _plain_tensor(a["weight"])
-        geometry = launch_conv.geometry_of(x, weight, a["stride"], a["padding"], a["dilation"], a["groups"])
-        if geometry is None or (site is not None and site.spec.dims not in (0, 2)):
+        geometry = geometry_of(x.shape, weight.shape, a["stride"], a["padding"], a["dilation"], a["groups"])
+        if geometry is None or x.device != weight.device or (site is not None and site.spec.dims not in (0, 2)):
             raise _Unfusable
         sampled = isinstance(source, Samples) or site is not None
         mask = None if site is None else run.mask(site, tuple(x.shape), x.device)
-        shape = geometry.output_shape(x, weight)
-        epilogue = self._epilogue(run, a["bias"], x, shape, sampled)
-        conv = launch_conv.Conv(rows(source), weight, geometry, mask, _activation(run, self.prologue, x), epilogue)
-
-        skipping = conv
-        if sampled and self.needed_rows is not None:
-            needed = run.mask(self.needed_rows, shape, x.device)._replace(scale=1.0)
-            skipping = conv._replace(epilogue=epilogue._replace(row_mask=needed))
-        reason = launch_conv.why_not_fused(skipping)
+        shape = geometry.output_shape(x.shape, weight.shape)
+        epilogue, *vectors = self._epilogue(run, a["bias"], x, shape, sampled)
+        activation, norm = _activation(run, self.prologue, x)
+        prologue = _kernels.Prologue(Norm(bool(norm)), activation, mask)
+        needed = run.mask(self.needed_rows, shape, x.device) if sampled and self.needed_rows else None
+        x = rows(source)
+        launch = prepare(Conv(TensorType.of(x), TensorType.of(weight), geometry, prologue, epilogue, needed))
         if run.notes is not None:
-            skips = ", skips dropped rows" if skipping.epilogue.row_mask is not None else ""
-            skips += ", skips dropped channels" if not reason and launch_conv.skips_channels(skipping) else ""
-            run.notes[self] = f"PyTorch's convolution: {reason}" if reason else f"fused convolution{skips}"
-        y = launch_conv.unfused(conv, run.workspace) if reason else launch_conv.fused(skipping, run.workspace)
+            run.notes[self] = launch.note
+        state = run.state_on(x.device) if mask or needed or epilogue.row_mask else None
+        y = launch(x, weight, Operands(state, *(norm or (None, None)), *vectors), run.workspace)
         return Samples.of_rows(y, run.count) if sampled else y
 
-    def _epilogue(self, run: Run, bias: Any, x: Tensor, shape: tuple[int, ...], sampled: bool) -> Epilogue:
+    def _epilogue(self, run: Run, bias: Any, x: Tensor, shape: tuple[int, ...], sampled: bool) -> tuple:
         norm, row_mask, _, relu = self.tail
         scale, shift = (None, None) if norm is None else _fold(run, norm, shape[1], x)
         if bias is not None:
@@ -165,7 +161,9 @@ class ConvStep(Step):
                 raise _Unfusable
             residual = rows(residual)
         dropped = None if row_mask is None else run.mask(row_mask.meta["site"], shape, x.device)
-        return Epilogue(scale, shift, dropped, residual, relu is not None)
+        added = None if residual is None else TensorType.of(residual)
+        parts = Epilogue(scale is not None, shift is not None, dropped, added, Activation(relu is not None))
+        return parts, scale, shift, residual
 
 
 def _plain_tensor(value: Any) -> Tensor:
@@ -182,9 +180,9 @@ def _vector(value: Any, channels: int, x: Tensor) -> Tensor:
     return value.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
 
 
-def _activation(run: Run, prologue: Prologue, x: Tensor) -> Activation:
-    scale, shift = (None, None) if prologue.norm is None else _fold(run, prologue.norm, x.shape[1], x)
-    return Activation(scale, shift, prologue.relu is not None)
+def _activation(run: Run, prologue: Prologue, x: Tensor) -> tuple[Activation, tuple]:
+    norm = () if prologue.norm is None else _fold(run, prologue.norm, x.shape[1], x)
+    return Activation(prologue.relu is not None), norm
 
 
 def _fold(run: Run, norm: fx.Node, channels: int, x: Tensor) -> tuple[Tensor, Tensor]:

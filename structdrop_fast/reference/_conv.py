@@ -3,21 +3,21 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._keys import Activation, ConvGeometry, Epilogue, Mask
-from ._masks import by_channel, drop
+from .._keys.fusion import ConvGeometry, Epilogue, Operands, Prologue
+from ._masks import ACTIVATIONS, by_channel, drop
 
 
 def drop_conv2d(
-    x: Tensor, weight: Tensor, geometry: ConvGeometry, mask: Mask | None, activation: Activation, epilogue: Epilogue
+    x: Tensor, weight: Tensor, geometry: ConvGeometry, prologue: Prologue, epilogue: Epilogue, operands: Operands
 ) -> Tensor:
-    """Activate and mask the input, pad it with zeros, convolve, and finish with the epilogue."""
-    y = F.conv2d(drop(x, mask, activation), weight, None, *geometry)
+    """Apply the prologue, pad with zeros, convolve, and finish with the epilogue."""
+    y = F.conv2d(drop(x, prologue, operands), weight, None, *geometry)
     dtype = y.dtype
-    if epilogue.scale is not None:
-        y = y * by_channel(epilogue.scale, y)
-    if epilogue.shift is not None:
-        y = y + by_channel(epilogue.shift, y)
-    y = drop(y, epilogue.row_mask)
-    if epilogue.residual is not None:
-        y = y + epilogue.residual.repeat(len(y) // len(epilogue.residual), 1, 1, 1)
-    return (y.relu() if epilogue.relu else y).to(dtype)
+    if epilogue.scale:
+        y = y * by_channel(operands.scale, y)
+    if epilogue.shift:
+        y = y + by_channel(operands.shift, y)
+    y = drop(y, Prologue(mask=epilogue.row_mask and epilogue.row_mask.over(*y.shape[1:])), operands)
+    if epilogue.residual is not None and operands.residual is not None:
+        y = y + operands.residual.repeat(len(y) // len(operands.residual), 1, 1, 1)
+    return ACTIVATIONS[epilogue.activation](y).to(dtype)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._keys import Draw, Key, Mask, MaskSpec, check_choice, check_probability
+from .._keys.fusion import Operands, Prologue
 from .._keys.spec import KINDS
 from ._masks import drop
 
@@ -17,7 +18,13 @@ class Functions:
     def _drop(self, x: Tensor, spec: MaskSpec, p: float, key: Key | None, inplace: bool) -> Tensor:
         batch = spec.as_batch(x)
         draw = Draw.of(key, len(batch), x.device)
-        y = drop(batch, Mask.of(spec, p, draw, batch.shape)).reshape(x.shape) if x.numel() else x
+        y = (
+            drop(batch, Prologue(mask=Mask.of(spec, p, batch.shape, 1, *draw[1:])), Operands(draw.state)).reshape(
+                x.shape
+            )
+            if x.numel()
+            else x
+        )
         return (x if inplace else torch.empty_like(x)).copy_(y)
 
     def _drop_conv2d(

@@ -5,23 +5,31 @@ import math
 import torch
 from torch import Tensor
 
-from .._keys import NO_ACTIVATION, Activation, Mask
+from .._keys import Mask
+from .._keys.fusion import Activation, Operands, Prologue
 from .._keys.key import EXAMPLES, SAMPLES
 from .._keys.rates import CERTAIN
 from ._philox import WORD, Words, philox
 from ._strata import stratified_numbers
 
+ACTIVATIONS = {Activation.NONE: lambda x: x, Activation.RELU: torch.relu}
 
-def drop(x: Tensor, mask: Mask | None, activation: Activation = NO_ACTIVATION, cells: Tensor | None = None) -> Tensor:
-    """Activate `x`, zero what the mask drops and scale the rest. Half types are computed in float32.
+
+def drop(x: Tensor, prologue: Prologue, operands: Operands, cells: Tensor | None = None) -> Tensor:
+    """Normalise and activate `x`, zero what the mask drops and scale the rest. Half types are computed in float32.
 
     `x` is (rows, channels, *space). If it has the rows of one sample only, every sample starts from those.
-    `cells` is `dropped_cells(mask)`, where the caller has it already.
+    `cells` is the result of `dropped_cells`, where the caller has it already.
     """
-    y = activate(x.to(torch.promote_types(x.dtype, torch.float32)), activation)
+    y, mask = x.to(torch.promote_types(x.dtype, torch.float32)), prologue.mask
+    if prologue.norm:
+        y = y * by_channel(operands.in_scale, y) + by_channel(operands.in_shift, y)
+    y = ACTIVATIONS[prologue.activation](y)
     if mask is None:
         return y.to(x.dtype)
-    dropped = (dropped_cells(mask) if cells is None else cells).unflatten(0, (mask.samples, mask.examples))
+    assert operands.state is not None
+    cells = dropped_cells(mask, operands.state) if cells is None else cells
+    dropped = cells.unflatten(0, (mask.samples, mask.examples))
     scale: Tensor | float = mask.scale
     if mask.eps is not None:
         scale = mask.counted_scales(dropped.flatten(1).sum(1)).to(y.dtype).view(-1, 1, 1, 1, 1, 1)
@@ -29,21 +37,16 @@ def drop(x: Tensor, mask: Mask | None, activation: Activation = NO_ACTIVATION, c
     return y.reshape(mask.rows, *x.shape[1:]).to(x.dtype)
 
 
-def activate(x: Tensor, activation: Activation) -> Tensor:
-    if activation.scale is not None and activation.shift is not None:
-        x = x * by_channel(activation.scale, x) + by_channel(activation.shift, x)
-    return x.relu() if activation.relu else x
-
-
-def by_channel(vector: Tensor, like: Tensor) -> Tensor:
+def by_channel(vector: Tensor | None, like: Tensor) -> Tensor:
+    assert vector is not None
     return vector.view(-1, *[1] * (like.dim() - 2))
 
 
-def dropped_cells(mask: Mask) -> Tensor:
+def dropped_cells(mask: Mask, state: Tensor) -> Tensor:
     """Booleans of (rows, drawn channels, *size): a cell is dropped if the box of any fired origin covers it."""
     if mask.centred:
-        return mask.middle(dropped_cells(mask.widened()))
-    cells = fired_origins(mask)
+        return mask.middle(dropped_cells(mask.widened(), state))
+    cells = fired_origins(mask, state)
     for axis, extent in enumerate(mask.block, start=2):
         cells = _spread(cells, axis, extent)
     return cells
@@ -61,32 +64,32 @@ def _spread(origins: Tensor, axis: int, extent: int) -> Tensor:
     return cells
 
 
-def fired_origins(mask: Mask) -> Tensor:
+def fired_origins(mask: Mask, state: Tensor) -> Tensor:
     """Booleans of (rows, drawn channels, *origins), each true with probability threshold / 2**32."""
-    if mask.draw.strata:
+    if mask.strata:
         channels = min(32, mask.drawn_channels)
-        fired = stratified_numbers(_counter(mask), mask.draw.state[0], mask.draw.strata, channels) < mask.threshold
+        fired = stratified_numbers(_counter(mask, state), state[0], mask.strata, channels) < mask.threshold
         by_group = fired.view(mask.rows, mask.groups, *mask.origins, channels).movedim(-1, 2)
         return by_group.flatten(1, 2)[:, : mask.drawn_channels].contiguous()
-    words = _fired_words(mask).view(mask.rows, mask.groups, 1, *mask.origins)
+    words = _fired_words(mask, state).view(mask.rows, mask.groups, 1, *mask.origins)
     bits = [(words >> bit) & 1 == 1 for bit in range(min(32, mask.drawn_channels))]
     return torch.cat(bits, dim=2).flatten(1, 2)[:, : mask.drawn_channels]
 
 
-def _fired_words(mask: Mask) -> Tensor:
+def _fired_words(mask: Mask, state: Tensor) -> Tensor:
     """Words of (samples, examples, positions). Bit j is set where channel 32 * group + j fires.
 
     A position has 32 random words, from 8 Philox calls. Bit j of each, first word first, spells the 32-bit number of
     channel j, which fires if that number is under the threshold. All 32 comparisons run at once, a bit at a time.
     """
-    seed = mask.draw.state[0]
-    position, example, sample, site = _counter(mask)
+    seed = state[0]
+    position, example, sample, site_word = _counter(mask, state)
     tied = torch.full((mask.samples, mask.examples, len(position)), WORD, device=seed.device)
     if mask.threshold == CERTAIN:
         return tied
     under = torch.zeros_like(tied)
     for call in range(8):
-        for index, random in enumerate(philox((position, example, sample + call * SAMPLES, site), seed)):
+        for index, random in enumerate(philox((position, example, sample + call * SAMPLES, site_word), seed)):
             if (mask.threshold >> (31 - 4 * call - index)) & 1:
                 under = under | (tied & ~random)
                 tied = tied & random
@@ -95,14 +98,14 @@ def _fired_words(mask: Mask) -> Tensor:
     return under
 
 
-def _counter(mask: Mask) -> Words:
-    """The position, example, sample and site of each word. They broadcast to (samples, examples, positions)."""
-    _, first_sample, first_example = mask.draw.state[:3].unbind()
+def _counter(mask: Mask, state: Tensor) -> Words:
+    """The position, example, sample and site word of each word. They broadcast to (samples, examples, positions)."""
+    _, first_sample, first_example = state[:3].unbind()
     device = first_sample.device
     position = torch.arange(mask.groups * math.prod(mask.origins), device=device)
-    offsets = torch.arange(mask.examples, device=device) if mask.draw.offsets is None else mask.draw.offsets
+    offsets = torch.arange(mask.examples, device=device) if len(state) == 3 else state[3:]
     example = (first_example + offsets.view(-1, 1)) % EXAMPLES
     sample = (first_sample + torch.arange(mask.samples, device=device).view(-1, 1, 1)) % SAMPLES
-    if mask.draw.shared:
+    if mask.shared:
         example = torch.zeros_like(example)
-    return position, example, sample, torch.full((), mask.draw.site, device=device)
+    return position, example, sample, torch.full((), mask.site_word, device=device)

@@ -14,13 +14,15 @@ HALF = 0xFFFF
 def stratified_numbers(counter: Words, seed: Tensor, strata: int, channels: int) -> Tensor:
     """The 32-bit numbers of each word's first `channels` channels, along a new last axis.
 
-    `counter` is (position, example, sample, site). A unit's start is uniform and independent of its order, so its
+    `counter` is (position, example, sample, site_word). A unit's start is uniform and independent of its order, so its
     number is exactly uniform in every sample.
     """
-    position, example, sample, site = counter
+    position, example, sample, site_word = counter
 
     def random(field: int) -> Tensor:
-        return torch.stack(philox((position, example, torch.full_like(site, field + strata), site), seed), dim=-1)
+        return torch.stack(
+            philox((position, example, torch.full_like(site_word, field + strata), site_word), seed), dim=-1
+        )
 
     def halves(first_call: int) -> Tensor:
         words = torch.cat([random(START_TAG + (first_call + i) * SAMPLES) for i in range((channels + 7) // 8)], dim=-1)

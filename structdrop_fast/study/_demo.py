@@ -8,7 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .. import _backends, metrics, models
+from .. import metrics, models
+from .._kernels import backends
 from ..mc import MonteCarlo, Prediction
 from . import _baseline, _digits, _drawing
 
@@ -19,7 +20,7 @@ _TIMED_ROUNDS = 5
 
 def run(*, dropout: str, p: float, samples: int, epochs: int, seed: int) -> None:
     train, test = _digits.load(_digits.TRAIN), _digits.load(_digits.TEST)
-    backend = _backends.choose(test.inputs.device)
+    backend = backends.choose(test.inputs.device)
     print(f"Backend: {backend.NAME} ({backend.describe()})")
     print(f"Model:   PreAct-ResNet-18 of width {_digits.WIDTH}, {dropout} dropout, p = {p:g}")
     print(f"Data:    handwritten digits, {len(train.labels)} to train on and {len(test.labels)} to test\n", flush=True)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from .. import _backends
+from .._kernels import backends
 from .._version import __version__
 
 _PACKAGES = ("numpy", "triton", "torchvision", "scikit-learn", "matplotlib", "pillow", "tqdm")
@@ -21,7 +21,7 @@ def report() -> str:
             "torch": lambda: torch.__version__,
             **{name: functools.partial(_version, name) for name in _PACKAGES},
         },
-        "Backends": {name: functools.partial(_backend, name) for name in _backends.NAMES},
+        "Backends": {name: functools.partial(_backend, name) for name in backends.NAMES},
         "Machine": {
             "system": lambda: f"{platform.system()} {platform.machine()}",
             "instruction set": _instruction_set,
@@ -50,16 +50,16 @@ def _version(package: str) -> str:
 
 
 def _backend(name: str) -> str:
-    backend = _backends.load(name)
+    backend = backends.load(name)
     reason = backend.missing()
     return backend.describe() if reason is None else f"missing: {reason}"
 
 
 def _instruction_set() -> str:
-    from .._backends.cpu import library
+    from .._kernels.cpu import library
 
     torchs = f"torch uses {torch.backends.cpu.get_cpu_capability().lower()}"
-    if _backends.load("cpu").missing() is not None:
+    if backends.load("cpu").missing() is not None:
         return f"none, as the cpu backend is missing; {torchs}"
     return f"{library.instruction_set()} (usable: {', '.join(library.usable())}); {torchs}"
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from .._ops import route_cache
+from .._kernels import route_cache
 from . import _arrays, _images
 from ._errors import CommandError
 from ._locks import lock

@@ -1,0 +1,123 @@
+"""Chooses between the fused convolution and the mask kernel followed by cuDNN, by measuring both on the device."""
+
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from time import perf_counter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import route_cache
+from .backends import capturing
+from .pins import FUSED, UNFUSED, pinned
+
+_ROUNDS = 3
+_ROUND_SECONDS = 0.02  # for one route; a slower one is timed once
+_MOST_CALLS = 20
+
+
+class Choice(NamedTuple):
+    route: str
+    reason: str
+
+
+class Trial(NamedTuple):
+    """One job, as each route computes it, and its right result."""
+
+    routes: Mapping[str, Callable[[], Tensor]]
+    expected: Tensor
+    dtype: torch.dtype
+    tolerance: float  # for every value, as a share of the largest
+
+
+_choices: dict[tuple[torch.device, str], Choice] = {}
+_lock = threading.RLock()  # trials that ran at once would time each other
+
+
+def deterministic() -> bool:
+    return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+
+
+def choose(device: torch.device, kind: str, make_trial: Callable[[], Trial]) -> Choice:
+    """The route for calls of this kind. Only the first such call can run a trial."""
+    if (route := pinned()) is not None:
+        return Choice(route, f"the route is pinned to {route}")
+    if deterministic():
+        return Choice(UNFUSED, "deterministic mode is on")
+    with _lock:
+        if (device, kind) not in _choices:
+            route = route_cache.load(device, kind)
+            if route is not None:
+                _choices[device, kind] = _faster(route)
+            elif capturing(device):
+                return Choice(UNFUSED, "routes are not measured during a graph capture")
+            else:
+                _decide(device, kind, make_trial)
+        return _choices[device, kind]
+
+
+def _decide(device: torch.device, kind: str, make_trial: Callable[[], Trial]) -> None:
+    try:
+        with torch.no_grad():
+            seconds, faults = _measure(make_trial(), device)
+    except (torch.OutOfMemoryError, MemoryError):
+        _choices[device, kind] = Choice(UNFUSED, "there was no memory to measure the routes in")
+        return
+    # With no route left, PyTorch's convolution is the one whose errors a user can act on.
+    route = min(seconds, key=seconds.__getitem__, default=UNFUSED)
+    _choices[device, kind] = Choice(route, f"the fused route {faults[FUSED]}") if FUSED in faults else _faster(route)
+    if not faults:  # a fault may pass, as a missing compiler does, so the next process tries again
+        route_cache.store(device, kind, route, seconds)
+    for name, fault in faults.items():
+        warnings.warn(f"structdrop_fast drops the {name} route on {device}: it {fault}. The call: {kind}", stacklevel=2)
+
+
+def _faster(route: str) -> Choice:
+    return Choice(route, f"the {route} route measured faster")
+
+
+def _measure(trial: Trial, device: torch.device) -> tuple[dict[str, float], dict[str, str]]:
+    """The seconds that each right route takes, and what is wrong with the others."""
+    seconds, faults = {}, {}
+    for name, run in trial.routes.items():
+        try:
+            if (fault := _disagreement(run(), trial)) is None:  # this call also compiles
+                seconds[name] = _time(run, 1, device)
+            else:
+                faults[name] = fault
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:
+            faults[name] = f"failed to launch ({type(error).__name__}: {' '.join(str(error).split())[-300:]})"
+    # The routes take turns, so that a device that is still speeding up favours neither.
+    for name in [*seconds] * _ROUNDS if len(seconds) > 1 else []:
+        if seconds[name] < _ROUND_SECONDS:
+            calls = int(_ROUND_SECONDS / max(seconds[name], _ROUND_SECONDS / _MOST_CALLS))
+            seconds[name] = min(seconds[name], _time(trial.routes[name], calls, device))
+    return seconds, faults
+
+
+def _disagreement(result: Tensor, trial: Trial) -> str | None:
+    if (result.shape, result.dtype) != (trial.expected.shape, trial.dtype):
+        return f"disagrees with the reference (it gives {result.dtype} of shape {tuple(result.shape)})"
+    error, largest = float((result - trial.expected).abs_().max()), float(trial.expected.abs().max())
+    if error <= trial.tolerance * largest:  # never true of NaN
+        return None
+    return f"disagrees with the reference (by {error:.3g}, among values up to {largest:.3g})"
+
+
+def _time(run: Callable[[], Tensor], calls: int, device: torch.device) -> float:
+    """Seconds for one call, the host's share included: small convolutions are bound by their launches."""
+    _wait(device)
+    start = perf_counter()
+    for _ in range(calls):
+        run()
+    _wait(device)
+    return (perf_counter() - start) / calls
+
+
+def _wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
