@@ -71,10 +71,24 @@ class Recorder:
     def _capture(self, work: Callable[[], Any], pool: Any) -> tuple[torch.cuda.CUDAGraph, Any]:
         graph, inference = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled()
         # A capture makes tensors for the generator, and later ones could not write to inference tensors.
-        with torch.inference_mode(False), torch.cuda.graph(graph, pool, self._stream, "thread_local"):
+        with (
+            self._own_cublas_workspace(),
+            torch.inference_mode(False),
+            torch.cuda.graph(graph, pool, self._stream, "thread_local"),
+        ):
             torch.zeros(1, device=self._device)  # torch warns of an empty graph
             with torch.inference_mode(inference), torch.no_grad():
                 return graph, work()
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _own_cublas_workspace() -> Iterator[None]:
+        """torch caches a workspace for each stream, and `torch.compile` frees them all whenever it captures."""
+        torch._C._cuda_clearCublasWorkspaces()  # so the capture allocates one in its pool, which lasts with the graph
+        try:
+            yield
+        finally:
+            torch._C._cuda_clearCublasWorkspaces()  # torch reuses streams, and their next user must not get this one
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:

@@ -230,3 +230,34 @@ def test_a_model_that_waits_for_the_device_runs_without_a_graph(backend):
         assert_samples(mc.sample(x), mc.model, x)
     assert "waits for the device" in mc.explain(x)
     assert torch.rand(8, device=x.device).any()  # a failed capture would have broken the generator
+
+
+@needs_gpu
+def test_graphs_outlive_the_captures_of_torch_compile_and_each_other(backend):
+    """Each capture of `torch.compile` frees cuBLAS's cached workspaces. A long sum to few outputs needs one."""
+    model = nn.Sequential(sd.Dropout(0.2), nn.Linear(1 << 15, 16)).eval().to(DEVICE)
+    x = torch.randn(4, 1 << 15, device=DEVICE)
+
+    def captured():
+        mc = sd.MonteCarlo(model, SAMPLES, seed=0)
+        for _ in range(CALLS):
+            mc.sample(x)
+        assert_planned(mc, x, backend)
+        return mc
+
+    torch.compiler.reset()
+    compiled = torch.compile(model[1], mode="reduce-overhead")
+    before, freed = captured(), captured()
+    with torch.no_grad():
+        for _ in range(CALLS):
+            compiled(x)
+        after = captured()
+        del freed
+        gc.collect()
+        torch.cuda.empty_cache()
+        bystanders = [torch.ones(1 << 20, device=DEVICE) for _ in range(64)]  # these take over the freed addresses
+        for mc in (before, after):
+            assert_samples(mc.sample(x), model, x)
+            assert_planned(mc, x, backend)
+        assert relative_error(compiled(x), model[1](x)) <= 1e-4
+    assert all(tensor.eq(1).all() for tensor in bystanders)
