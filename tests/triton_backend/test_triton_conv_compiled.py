@@ -63,5 +63,14 @@ def test_products_run_on_tensor_cores_unless_they_must_be_exact(reports, capabil
         assert kernel["tf32"] == ("tf32" in name), name
 
 
+def test_a_wgmma_stays_in_flight_only_if_it_reads_no_registers(reports):
+    """The next step would overwrite them. Whether it does is up to ptxas, so the PTX must not leave it the choice."""
+    found = {name: kernel["wgmmas"] for name, kernel in reports["90"].items() if kernel["tensor_cores"]}
+    as_loaded = ("kept-bf16", "input-bf16")
+    assert found == {
+        name: [["shared", "in flight"] if name in as_loaded else ["registers", "awaited"]] for name in found
+    }
+
+
 def test_a_new_rate_or_batch_compiles_nothing(reports, capability):
     assert [name for name, kernel in reports[capability].items() if not kernel["reused"]] == []

@@ -44,6 +44,7 @@ VARIANTS = {
     "tf32": Variant("conv", FP32, (64, 128), stride=2, spec=None),
     "ieee": Variant("conv", FP32, (64, 64), tf32=False, spec=BLOCK._replace(count_kept=True)),
     "autocast-odd": Variant("conv", BF16, (3, 21), x_dtype=FP32),
+    "autocast-bare": Variant("conv", BF16, (32, 32), size=4, spec=None, x_dtype=FP32, bare=True),
     "kept-bf16": Variant("kept", BF16, (256, 256), spec=CHANNEL),
     "pack": Variant("pack", BF16, (256, 256), spec=CHANNEL),
     "finish": Variant("finish", BF16, (64, 64)),
@@ -119,6 +120,15 @@ def compiled(variant: Variant, examples: int = 64, samples: int = 1, p: float = 
     return launches[-1]()
 
 
+def wgmmas(ptx: str) -> list[tuple[str, str]]:
+    """Where the wgmmas read A, and whether they are awaited or still in flight at the next branch."""
+    found = set()
+    for product in re.finditer(r"wgmma\.mma_async\S*\s+\{[^}]*\},\s*(\{?)", ptx):  # a list in braces is registers
+        end = re.search(r"(wgmma\.wait_group\S*\s+0;)|\b(?:bra|ret)\b", ptx[product.end() :])
+        found.add(("registers" if product[1] else "shared", "awaited" if end[1] else "in flight"))
+    return sorted(found)
+
+
 def report(variant: Variant) -> dict[str, object]:
     kernel = compiled(variant)
     ptx = kernel.asm["ptx"]
@@ -130,6 +140,7 @@ def report(variant: Variant) -> dict[str, object]:
         "pipelined": 128 in copies,
         "tensor_cores": sorted(set(re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)\.", ptx))),
         "tf32": "tf32" in "".join(re.findall(r"mma\S*", ptx)),
+        "wgmmas": wgmmas(ptx),
         "reused": compiled(variant, 67, 3, 1.0) is kernel and compiled(variant, 80, 1, 0.0) is kernel,
     }
 

@@ -76,7 +76,8 @@ def conv_kernel(
         inside = within(top + dy, left + dx, maps.height, maps.width)
         moved = tl.cast(dy * maps.width + dx, tl.int64)
         summed = first + tl.arange(0, TILES.k)
-        a = load_operand(x + (moved * C + summed[None, :]), inside[:, None] & (summed < C)[None, :])
+        loaded = load_operand(x + (moved * C + summed[None, :]), inside[:, None] & (summed < C)[None, :])
+        a = loaded
         if affine is not None:
             a = a.to(tl.float32) * by_channel(affine[0], summed, C) + by_channel(affine[1], summed, C)
         if RELU_IN:
@@ -88,7 +89,7 @@ def conv_kernel(
             a = tl.where(inside[:, None], a, 0.0)  # padding comes after the activation
         wanted = (summed < C)[:, None] & (channel < FILTER.out_channels)[None, :]
         b = load_operand(weight + (step % TAPS * C + summed[:, None]), wanted)
-        total = accumulate(total, a, b, weight.dtype.element_ty, FILTER.tf32)
+        total = accumulate(total, a, b, weight.dtype.element_ty, FILTER.tf32, AS_LOADED=a is loaded)
 
     if stored is not None or kept_steps is not None:  # Triton 3.6 cannot compare `gain`, which may hold a None
         total *= mask_scale(gain, quotient(row, examples)[:, None])

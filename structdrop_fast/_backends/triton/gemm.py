@@ -92,8 +92,14 @@ def load_operand(pointer: tl.tensor, wanted: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def accumulate(total: tl.tensor, a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr, TF32: tl.constexpr) -> tl.tensor:
-    """total + a @ b in float32, with `a` rounded to DTYPE, the type that `b` was stored in."""
+def accumulate(
+    total: tl.tensor, a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr, TF32: tl.constexpr, AS_LOADED: tl.constexpr
+) -> tl.tensor:
+    """total + a @ b in float32, with `a` rounded to DTYPE, the type that `b` was stored in.
+
+    An `a` that is AS_LOADED and needs no rounding stays in shared memory. Any other is read from registers.
+    """
+    IN_REGISTERS: tl.constexpr = not AS_LOADED or TF32 or a.dtype != DTYPE
     a = narrow(a, DTYPE)
     if INTERPRETED:
         a = widen(a)
@@ -101,6 +107,19 @@ def accumulate(total: tl.tensor, a: tl.tensor, b: tl.tensor, DTYPE: tl.constexpr
         total = tl.dot(_round_to_tf32(a), _round_to_tf32(b), total, input_precision="tf32")
     else:
         total = tl.dot(a, b, total, input_precision="ieee")
+    if IN_REGISTERS and not INTERPRETED:
+        total = _await_wgmma(total)
+    return total
+
+
+@triton.jit
+def _await_wgmma(total: tl.tensor) -> tl.tensor:
+    """On sm_90, end the product within its step: ptxas before 13.3 lets the next step overwrite its registers.
+
+    Triton waits for a product whose result the loop uses, and this use has no instruction. Loads still run ahead.
+    """
+    if tl.target_info.cuda_capability_geq(9) and not tl.target_info.cuda_capability_geq(10):
+        total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=True, pack=1)
     return total
 
 

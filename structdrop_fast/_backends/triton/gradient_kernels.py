@@ -55,7 +55,7 @@ def input_gradient_kernel(
         a = load_operand(gradient + (summed[None, :] - moved * N), inside[:, None] & (summed < N)[None, :])
         tap = (first_dy + S * i) * FILTER.taps + first_dx + S * j
         b = load_operand(weight + (tap * N + summed[:, None]), (summed < N)[:, None] & (channel < C))
-        total = accumulate(total, a, b, weight.dtype.element_ty, FILTER.tf32)
+        total = accumulate(total, a, b, weight.dtype.element_ty, FILTER.tf32, AS_LOADED=True)
 
     y = line * S + phase_y
     x = column * S + phase_x
@@ -112,7 +112,7 @@ def weight_gradient_kernel(
         a = tl.where(dropped_bits(stored, place, inside, first_channel, C, TILES.m, 0), 0.0, a)
         wanted = (pixel < end)[:, None] & (out_channel < N)
         b = load_operand(gradient + pixel[:, None].to(tl.int64) * N + out_channel, wanted)
-        total = accumulate(total, a, b, gradient.dtype.element_ty, FILTER.tf32)
+        total = accumulate(total, a, b, gradient.dtype.element_ty, FILTER.tf32, AS_LOADED=False)
 
     parts += part.to(tl.int64) * (N * TAPS * C) + (out_channel * TAPS + tap) * C
     tl.store(parts + channel, total * mask_scale(gain, 0), (channel < C) & (out_channel < N))
