@@ -6,9 +6,14 @@ import zipfile
 import numpy as np
 import pytest
 
-from structdrop_fast.study._arrays import array_names, read_array, to_uint8_nchw
+from structdrop_fast.study import _arrays
+from structdrop_fast.study._arrays import array_names, read_array
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (3, 3, 6, 7), dtype=np.uint8)
+
+
+def to_uint8_nchw(array):
+    return _arrays.to_uint8_nchw(array, "x")
 
 
 @pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 3, 1)])
@@ -24,14 +29,33 @@ def test_layouts_and_ranges(tmp_path, axes, dtype, scale):
         assert np.array_equal(to_uint8_nchw(loaded), IMAGES)
 
 
-def test_grey_bool_and_alpha():
+def test_grey_and_bool():
     assert np.array_equal(to_uint8_nchw(IMAGES[:, 0]), IMAGES[:, :1])
     assert (to_uint8_nchw(np.ones((1, 5, 5), bool)) == 255).all()
-    assert to_uint8_nchw(np.full((1, 5, 5, 4), [255, 0, 0, 102]))[0, :, 0, 0].tolist() == [255, 153, 153]
 
 
-def test_a_dark_image_shares_the_range_of_its_array():
-    assert to_uint8_nchw(np.stack([np.ones((5, 5)), np.full((5, 5), 200.0)]))[:, 0, 0, 0].tolist() == [1, 200]
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+@pytest.mark.parametrize(
+    ("dtype", "alpha", "faded"), [("u1", 1, 254), ("u1", 0, 255), ("f4", 1, 254), ("i8", 102, 153)]
+)
+def test_a_fourth_channel_is_said_to_be_transparency(axes, dtype, alpha, faded):
+    array = np.full((1, 5, 5, 4), [255, 0, 0, alpha], dtype).transpose(axes)
+    with pytest.warns(UserWarning, match=f"fourth channel of x is taken as transparency.* to {alpha}, and 255 is"):
+        assert to_uint8_nchw(array)[0, :, 0, 0].tolist() == [255, faded, faded]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("dtype", "white"), [("u1", 255), ("u2", 65535), ("f4", 1)])
+def test_an_opaque_fourth_channel_is_dropped_in_silence(dtype, white):
+    assert to_uint8_nchw(np.full((1, 5, 5, 4), [white, 0, 0, white], dtype))[0, :, 0, 0].tolist() == [255, 0, 0]
+
+
+@pytest.mark.parametrize(("dtype", "dark", "bright"), [("f8", 1, 200), ("u2", 255, 200 * 257)])
+def test_a_dark_image_shares_the_range_of_its_array_and_is_named(dtype, dark, bright):
+    array = np.stack([np.full((5, 5), value, dtype) for value in (bright, dark, 0)])
+    with pytest.warns(UserWarning, match="^image 1 of x is nearly blank") as caught:
+        assert to_uint8_nchw(array)[:, 0, 0, 0].tolist() == [200, 1, 0]
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize(

@@ -2,23 +2,20 @@
 
 import os
 import struct
-import zlib
 
 import numpy as np
 import pytest
+from image_files import png, tiff
 from PIL import Image
 
 from structdrop_fast.study import _images
-from structdrop_fast.study._images import UnreadableImage, fit, list_images, read_image
+from structdrop_fast.study._images import Doubts, UnreadableImage, fit, list_images
 
 NOISE = np.random.default_rng(0).integers(0, 256, (12, 20, 3), dtype=np.uint8)
 
 
-def png(width, height, depth, colour_type, rows, *extra):
-    header = b"IHDR" + struct.pack(">IIBBBBB", width, height, depth, colour_type, 0, 0, 0)
-    chunks = [header, *extra, b"IDAT" + zlib.compress(b"".join(b"\0" + row for row in rows)), b"IEND"]
-    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
-    return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
+def read_image(path, size=None, channels=None):
+    return _images.read_image(path, size, channels, Doubts())
 
 
 def test_listing_is_sorted_and_enters_each_folder_once(tmp_path):
@@ -138,3 +135,74 @@ def test_refusals(tmp_path, make, reason):
     make(tmp_path / "x.png")
     with pytest.raises(UnreadableImage, match=reason):
         read_image(tmp_path / "x.png", (8, 8), 3)
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("u1", 255), ("<u2", 65535), (">u2", 65535), ("<f4", 1), (">f4", 255)])
+@pytest.mark.parametrize("zero_is_white", [False, True])
+def test_a_grey_tiff_says_which_end_is_white(tmp_path, dtype, white, zero_is_white):
+    stored = 255 - NOISE[..., :1] if zero_is_white else NOISE[..., :1]
+    (tmp_path / "x.tif").write_bytes(tiff((stored * (white / 255)).astype(dtype), zero_is_white=zero_is_white))
+    assert np.array_equal(read_image(tmp_path / "x.tif")[0], NOISE[..., 0])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels", "options", "named"),
+    [
+        ("<f4", 3, {}, "3-channel 32-bit floating-point TIFF"),
+        ("<f8", 1, {}, "1-channel 64-bit floating-point TIFF"),
+        (">f2", 1, {}, "big-endian 1-channel 16-bit floating-point TIFF"),
+        ("<i2", 3, {}, "3-channel 16-bit signed TIFF"),
+        # Pillow opens these, and gets their values wrong.
+        ("i1", 1, {}, "1-channel 8-bit signed TIFF"),
+        ("<u2", 3, {"planes": True}, "3-channel 16-bit unsigned TIFF with separate planes"),
+        (">f4", 1, {"deflate": True}, "big-endian 1-channel 32-bit floating-point TIFF"),
+    ],
+)
+def test_a_tiff_that_cannot_be_read_is_named_by_its_type(tmp_path, dtype, channels, options, named):
+    (tmp_path / "x.tif").write_bytes(tiff(NOISE[..., :channels].astype(dtype), **options))
+    with pytest.raises(UnreadableImage, match=f"^this {named} is not supported"):
+        read_image(tmp_path / "x.tif")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        tiff(NOISE[..., :1].astype("<u2")),
+        tiff(NOISE[..., :1].astype("<u2") * 16),
+        tiff(NOISE[..., :1].astype("<i4")),
+        tiff(NOISE[..., :1].astype("<f4") / 50),
+        tiff(NOISE.astype("<u2")),
+        tiff(NOISE.astype(">u2"), deflate=True),
+        png(20, 12, 16, 2, [row.tobytes() for row in NOISE.astype(">u2")]),
+        b"P6 20 12 65535 " + NOISE.astype(">u2").tobytes(),
+    ],
+    ids=["8 in 16", "12 in 16", "8 in 32", "float", "colour", "compressed", "png", "ppm"],
+)
+def test_narrow_values_in_a_deep_file_warn(tmp_path, content):
+    (tmp_path / "x.tif").write_bytes(content)
+    with pytest.warns(UserWarning, match=r"x\.tif is nearly blank"):
+        assert read_image(tmp_path / "x.tif").max() <= 16
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("pixels", "brightest"),
+    [
+        (NOISE // 20, 12),
+        (NOISE.astype("u2") * 257, 255),
+        (np.zeros((4, 4, 1), "u2"), 0),
+        (np.full((4, 4, 1), 0.02, "f4"), 5),
+    ],
+)
+def test_an_image_that_is_dark_or_deep_by_design_does_not_warn(tmp_path, pixels, brightest):
+    (tmp_path / "x.tif").write_bytes(tiff(pixels))
+    assert read_image(tmp_path / "x.tif").max() == brightest
+
+
+def test_a_transparent_file_warns_and_only_ten_are_named(tmp_path):
+    Image.new("RGBA", (4, 4), (0, 0, 0, 1)).save(tmp_path / "x.png")
+    doubts = Doubts()
+    with pytest.warns(UserWarning, match=r"x\.png is nearly white: its alpha") as caught:
+        images = [_images.read_image(tmp_path / "x.png", None, None, doubts) for _ in range(12)]
+    assert np.unique(images).tolist() == [254]
+    assert ["not named" in str(warning.message) for warning in caught] == [False] * 9 + [True]

@@ -220,11 +220,11 @@ def test_refusals(deterministic, folder, tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-def test_it_warns_only_if_every_image_is_nearly_black(deterministic, tmp_path):
-    pixels = PIXELS.astype(np.uint16)
+def test_eight_bit_images_warn_only_if_every_one_is_nearly_black(deterministic, tmp_path):
+    pixels = PIXELS // 255
     np.save(tmp_path / "dark.npy", pixels)
     with pytest.warns(UserWarning, match="nearly black, at most 1 of 255"):
         assert predict(deterministic, tmp_path / "dark.npy", "--out", tmp_path / "dark.csv") == 0
-    pixels[0] *= 257
+    pixels[0] = PIXELS[0]
     np.save(tmp_path / "one.npy", pixels)
     assert predict(deterministic, tmp_path / "one.npy", "--out", tmp_path / "one.csv", "--batch-size", 2) == 0

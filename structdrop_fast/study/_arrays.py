@@ -3,6 +3,7 @@
 import contextlib
 import math
 import stat
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import IO
 import numpy as np
 
 from ._errors import reason
-from ._images import MAX_PIXELS, UnreadableImage
+from ._images import FAINT, MAX_PIXELS, NARROW, Doubts, UnreadableImage
 
 MAX_UNPACKED_BYTES = 4 * 2**30
 
@@ -45,9 +46,9 @@ def read_array(path: Path, name: str | None = None) -> np.ndarray:
                 return np.lib.format.read_array(member, allow_pickle=False)
 
 
-def to_uint8_nchw(array: np.ndarray) -> np.ndarray:
-    """All of `ImageArray(array)`, as (N, 1 or 3, H, W)."""
-    images = ImageArray(array)
+def to_uint8_nchw(array: np.ndarray, name: object) -> np.ndarray:
+    """All of `ImageArray(array, name)`, as (N, 1 or 3, H, W)."""
+    images = ImageArray(array, name)
     result = np.empty(images.shape, np.uint8)
     for index in range(len(images)):
         try:
@@ -64,11 +65,19 @@ class ImageArray:
     or 255 if any is larger.
     """
 
-    def __init__(self, array: np.ndarray) -> None:
+    def __init__(self, array: np.ndarray, name: object) -> None:
+        self._name, self._doubts = name, Doubts()
         self._array = _as_nchw(np.asarray(array))
         self._white = _white_level(array)
+        self._deep = self._white > 255 or (self._white == 255 and array.dtype.kind == "f")
         count, channels, height, width = self._array.shape
         self.shape = (count, min(channels, 3), height, width)
+        if channels == 4 and (lowest := _finite_range(self._array[:, 3])[0]) < self._white * (1 - _ROUNDING):
+            warnings.warn(
+                f"the fourth channel of {name} is taken as transparency, over white: it falls to {lowest:g}, "
+                f"and {self._white} is opaque; if it means something else, save only three channels",
+                stacklevel=1,
+            )
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -78,6 +87,8 @@ class ImageArray:
         values = self._array[index].astype(np.float32) * (255 / self._white)
         if not np.isfinite(values).all():
             raise UnreadableImage("it holds NaN or infinity")
+        if self._deep and 0 < values[:3].max() <= FAINT:
+            self._doubts.add(f"image {index} of {self._name}", NARROW)
         if len(values) == 4:
             values = 255 + (values[:3] - 255) * (values[3] / 255)
         return np.rint(values).astype(np.uint8, order="C")

@@ -129,8 +129,8 @@ def load(
 def load_test(name: str, classes: Sequence[str], shape: Sequence[int]) -> Images:
     """Classes are matched by name, so a test set may lack some or order them otherwise."""
     source = _sources.read(name, train=False, size=(shape[1], shape[2]), channels=shape[0])
-    places = {name: place for place, name in enumerate(classes)}
-    labels = np.array([places.get(name, -1) for name in source.classes])[source.labels]
+    places = {name: place for place, name in enumerate(_sources.normal(classes))}
+    labels = np.array([places.get(name, -1) for name in _sources.normal(source.classes)])[source.labels]
     if labels.min() < 0:
         unknown = source.classes[source.labels[labels.argmin()]]
         raise CommandError(f"{name} has a class {unknown!r}, which the training data lacks")

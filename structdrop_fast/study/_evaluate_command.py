@@ -12,6 +12,7 @@ from ._errors import CommandError
 from ._measures import Measures
 from ._presets import DATA_SETS
 from ._results import Results
+from ._sources import normal
 from ._summary import summary
 
 
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
     checkpoints = [_checkpoint.load(path) for path in paths]
     first = checkpoints[0]
     for path, checkpoint in zip(paths, checkpoints, strict=True):
-        if (checkpoint.classes, checkpoint.image_shape) != (first.classes, first.image_shape):
+        if (normal(checkpoint.classes), checkpoint.image_shape) != (normal(first.classes), first.image_shape):
             raise CommandError(f"{path} and {paths[0]} have different classes or image shapes")
     data = _splits(args, first)
     if args.data is not None:

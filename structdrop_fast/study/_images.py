@@ -1,15 +1,20 @@
 """Image files: finding them in a folder, and decoding one to a model's size and channels."""
 
 import os
+import re
 import stat
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL import TiffImagePlugin as tiff
 
 from ._errors import reason
+from ._looks import printable
 
 MAX_PIXELS = 8192 * 8192
 MAX_FILE_BYTES = 2**30
@@ -21,9 +26,13 @@ EXTENSIONS = frozenset(
 )
 # Pillow picks a decoder by content, and some of its others start external programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
-_NEARLY_BLACK = 16
+FAINT = 16  # of 255: as far as 12-bit values reach in 16 bits
+NARROW = (
+    "is nearly blank: it fills at most a sixteenth of its range, as 8-bit values do in 16 bits, and may need scaling"
+)
+_TRANSPARENT = "is nearly white: its alpha channel makes all of it transparent"
+_NAMED_DOUBTS = 10
 _EXIF_ORIENTATION = 274
-_TIFF_BITS_PER_SAMPLE = 258
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -33,10 +42,22 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+# Pillow knows a 16-bit TIFF whose 0 is white in only one of the two byte orders.
+tiff.OPEN_INFO.setdefault((tiff.MM, 0, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
 
 
 class UnreadableImage(ValueError):
     """The message is the reason alone, on one line: the caller knows which image it asked for."""
+
+
+class Doubts(Counter[str]):
+    """Warns of the images of one input that were read, but perhaps not as meant. It names ten for each cause."""
+
+    def add(self, name: object, cause: str) -> None:
+        self[cause] += 1
+        if self[cause] <= _NAMED_DOUBTS:
+            last = "; more such images are not named" if self[cause] == _NAMED_DOUBTS else ""
+            warnings.warn(printable(f"{name} {cause}{last}"), stacklevel=1)
 
 
 @dataclass(frozen=True)
@@ -80,7 +101,7 @@ def list_images(folder: Path) -> Listing:
     return Listing(sorted(images, key=lambda path: path.parts), others, sorted(unreadable))
 
 
-def read_image(path: Path, size: tuple[int, int] | None, channels: int | None) -> np.ndarray:
+def read_image(path: Path, size: tuple[int, int] | None, channels: int | None, doubts: Doubts) -> np.ndarray:
     """The first frame, upright and on white, stretched to `size` (height, width), as uint8 (channels, height, width).
 
     None keeps the image's own size, or gives 1 channel for a grey image and 3 for any other.
@@ -89,15 +110,15 @@ def read_image(path: Path, size: tuple[int, int] | None, channels: int | None) -
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata, and a size limit above ours
-            image = _decode(path, size)
+            image, doubt = _decode(path, size)
     except UnreadableImage:
         raise
-    except UnidentifiedImageError:
-        raise UnreadableImage("not an image in a supported format") from None
     except Image.DecompressionBombError:
         raise UnreadableImage(f"over the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # the decoders raise many types for a damaged file
         raise UnreadableImage(reason(error)) from None
+    if doubt:
+        doubts.add(path, doubt)
     return _fitted(image, size, channels)
 
 
@@ -108,8 +129,8 @@ def fit(pixels: np.ndarray, size: tuple[int, int] | None, channels: int | None) 
 
 
 def warn_if_dark(name: object, brightest: int) -> None:
-    """`brightest` is the largest uint8 value of a whole input. Data that fills 12 of its 16 bits reaches 16."""
-    if brightest <= _NEARLY_BLACK:
+    """`brightest` is the largest uint8 value of a whole input."""
+    if brightest <= FAINT:
         warnings.warn(
             f"the images of {name} are nearly black, at most {brightest} of 255: "
             "white is 65,535 in 16 bits and 255 in other integers, so they may need scaling",
@@ -122,7 +143,8 @@ def _check_channels(channels: int | None) -> None:
         raise ValueError(f"images have 1 or 3 channels, got {channels}")
 
 
-def _decode(path: Path, size: tuple[int, int] | None) -> Image.Image:
+def _decode(path: Path, size: tuple[int, int] | None) -> tuple[Image.Image, str | None]:
+    """The image, and any doubt about it."""
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):  # opening a FIFO would wait for a writer
         raise UnreadableImage("not a regular file")
@@ -130,15 +152,60 @@ def _decode(path: Path, size: tuple[int, int] | None) -> Image.Image:
         raise UnreadableImage(f"{status.st_size:,} bytes is over the limit of {MAX_FILE_BYTES:,}")
     Image.init()
     with path.open("rb") as file:
-        image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
-        if image.width * image.height > MAX_PIXELS:
-            raise UnreadableImage(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
+        image = _open(file)
         if size is not None:
             image.draft(None, (4 * max(size),) * 2)  # a large JPEG decodes at down to an eighth of its size
+        layout = str([tile[3] for tile in image.tile])  # all that tells 16-bit colour, which loads as 8 bits
         image.load()
         turn = _turn(image)  # after loading, which turns a TIFF by itself
-    plain = _on_white(_eight_bit(image))
-    return plain if turn is None else plain.transpose(turn)
+    doubt = None
+    if image.mode == "F" or image.mode.startswith("I"):
+        image, doubt = _eight_bit(image)
+    elif re.search(r";16[BLN]'|, 65535\)", layout) and np.max(image.convert("RGB").getextrema()) <= FAINT:
+        doubt = NARROW
+    if "A" in image.getbands() and np.max(image.getchannel("A").getextrema()) <= FAINT:
+        doubt = _TRANSPARENT
+    return _on_white(image if turn is None else image.transpose(turn)), doubt
+
+
+def _open(file: IO[bytes]) -> ImageFile.ImageFile:
+    try:
+        image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+    except UnidentifiedImageError:
+        raise UnreadableImage(_tiff_refusal(file)) from None
+    if image.width * image.height > MAX_PIXELS:
+        raise UnreadableImage(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
+    if isinstance(image, tiff.TiffImageFile) and _misread(image):
+        raise UnreadableImage(_tiff_refusal(file))
+    return image
+
+
+def _misread(image: tiff.TiffImageFile) -> bool:
+    """Whether Pillow would decode this TIFF to other values than it holds."""
+    tags = image.tag_v2
+    if image.mode == "L" and 2 in tags.get(tiff.SAMPLEFORMAT, ()):
+        return bool(np.asarray(image).max() > 127)  # negative values
+    if tags.get(tiff.COMPRESSION, 1) != 1:
+        return tags.prefix == tiff.MM and image.mode in ("I", "F")  # it swaps their bytes twice
+    planes = tags.get(tiff.PLANAR_CONFIGURATION) == 2 and len(image.getbands()) > 1
+    return planes and 16 in tags.get(tiff.BITSPERSAMPLE, ())
+
+
+def _tiff_refusal(file: IO[bytes]) -> str:
+    """Names the type of a TIFF that cannot be read."""
+    file.seek(0)
+    try:
+        header = file.read(16)
+        tags = tiff.ImageFileDirectory_v2(header if header[2] == 43 else header[:8])  # 43 marks a BigTIFF
+        file.seek(tags.next)
+        tags.load(file)
+        kind = {1: "unsigned", 2: "signed", 3: "floating-point"}.get(tags.get(tiff.SAMPLEFORMAT, (1,))[0], "complex")
+        samples = f"{tags.get(tiff.SAMPLESPERPIXEL, 1)}-channel {tags[tiff.BITSPERSAMPLE][0]}-bit {kind}"
+    except Exception:  # no TIFF, or one without its tags
+        return "not an image in a supported format"
+    order = "big-endian " if tags.prefix == tiff.MM else ""
+    planes = " with separate planes" if tags.get(tiff.PLANAR_CONFIGURATION) == 2 else ""
+    return f"this {order}{samples} TIFF{planes} is not supported; save it as PNG, or its pixels as .npy"
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
@@ -148,21 +215,22 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow scales deep colour as it decodes, but would clip deep grey at 255."""
-    if image.mode != "F" and not image.mode.startswith("I"):
-        return image
-    values = np.asarray(image)
+def _eight_bit(image: Image.Image) -> tuple[Image.Image, str | None]:
+    """Pillow scales deep colour as it decodes, but would clip deep grey at 255, and ignore that its 0 is white."""
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
     if image.mode == "F":
         white = 1 if values.max() < 2 else 255
     else:
-        white = 4095 if getattr(image, "tag_v2", {}).get(_TIFF_BITS_PER_SAMPLE) == (12,) else 65535
+        white = 4095 if tags.get(tiff.BITSPERSAMPLE) == (12,) else 65535
     scaled = np.rint(values.astype(np.float32) * (255 / white))
     if not 0 <= scaled.min() <= scaled.max() <= 255:
         raise UnreadableImage(f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}")
+    doubt = NARROW if white > 1 and values.any() and scaled.max() <= FAINT else None
+    if tags.get(tiff.PHOTOMETRIC_INTERPRETATION) == 0:
+        scaled = 255 - scaled
     if "transparency" in image.info:
         scaled[values == image.info["transparency"]] = 255
-    return Image.fromarray(scaled.astype(np.uint8))
+    return Image.fromarray(scaled.astype(np.uint8)), doubt
 
 
 def _on_white(image: Image.Image) -> Image.Image:

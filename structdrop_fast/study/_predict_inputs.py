@@ -35,10 +35,14 @@ def open_inputs(path: Path, shape: tuple[int, int, int]) -> Inputs:
         folder, listing = path.parent, _images.Listing([path], 0, [])
     else:
         raise CommandError(f"{path} is not a folder, an image, or an .npy or .npz file")
-    files = listing.images
+    files, doubts = listing.images, _images.Doubts()
     names = [file.relative_to(folder).as_posix() for file in files]
     return Inputs(
-        names, lambda index: _images.read_image(files[index], size, channels), files, listing.others, listing.unreadable
+        names,
+        lambda index: _images.read_image(files[index], size, channels, doubts),
+        files,
+        listing.others,
+        listing.unreadable,
     )
 
 
@@ -48,7 +52,7 @@ def _array(path: Path) -> _arrays.ImageArray:
     except ValueError as error:
         raise CommandError(str(error)) from None
     try:
-        return _arrays.ImageArray(array)
+        return _arrays.ImageArray(array, path)
     except ValueError as error:
         raise CommandError(f"cannot use {path}: {error}") from None
 

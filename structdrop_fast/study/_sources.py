@@ -2,7 +2,9 @@
 
 import contextlib
 import sys
+import unicodedata
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,6 +48,11 @@ def read(
     return source._replace(images=np.stack([_images.fit(image, size, channels) for image in source.images]))
 
 
+def normal(classes: Iterable[str]) -> list[str]:
+    """The names as they are compared. macOS may store an accented letter as two characters, and others as one."""
+    return [unicodedata.normalize("NFC", name) for name in classes]
+
+
 def _data_set(name: str, train: bool) -> Source:
     root = route_cache.folder().with_name("data")
     root.mkdir(parents=True, exist_ok=True)
@@ -70,10 +77,10 @@ def _folder(folder: Path, size: tuple[int, int], channels: int | None, labelled:
     listing = _images.list_images(folder)
     if labelled:
         _check_layout(folder, listing.images)
-    skipped, images, names = list(listing.unreadable), [], []
+    skipped, images, names, doubts = list(listing.unreadable), [], [], _images.Doubts()
     for path in tqdm(listing.images, desc=f"reading {folder}", unit="image", disable=None, leave=False):
         try:
-            images.append(_images.read_image(path, size, channels))
+            images.append(_images.read_image(path, size, channels, doubts))
             names.append(path.relative_to(folder).parts[0])
         except _images.UnreadableImage as error:
             skipped.append((path, str(error)))
@@ -117,7 +124,7 @@ def _npz(path: Path, labelled: bool) -> Source:
         for name in ("images", "labels")[: 1 + labelled]:
             if name not in arrays:
                 raise ValueError(f"it needs an array called {name!r}, and has {', '.join(names) or 'none'}")
-        images = _arrays.to_uint8_nchw(arrays["images"])
+        images = _arrays.to_uint8_nchw(arrays["images"], path)
         if not labelled:
             return _by_name(images, np.array([], str))
         return _with_labels(images, arrays["labels"], arrays.get("classes"))
@@ -130,7 +137,7 @@ def _with_labels(images: np.ndarray, labels: np.ndarray, classes: np.ndarray | N
         raise ValueError(f"it has {len(images)} images, and labels of shape {labels.shape}")
     labels = labels.reshape(-1)
     if labels.dtype.kind in "US":
-        return _by_name(images, labels.astype(str))
+        return _by_name(images, _text(labels))
     if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all() or (labels % 1).any():
         raise ValueError("its labels must be whole numbers or strings")
     labels = labels.astype(np.int64)
@@ -140,9 +147,24 @@ def _with_labels(images: np.ndarray, labels: np.ndarray, classes: np.ndarray | N
         raise ValueError("its classes must be a list of different names")
     if not 0 <= labels.min() <= labels.max() < len(classes):
         raise ValueError(f"its labels run from {labels.min()} to {labels.max()}, and it names {len(classes)} classes")
-    return Source(images, labels, tuple(classes.astype(str).tolist()))
+    return _merged(images, labels, _text(classes).tolist())
 
 
 def _by_name(images: np.ndarray, names: np.ndarray) -> Source:
     classes, labels = np.unique(names, return_inverse=True)
-    return Source(images, labels.astype(np.int64), tuple(map(str, classes.tolist())))
+    return _merged(images, labels, [str(name) for name in classes.tolist()])
+
+
+def _merged(images: np.ndarray, labels: np.ndarray, classes: list[str]) -> Source:
+    """Names that differ only in normal form are one class. It keeps the first spelling: a run's hash covers it."""
+    keys = normal(classes)
+    places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+    return Source(
+        images,
+        np.array([places[key] for key in keys], np.int64)[labels],
+        tuple(classes[keys.index(key)] for key in places),
+    )
+
+
+def _text(names: np.ndarray) -> np.ndarray:
+    return np.char.decode(names, "utf-8") if names.dtype.kind == "S" else names.astype(str)

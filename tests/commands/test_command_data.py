@@ -14,7 +14,9 @@ from structdrop_fast.study import _data
 from structdrop_fast.study._augment import augment
 from structdrop_fast.study._errors import CommandError
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(nearly black|also training)")  # of blank or repeated test pictures
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(nearly black|nearly blank|also training)"
+)  # of blank or repeated test pictures
 
 
 def load(data, **options):
