@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import structdrop_fast as sd
-from structdrop_fast.study._baseline import plain_copy
+from structdrop_fast.study.training._baseline import plain_copy
 
 from . import checks, networks, peers
 from .race import Call, Race

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import structdrop_fast as sd
-from structdrop_fast.study._baseline import plain_copy
+from structdrop_fast.study.training._baseline import plain_copy
 
 from . import networks
 from .bench_memory import MIB, resident

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import structdrop_fast as sd
-from structdrop_fast.study import _info
+from structdrop_fast.study.commands import _info
 
 from .race import Race
 from .report import OURS, Row, table

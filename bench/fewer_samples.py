@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import structdrop_fast as sd
-from structdrop_fast.study import _checkpoint
+from structdrop_fast.study.training import _checkpoint
 
 SAMPLES = 30
 TOLERANCES = (None, 0.02, 0.05)

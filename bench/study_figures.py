@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 import structdrop_fast as sd
-from structdrop_fast.study import _figures, _files, _outputs, _publish
-from structdrop_fast.study._results import Results
+from structdrop_fast.study.report import _figures, _publish
+from structdrop_fast.study.storage import _formats
+from structdrop_fast.study.storage._results import Results
+from structdrop_fast.study.training import _outputs
 
 FIGURES = ("reliability", "members")
 
@@ -30,7 +32,7 @@ def main() -> None:
     for name in ("study", "test", "folder"):
         parser.add_argument(name, type=Path)
     args = parser.parse_args()
-    results = cast(Results, _files.load_json(args.study / _publish.RESULTS, "results"))
+    results = cast(Results, _formats.load_json(args.study / _publish.RESULTS, "results"))
     args.folder.mkdir(parents=True, exist_ok=True)
     for name in FIGURES:
         _figures.write_figure(results, name, args.folder / f"{name}.svg")

@@ -18,7 +18,7 @@ from structdrop_fast._keys import Activation, ConvGeometry, Draw, Mask, MaskSpec
 from structdrop_fast._ops import launch_conv, pins
 from structdrop_fast._ops.fused import fused_drop
 from structdrop_fast._ops.workspace import Workspace
-from structdrop_fast.study._baseline import plain_copy
+from structdrop_fast.study.training._baseline import plain_copy
 
 from .. import checks, peers
 from ..layers import OUR_LAYERS, PEER_LAYERS

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from structdrop_fast.study import _info
+from structdrop_fast.study.commands import _info
 
 from .results import write_json
 

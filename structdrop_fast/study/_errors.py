@@ -1,4 +1,4 @@
-"""The errors that the command shows as one line, with no traceback."""
+"""The errors that the command shows as one line, with no traceback, and the text that goes into a message."""
 
 SOME_UNREADABLE = 3  # the exit status of a `predict` that finished without some images
 
@@ -14,3 +14,8 @@ class DivergedError(CommandError):
 def reason(error: Exception) -> str:
     """On one line, and without the path that an OSError quotes."""
     return " ".join((getattr(error, "strerror", None) or str(error) or type(error).__name__).split())
+
+
+def printable(text: str) -> str:
+    """Control characters and a file name's undecodable bytes, which XML and UTF-8 cannot hold, as escapes."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -1,0 +1,122 @@
+"""The flags of the commands that need the study extra. Showing them does not need it."""
+
+from argparse import ArgumentParser, _ActionsContainer
+from pathlib import Path
+
+from ..._keys.key import SEEDS
+from ...models._preact_resnet import _DEPTHS
+from .._errors import SOME_UNREADABLE
+from .._presets import ACQUISITIONS, COMMON_RATE, DATA_SETS, KINDS, MAX_ENSEMBLE, PRESETS
+from . import _values
+
+_MANY = 10**9
+_RATE = ("-p", "--p")  # torchrun takes the second for an abbreviation of its own flags
+_SOURCE = f"an image folder, an .npz file or one of {', '.join(DATA_SETS)}"
+
+
+def train(parser: ArgumentParser) -> None:
+    _out(parser)
+    parser.add_argument("--dropout", choices=[*KINDS, "none"], default="channel", help="(default: %(default)s)")
+    parser.add_argument(*_RATE, type=_values.positive_rate, help="the dropout rate (default: the preset's)")
+    _seed_and_device(parser)
+    _data(parser, validation=True, fewest_tests=0)
+    parser.set_defaults(unfamiliar=None)
+    _recipe(parser)
+
+
+def evaluate(parser: ArgumentParser) -> None:
+    about = "a model.pt, or its folder; several are evaluated as a deep ensemble"
+    parser.add_argument("checkpoints", nargs="+", type=Path, metavar="CHECKPOINT", help=about)
+    parser.add_argument("--data", help="what it was trained on, for the validation images and any held-out test images")
+    parser.add_argument("--test-data", help=_SOURCE)
+    _unfamiliar(parser)
+    parser.add_argument("--out", type=Path, help="a folder for results.json and report.html")
+    _samples(parser)
+    _seed_and_device(parser)
+
+
+def study(parser: ArgumentParser) -> None:
+    _out(parser)
+    parser.add_argument(*_RATE, type=_values.positive_rate, nargs="+", help="the rates to try (default: the preset's)")
+    _samples(parser)
+    size = _values.integer(2, MAX_ENSEMBLE)
+    parser.add_argument("--ensemble-size", type=size, default=5, metavar="N", help="(default: 5)")
+    _seed_and_device(parser)
+    _unfamiliar(_data(parser, validation=True, fewest_tests=1))
+    _recipe(parser)
+
+
+def active(parser: ArgumentParser) -> None:
+    _out(parser)
+    parser.add_argument("--study", type=Path, metavar="FOLDER", help="a study whose report is to show these curves too")
+    parser.add_argument("--dropout", choices=KINDS, default="channel", help="(default: %(default)s)")
+    parser.add_argument(*_RATE, type=_values.positive_rate, default=COMMON_RATE, help="its rate (default: %(default)s)")
+    _samples(parser)
+    _seed_and_device(parser)
+    group = parser.add_argument_group("labelling", "Numbers default to the preset's.")
+    group.add_argument("--acquisitions", choices=ACQUISITIONS, nargs="+", default=ACQUISITIONS, help="(default: all)")
+    group.add_argument("--initial-labels", type=_values.integer(2, _MANY), metavar="N", help="drawn at random")
+    group.add_argument("--acquire", type=_values.integer(1, _MANY), metavar="N", help="labels added in each round")
+    group.add_argument("--final-labels", type=_values.integer(3, _MANY), metavar="N", help="in the last round")
+    group.add_argument("--repeats", type=_values.integer(1, 1000), metavar="N", help="from different initial labels")
+    _data(parser, validation=False, fewest_tests=1)
+    parser.set_defaults(validation_size=0, unfamiliar=None)
+    _recipe(parser)
+
+
+def predict(parser: ArgumentParser) -> None:
+    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a model.pt, or its folder")
+    parser.add_argument("images", type=Path, metavar="IMAGES", help="a folder, one image, or an .npy or .npz file")
+    about = "the CSV file; the same command resumes it (default: standard output)"
+    parser.add_argument("--out", type=Path, metavar="FILE", help=about)
+    _samples(parser)
+    about = "images at a time (default: 64, or fewer if they are larger than 32x32)"
+    parser.add_argument("--batch-size", type=_values.integer(1, 65536), metavar="N", help=about)
+    _seed_and_device(parser)
+    parser.epilog = f"An unreadable image is named and gets an empty row; the exit status is then {SOME_UNREADABLE}."
+
+
+def _out(parser: ArgumentParser) -> None:
+    parser.add_argument("--out", type=Path, required=True, help="the run's folder; the same command resumes it")
+
+
+def _samples(parser: ArgumentParser) -> None:
+    about = "Monte Carlo samples of each image (default: %(default)s)"
+    parser.add_argument("--samples", type=_values.integer(2, 1000), default=30, metavar="N", help=about)
+
+
+def _seed_and_device(parser: ArgumentParser) -> None:
+    parser.add_argument("--seed", type=_values.integer(0, SEEDS - 1), default=0, help="(default: 0)")
+    parser.add_argument(
+        "--device", type=_values.device, help="cpu, cuda or cuda:NUMBER (default: cuda if there is one)"
+    )
+
+
+def _unfamiliar(parser: _ActionsContainer) -> None:
+    parser.add_argument("--unfamiliar", metavar="DATA", help="images from outside the classes, to compare entropy on")
+
+
+def _data(parser: ArgumentParser, *, validation: bool, fewest_tests: int) -> _ActionsContainer:
+    group = parser.add_argument_group("data")
+    group.add_argument("--data", help=f"{_SOURCE} (default: the preset's name)")
+    test = group.add_mutually_exclusive_group()
+    test.add_argument("--test-data", metavar="DATA", help="separate test images")
+    about = "images held out for testing (default: a fifth, unless the data set has test images)"
+    test.add_argument("--test-size", type=_values.integer(fewest_tests, _MANY), metavar="N", help=about)
+    if validation:
+        about = "images held out for validation (default: a tenth; 10000 of svhn)"
+        group.add_argument("--validation-size", type=_values.integer(1, _MANY), metavar="N", help=about)
+    about = "a side or HEIGHTxWIDTH to stretch images to (default: 32 for a folder, else their own)"
+    group.add_argument("--image-size", type=_values.image_size, metavar="SIZE", help=about)
+    return group
+
+
+def _recipe(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("recipe", "The other flags override the preset.")
+    group.add_argument("--preset", choices=PRESETS, default="quick", help="for a laptop (the default), or the paper's")
+    group.add_argument("--depth", type=int, choices=_DEPTHS, help="of the PreAct-ResNet")
+    group.add_argument("--width", type=_values.integer(1, 1024), metavar="N", help="its first stage's channels")
+    group.add_argument("--epochs", type=_values.integer(1, 100_000), metavar="N", help="scales the schedule too")
+    group.add_argument("--batch-size", type=_values.integer(2, _MANY), metavar="N", help="over all ranks")
+    group.add_argument("--learning-rate", type=_values.learning_rate, metavar="RATE", help="at the start")
+    group.add_argument("--augment", type=_values.augmentations, metavar="KINDS", help="crop, flip, crop,flip or none")

@@ -1,0 +1,32 @@
+"""What the flags of several commands mean, with the preset's defaults filled in."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from .._errors import CommandError
+from .._presets import DATA_SETS, PRESETS, Recipe
+from ..data import _splits
+
+
+def recipe(args: argparse.Namespace) -> Recipe:
+    preset = PRESETS[args.preset].recipe
+    changes = given(args, "depth", "width", "batch_size", "learning_rate", "augment")
+    return dataclasses.replace(preset, **changes).with_epochs(args.epochs or preset.epochs)
+
+
+def data(args: argparse.Namespace) -> _splits.Splits:
+    if args.data is None and args.preset not in DATA_SETS:
+        raise CommandError(f"--data is needed: a folder, an .npz file or one of {', '.join(DATA_SETS)}")
+    return _splits.load(
+        args.preset if args.data is None else args.data,
+        test_data=args.test_data,
+        test_size=args.test_size,
+        validation_size=args.validation_size,
+        image_size=args.image_size,
+        unfamiliar=args.unfamiliar,
+    )
+
+
+def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}

@@ -1,0 +1,172 @@
+"""`structdrop predict`: from a checkpoint and images to CSV rows, a batch at a time."""
+
+import argparse
+import contextlib
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ..._version import __version__
+from ...mc import MonteCarlo
+from .._errors import SOME_UNREADABLE, CommandError, printable
+from ..data._images import UnreadableImage, warn_if_dark
+from ..data._inputs import Inputs, open_inputs
+from ..report import _csv
+from ..storage import _formats
+from ..storage._journal import journal
+from ..training import _checkpoint, _devices
+from ..training._checkpoint import Checkpoint
+
+_BATCH_IMAGES = 64
+_BATCH_PIXELS = _BATCH_IMAGES * 32 * 32
+
+# For one image: its class's index, confidence, entropy and mutual information, or why it is unreadable.
+_Outcome = list[float] | str
+
+
+def run(args: argparse.Namespace) -> None:
+    device = _devices.alone("predict", args.device).device
+    network, out = _checkpoint.file_of(args.checkpoint), args.out
+    checkpoint = _checkpoint.load(network)
+    inputs = open_inputs(args.images, checkpoint.image_shape)
+    target = None if out is None else _target(out, [network, *inputs.files])
+    size = args.batch_size or max(1, min(_BATCH_IMAGES, _BATCH_PIXELS // checkpoint.mean[0].numel()))
+    measure = _measure(checkpoint, device, args.samples, args.seed)
+    if inputs.others:
+        _say(f"files passed over for their extension: {inputs.others}")
+    for folder, reason in inputs.unlisted:
+        _say(f"cannot list {folder}: {reason}")
+
+    if target is None:
+        batches = _batches(inputs, measure, size, start=0, progress=not sys.stdout.isatty())
+        unreadable = _write(sys.stdout.buffer, inputs, checkpoint, batches)
+    else:
+        job = _digest([args.samples, args.seed, size, device.type], [network, *inputs.files])
+        with journal(target.with_name(f"{target.name}.resume"), job) as log:
+            if log.discarded:
+                _say("starting again: the unfinished run had other images, weights or flags")
+            done = 0
+            for batch in log.replay():
+                _name_unreadable(inputs, done, batch)
+                done += len(batch)
+            if done:
+                _say(f"resuming after {done} of {len(inputs.names)} images")
+            for batch in _batches(inputs, measure, size, start=done, progress=True):
+                log.append(batch)
+            with _formats.atomic(target) as file:
+                unreadable = _write(file, inputs, checkpoint, log.replay())
+    if out is not None or unreadable:
+        summary = f"predicted {len(inputs.names) - unreadable} of {len(inputs.names)} images"
+        _say(summary if out is None else f"{summary}; wrote {out}")
+    if unreadable or inputs.unlisted:
+        raise SystemExit(SOME_UNREADABLE)
+
+
+def _target(out: Path, sources: list[Path]) -> Path:
+    """The file to replace. It is checked now, so that no work is lost to a mistake in its name."""
+    target = Path(os.path.realpath(out))
+    if out.exists():
+        if not out.is_file():
+            raise CommandError(f"--out must be a regular file, and {out} is not one")
+        if any(os.path.exists(source) and out.samefile(source) for source in sources):
+            raise CommandError(f"--out would overwrite the input {out}")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target
+
+
+def _digest(options: list[object], files: list[Path]) -> str:
+    digest = hashlib.sha256(ascii([__version__, torch.__version__, options]).encode())
+    for file in files:
+        digest.update(os.fsencode(os.path.abspath(file)) + b"\0")
+        with contextlib.suppress(OSError):  # reading it will say why
+            status = file.stat()
+            digest.update(ascii([status.st_size, status.st_mtime_ns, status.st_mode]).encode())
+    return digest.hexdigest()
+
+
+def _measure(checkpoint: Checkpoint, device: torch.device, samples: int, seed: int) -> Callable[[Tensor], Tensor]:
+    """A function from uint8 images to their outcomes, (N, 4)."""
+    model = checkpoint.model(device)
+    # Shared masks make an image's row independent of its place, and so of the other files in the folder.
+    mc = MonteCarlo(model, samples, seed=seed, masks="shared")
+    if deterministic := checkpoint.architecture.dropout is None:
+        _say("this network is deterministic: it runs once, and mutual information is 0")
+
+    @torch.no_grad()
+    def measure(images: Tensor) -> Tensor:
+        inputs = checkpoint.preprocess(images.to(device))
+        if deterministic:
+            mean = model(inputs).double().softmax(1)
+            entropy, information = torch.special.entr(mean).sum(1), mean.new_zeros(len(mean))
+        else:
+            prediction = mc(inputs)
+            mean, entropy, information = prediction.mean, prediction.entropy, prediction.mutual_information
+        confidence, index = mean.max(1)
+        outcomes = torch.stack([column.double() for column in (index, confidence, entropy, information)], 1)
+        if not outcomes.isfinite().all():
+            raise CommandError("the network's output is not finite; its training may have diverged")
+        return outcomes
+
+    return measure
+
+
+def _batches(
+    inputs: Inputs, measure: Callable[[Tensor], Tensor], size: int, *, start: int, progress: bool
+) -> Iterator[list[_Outcome]]:
+    count, brightest = len(inputs.names), -1
+    with tqdm(total=count, initial=start, unit="image", disable=None if progress else True, leave=False) as bar:
+        for first in range(start, count, size):
+            items = [_read(inputs, index) for index in range(first, min(first + size, count))]
+            brightest = max([brightest, *(int(item.max()) for item in items if not isinstance(item, str))])
+            batch = _outcomes(items, measure)
+            _name_unreadable(inputs, first, batch)
+            yield batch
+            bar.update(len(batch))
+    if brightest >= 0:
+        warn_if_dark("this input", brightest)
+
+
+def _read(inputs: Inputs, index: int) -> np.ndarray | str:
+    try:
+        return inputs.read(index)
+    except UnreadableImage as error:
+        return str(error)
+
+
+def _outcomes(items: list[np.ndarray | str], measure: Callable[[Tensor], Tensor]) -> list[_Outcome]:
+    readable = [item for item in items if not isinstance(item, str)]
+    rows = iter(measure(torch.from_numpy(np.stack(readable))).tolist() if readable else [])
+    return [item if isinstance(item, str) else next(rows) for item in items]
+
+
+def _name_unreadable(inputs: Inputs, first: int, batch: list[_Outcome]) -> None:
+    for index, outcome in enumerate(batch, first):
+        if isinstance(outcome, str):
+            _say(f"cannot read image {inputs.names[index]}: {outcome}")
+
+
+def _write(file: IO[bytes], inputs: Inputs, checkpoint: Checkpoint, batches: Iterator[list[_Outcome]]) -> int:
+    """Returns the number of empty rows."""
+    names, empty = iter(inputs.names), 0
+    file.write(_csv.HEADER)
+    for batch in batches:
+        for outcome in batch:
+            if isinstance(outcome, str):
+                file.write(_csv.empty_row(next(names)))
+                empty += 1
+            else:
+                file.write(_csv.row(next(names), checkpoint.classes[int(outcome[0])], outcome[1:]))
+        file.flush()
+    return empty
+
+
+def _say(message: str) -> None:
+    tqdm.write(printable(message), file=sys.stderr)

@@ -1,0 +1,114 @@
+"""`structdrop study`: train every method's networks, choose each rate, and measure."""
+
+import argparse
+import functools
+import sys
+import warnings
+from typing import Any
+
+from ..._keys.key import SEEDS
+from .._errors import CommandError, DivergedError
+from .._presets import COMMON_RATE, KINDS, MAX_ENSEMBLE, PRESETS
+from ..report import _publish
+from ..report._measures import Measures
+from ..report._summary import summary
+from ..storage import _folders, _formats, _locks
+from ..storage._results import Results
+from ..training import _checkpoint, _devices, _outputs
+from ..training._network import Network
+from . import _options
+
+_NETWORKS = "networks"
+
+
+def run(args: argparse.Namespace) -> None:
+    study = _Study(args)
+    settings = {**study.settings, **study.data.fingerprints("train", "validation", "test", "unfamiliar")}
+    networks = [*study.sampled.values(), *study.ensemble]
+    _folders.check(args.out, "study", settings, adopt=[_NETWORKS])
+    for network in networks:  # `structdrop train` may have made some
+        _folders.check(network.folder, "train", network.settings())
+    _folders.claim(args.out, "study", settings, adopt=[_NETWORKS])
+    print(study.data.describe(), flush=True)
+    print(f"The study has {len(networks)} networks, in {args.out / _NETWORKS}", file=sys.stderr)
+    _locks.share({network.folder: functools.partial(study.finish, network) for network in networks})
+    results: Results = {"settings": study.settings, "data": study.data.summary(), **study.measure()}
+    print(summary(results))
+    _publish.publish(args.out, results)
+
+
+class _Study:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.ranks = _devices.alone("study", args.device)
+        self.data, recipe = _options.data(args), _options.recipe(args)
+        self.grid = sorted(set(args.p or PRESETS[args.preset].grid))
+        self.samples, self.seed = args.samples, args.seed
+        self.settings: dict[str, Any] = {
+            **recipe.settings(),
+            "p": self.grid,
+            "samples": self.samples,
+            "ensemble_size": args.ensemble_size,
+            "seed": self.seed,
+        }
+
+        def network(name: str, dropout: str | None, p: float, seed: int) -> Network:
+            return Network(args.out / _NETWORKS / name, self.data, recipe, dropout, p, seed)
+
+        rates = sorted({*self.grid, COMMON_RATE})
+        self.sampled = {(kind, p): network(f"{kind}-{p}", kind, p, self.seed) for kind in KINDS for p in rates}
+        self.ensemble = [
+            network(f"deterministic-{index + 1}", None, 0.0, (MAX_ENSEMBLE * self.seed + index) % SEEDS)
+            for index in range(args.ensemble_size)
+        ]
+        self.diverged: set[Network] = set()
+
+    def finish(self, network: Network) -> None:
+        """The caller holds its lock. Only the search can do without a network, so only its rates may diverge."""
+        try:
+            self._train_and_predict(network)
+        except DivergedError:
+            if network in self.ensemble or network.job.architecture.p == COMMON_RATE:
+                raise
+            warnings.warn(f"{network.folder.name} diverged, and is left out of the search for p", stacklevel=1)
+            self.diverged.add(network)
+
+    def _train_and_predict(self, network: Network) -> None:
+        """Does whatever is left to do."""
+        _folders.record(network.folder, "train", network.settings())
+        network.train(self.ranks)
+        checkpoint, path = _checkpoint.load(network.path), network.folder / _outputs.FILE_NAME
+        # A network's folder may have been copied from a study with other test data.
+        origin = {"checkpoint": _formats.digest(network.path), "samples": self.samples, "seed": self.seed}
+        origin |= self.data.fingerprints("test", "unfamiliar")
+        if not _outputs.is_current(path, origin):
+            title = network.folder.name
+            print(f"{title}: predicting with the weights of epoch {checkpoint.epoch}", file=sys.stderr)
+            sets = {"validation": self.data.validation, "test": self.data.test, "unfamiliar": self.data.unfamiliar}
+            outputs = _outputs.compute(
+                checkpoint, sets, self.ranks.device, samples=self.samples, seed=self.seed, title=title
+            )
+            _outputs.save(outputs, path, origin)
+
+    def measure(self) -> Results:
+        """Holds the samples of one network at a time."""
+        measures = Measures(validation=self.data.validation.labels, test=self.data.test.labels)
+        members = [_load(network) for network in self.ensemble]
+        measures.add_one_pass("deterministic", members[0])
+        for kind in KINDS:
+            rates = [p for p in self.grid if self.sampled[kind, p] not in self.diverged]
+            if not rates:
+                raise CommandError(
+                    f"{kind} dropout diverged at every rate in --p; "
+                    f"copy {_NETWORKS}/ into another --out, and try lower rates"
+                )
+            p = measures.add_search(kind, {p: _load(self.sampled[kind, p]).means for p in rates})
+            measures.add_samples(kind, p, _load(self.sampled[kind, p]))
+            measures.add_agreement(kind, COMMON_RATE, _load(self.sampled[kind, COMMON_RATE]).members)
+        measures.add_ensemble(members)
+        if self.diverged:
+            measures.results["diverged"] = sorted(network.folder.name for network in self.diverged)
+        return measures.results
+
+
+def _load(network: Network) -> _outputs.Outputs:
+    return _outputs.load(network.folder / _outputs.FILE_NAME)

@@ -1,0 +1,1 @@
+"""Images from folders, arrays and data sets, and how they are split."""

@@ -1,0 +1,170 @@
+"""Images read into memory from a torchvision data set, a folder or an .npz file."""
+
+import contextlib
+import sys
+import unicodedata
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from ..._ops import route_cache
+from .._errors import CommandError
+from .._presets import DATA_SETS
+from ..storage._locks import lock
+from . import _arrays, _images
+
+_FOLDER_SIZE = (32, 32)
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
+
+
+class Source(NamedTuple):
+    images: np.ndarray  # (N, channels, height, width), uint8
+    labels: np.ndarray  # (N,), int64: places in `classes`. Both are empty if labels were not asked for.
+    classes: tuple[str, ...]
+
+
+def read(
+    name: str, *, train: bool, size: tuple[int, int] | None, channels: int | None = None, labelled: bool = True
+) -> Source:
+    """`train` picks a torchvision data set's split. `size` and `channels` convert the images."""
+    path = Path(name)
+    if name in DATA_SETS:
+        source = _data_set(name, train)
+    elif path.is_dir():
+        source = _folder(path, size or _FOLDER_SIZE, channels, labelled)
+    elif not path.exists():
+        raise CommandError(f"{name} does not exist; data is a folder, an .npz file or one of {', '.join(DATA_SETS)}")
+    elif path.suffix.lower() == ".npz":
+        source = _npz(path, labelled)
+    else:
+        raise CommandError(f"{name} is neither a folder nor an .npz file")
+    _images.warn_if_dark(name, int(source.images.max()))
+    if size in (None, source.images.shape[2:]) and channels in (None, source.images.shape[1]):
+        return source
+    return source._replace(images=np.stack([_images.fit(image, size, channels) for image in source.images]))
+
+
+def normal(classes: Iterable[str]) -> list[str]:
+    """The names as they are compared. macOS may store an accented letter as two characters, and others as one."""
+    return [unicodedata.normalize("NFC", name) for name in classes]
+
+
+def _data_set(name: str, train: bool) -> Source:
+    root = route_cache.folder().with_name("data")
+    root.mkdir(parents=True, exist_ok=True)
+    try:
+        from torchvision import datasets
+    except (ImportError, RuntimeError) as error:  # a RuntimeError if it was built for another torch
+        raise CommandError(f"{name} needs torchvision, which cannot be imported ({error})") from None
+    try:
+        with lock(root), contextlib.redirect_stdout(sys.stderr):
+            if name == "svhn":
+                data = datasets.SVHN(root, "train" if train else "test", download=True)
+                return Source(data.data, np.asarray(data.labels, np.int64), tuple("0123456789"))
+            data = getattr(datasets, name.upper())(root, train, download=True)
+            return Source(data.data.transpose(0, 3, 1, 2), np.asarray(data.targets, np.int64), tuple(data.classes))
+    except Exception as error:  # from the network, the disk, an archive or a checksum
+        raise CommandError(
+            f"cannot download or read {name} ({error}); check the connection, or put torchvision's files in {root}"
+        ) from None
+
+
+def _folder(folder: Path, size: tuple[int, int], channels: int | None, labelled: bool) -> Source:
+    listing = _images.list_images(folder)
+    if labelled:
+        _check_layout(folder, listing.images)
+    skipped, images, names, doubts = list(listing.unreadable), [], [], _images.Doubts()
+    for path in tqdm(listing.images, desc=f"reading {folder}", unit="image", disable=None, leave=False):
+        try:
+            images.append(_images.read_image(path, size, channels, doubts))
+            names.append(path.relative_to(folder).parts[0])
+        except _images.UnreadableImage as error:
+            skipped.append((path, str(error)))
+    for path, reason in skipped:
+        print(f"skipped {path}: {reason}", file=sys.stderr)
+    if not images:
+        raise CommandError(f"{folder} holds no readable images")
+    shape = (max(len(image) for image in images), *size)  # grey only if every image is
+    stacked = np.stack([np.broadcast_to(image, shape) for image in images])
+    return _by_name(stacked, np.array(names if labelled else [], str))
+
+
+def _check_layout(folder: Path, images: list[Path]) -> None:
+    places = [path.relative_to(folder).parts for path in images]
+    if loose := [parts[0] for parts in places if len(parts) == 1]:
+        raise CommandError(f"{folder / loose[0]} has no class: {folder} needs a subfolder of images for each class")
+    names = sorted({parts[0] for parts in places})
+    if all(name.lower() in _SPLIT_NAMES for name in names) and any(len(parts) > 2 for parts in places):
+        raise CommandError(
+            f"the subfolders of {folder} ({', '.join(names)}) are splits, not classes; "
+            "give the training split to --data and the test split to --test-data"
+        )
+    inner: dict[str, set[str]] = {name: set() for name in names}
+    for parts in places:
+        inner[parts[0]].update(parts[1:-1][:1])
+    if len(names) > 1 and len(shared := set.intersection(*inner.values())) > 1:
+        warnings.warn(
+            f"the classes of {folder} ({', '.join(names)}) each have a subfolder {min(shared)}; "
+            "if they are splits, give the training split to --data",
+            stacklevel=1,
+        )
+
+
+def _npz(path: Path, labelled: bool) -> Source:
+    try:
+        names = _arrays.array_names(path)
+        arrays = {name: _arrays.read_array(path, name) for name in ("images", "labels", "classes") if name in names}
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    try:
+        for name in ("images", "labels")[: 1 + labelled]:
+            if name not in arrays:
+                raise ValueError(f"it needs an array called {name!r}, and has {', '.join(names) or 'none'}")
+        images = _arrays.to_uint8_nchw(arrays["images"], path)
+        if not labelled:
+            return _by_name(images, np.array([], str))
+        return _with_labels(images, arrays["labels"], arrays.get("classes"))
+    except ValueError as error:
+        raise CommandError(f"cannot use {path}: {error}") from None
+
+
+def _with_labels(images: np.ndarray, labels: np.ndarray, classes: np.ndarray | None) -> Source:
+    if labels.shape not in ((len(images),), (len(images), 1)):
+        raise ValueError(f"it has {len(images)} images, and labels of shape {labels.shape}")
+    labels = labels.reshape(-1)
+    if labels.dtype.kind in "US":
+        return _by_name(images, _text(labels))
+    if labels.dtype.kind not in "biuf" or not np.isfinite(labels).all() or (labels % 1).any():
+        raise ValueError("its labels must be whole numbers or strings")
+    labels = labels.astype(np.int64)
+    if classes is None:
+        return _by_name(images, labels)
+    if classes.ndim != 1 or len(np.unique(classes)) != len(classes):
+        raise ValueError("its classes must be a list of different names")
+    if not 0 <= labels.min() <= labels.max() < len(classes):
+        raise ValueError(f"its labels run from {labels.min()} to {labels.max()}, and it names {len(classes)} classes")
+    return _merged(images, labels, _text(classes).tolist())
+
+
+def _by_name(images: np.ndarray, names: np.ndarray) -> Source:
+    classes, labels = np.unique(names, return_inverse=True)
+    return _merged(images, labels, [str(name) for name in classes.tolist()])
+
+
+def _merged(images: np.ndarray, labels: np.ndarray, classes: list[str]) -> Source:
+    """Names that differ only in normal form are one class. It keeps the first spelling: a run's hash covers it."""
+    keys = normal(classes)
+    places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
+    return Source(
+        images,
+        np.array([places[key] for key in keys], np.int64)[labels],
+        tuple(classes[keys.index(key)] for key in places),
+    )
+
+
+def _text(names: np.ndarray) -> np.ndarray:
+    return np.char.decode(names, "utf-8") if names.dtype.kind == "S" else names.astype(str)

@@ -1,0 +1,1 @@
+"""The measures of a run, and their tables, figures, page and CSV rows."""

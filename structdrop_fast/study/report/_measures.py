@@ -1,0 +1,170 @@
+"""From networks' outputs to the sections of results.json."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from ... import metrics
+from ..storage import _results
+from ..training._outputs import Outputs
+
+_RATERS = 5
+_NEAR_FLOOR = 1.01
+_ORDERS = 5  # of the members, over which their curves are averaged
+
+
+class Measures:
+    """Each `add_` method appends to `results`. Validation labels serve every choice; test labels, none."""
+
+    def __init__(self, *, validation: Tensor, test: Tensor) -> None:
+        self._validation, self._test = validation, test
+        self.results: _results.Results = {}
+
+    def add_one_pass(self, method: str, outputs: Outputs) -> None:
+        """The network with dropout off and, given validation images, that temperature-scaled."""
+        self._add_method(method, _softmax(outputs.logits))
+        if len(self._validation):
+            logs = outputs.logits["validation"].double().log_softmax(1)  # a few logits could pass for probabilities
+            temperature = metrics.fit_temperature(logs, self._validation)
+            self._add_method("temperature", _softmax(outputs.logits, temperature), temperature=temperature)
+
+    def add_samples(self, method: str, p: float, outputs: Outputs) -> None:
+        assert outputs.members is not None
+        self._add_method(method, outputs.means, p=p, members=len(outputs.members))
+        self._add_ambiguity(method, p, outputs.members)
+        self._add_curve(method, p, outputs.members)
+
+    def add_ensemble(self, networks: Sequence[Outputs]) -> None:
+        each = [_softmax(outputs.logits) for outputs in networks]
+        members = {name: torch.stack([probs[name] for probs in each]) for name in each[0]}
+        self._add_method("ensemble", {name: probs.mean(0) for name, probs in members.items()}, members=len(each))
+        self._add_ambiguity("ensemble", None, members["test"])
+        self._add_curve("ensemble", None, members["test"])
+        self.add_agreement("ensemble", None, members["test"])
+
+    def add_agreement(self, method: str, p: float | None, members: Tensor | None) -> None:
+        assert members is not None
+        members = members[:_RATERS]
+        scores = metrics.EnsembleScores().update(members, self._test)
+        row: _results.Agreement = {
+            "method": method,
+            "p": p,
+            "members": len(members),
+            "kappa": _finite(scores.interrater_agreement()),
+            "member_accuracy": (members.argmax(2) == self._test).double().mean().item(),
+            "correlation": _finite(scores.member_correlation().correlation),
+        }
+        self.results.setdefault("agreement", []).append(row)
+
+    def add_search(self, method: str, means: Mapping[float, Mapping[str, Tensor]]) -> float:
+        """Returns the rate whose mean probabilities have the lowest validation NLL."""
+        rates = sorted(means)
+        validation = [metrics.Scores().update(means[p]["validation"], self._validation) for p in rates]
+        test = [metrics.Scores().update(means[p]["test"], self._test) for p in rates]
+        _, chosen = min((scores.nll(), p) for scores, p in zip(validation, rates, strict=True))
+        curve: _results.RateCurve = {
+            "method": method,
+            "chosen": chosen,
+            "p": rates,
+            "validation_nll": [_finite(scores.nll()) for scores in validation],
+            "validation_accuracy": [scores.accuracy() for scores in validation],
+            "test_nll": [_finite(scores.nll()) for scores in test],
+            "test_accuracy": [scores.accuracy() for scores in test],
+        }
+        self.results.setdefault("against_p", []).append(curve)
+        return chosen
+
+    def _add_method(
+        self,
+        method: str,
+        probs: Mapping[str, Tensor],
+        *,
+        p: float | None = None,
+        members: int = 1,
+        temperature: float | None = None,
+    ) -> None:
+        estimates = metrics.bootstrap(probs["test"], self._test)
+        calibration = metrics.calibration_decomposition(probs["test"], self._test)
+        row: _results.Method = {
+            "method": method,
+            "p": p,
+            "members": members,
+            "temperature": temperature,
+            "accuracy": _estimate(estimates["accuracy"]),
+            "nll": _estimate(estimates["nll"]),
+            "brier": _estimate(estimates["brier"]),
+            "ece": _estimate(estimates["ece"]),
+            "reliability": _bins(metrics.reliability(probs["test"], self._test)),
+            "calibration": cast(_results.Calibration, dataclasses.asdict(calibration)),
+        }
+        self.results.setdefault("methods", []).append(row)
+        if "unfamiliar" in probs:
+            test, unfamiliar = metrics.entropy(probs["test"]), metrics.entropy(probs["unfamiliar"])
+            entropies: _results.Unfamiliar = {
+                "method": method,
+                "test_entropy": test.mean().item(),
+                "unfamiliar_entropy": unfamiliar.mean().item(),
+                "auroc": auroc(test, unfamiliar),
+            }
+            self.results.setdefault("unfamiliar", []).append(entropies)
+
+    def _add_ambiguity(self, method: str, p: float | None, members: Tensor) -> None:
+        scores = metrics.EnsembleScores().update(members, self._test)
+        parts, law = scores.ambiguity_decomposition(), scores.member_correlation()
+        row: _results.Ambiguity = {
+            "method": method,
+            "p": p,
+            "members": len(members),
+            "member_error": parts.member_error,
+            "ambiguity": parts.ambiguity,
+            "ensemble_error": parts.ensemble_error,
+            "correlation": law.correlation,
+            "floor": law.floor,
+            "enough_members": law.members_for(_NEAR_FLOOR * law.floor),
+        }
+        self.results.setdefault("ambiguity", []).append(row)
+
+    def _add_curve(self, method: str, p: float | None, members: Tensor) -> None:
+        curves = metrics.member_curves(members, self._test, orders=_ORDERS)
+        assert curves.accuracy is not None
+        assert curves.ece is not None
+        curve: _results.MembersCurve = {
+            "method": method,
+            "p": p,
+            "members": curves.members.tolist(),
+            "accuracy": curves.accuracy.tolist(),
+            "ece": curves.ece.tolist(),
+        }
+        self.results.setdefault("against_members", []).append(curve)
+
+
+def auroc(negatives: Tensor, positives: Tensor) -> float:
+    """The chance that a positive's score is above a negative's; a tie counts half."""
+    ordered = negatives.sort().values
+    below, not_above = (torch.searchsorted(ordered, positives, right=right) for right in (False, True))
+    return (below + not_above).sum().item() / (2 * len(negatives) * len(positives))
+
+
+def _softmax(logits: Mapping[str, Tensor], temperature: float = 1.0) -> dict[str, Tensor]:
+    return {name: metrics.apply_temperature(values, temperature) for name, values in logits.items()}
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _estimate(estimate: metrics.Estimate) -> _results.Estimate:
+    return {"value": _finite(estimate.value), "standard_error": _finite(estimate.standard_error)}
+
+
+def _bins(bins: metrics.Reliability) -> list[_results.Bin]:
+    columns = (bins.edges[:-1], bins.edges[1:], bins.count, bins.confidence, bins.accuracy)
+    return [
+        {"low": low, "high": high, "count": int(count), "confidence": confidence, "accuracy": accuracy}
+        for low, high, count, confidence, accuracy in zip(*(column.tolist() for column in columns), strict=True)
+        if count
+    ]

@@ -1,0 +1,1 @@
+"""A run's folder: its files' formats, its settings, its locks, and the journal of `predict`."""

@@ -1,0 +1,85 @@
+"""A run's folder. Its settings.json ties it to one command, one set of settings and one set of data."""
+
+import contextlib
+import json
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from .._errors import CommandError
+from . import _formats, _locks
+
+SETTINGS = "settings.json"
+
+
+def claim(folder: Path, command: str, settings: Mapping[str, Any], *, adopt: Collection[str] = ()) -> None:
+    """Makes the folder, or checks that it was made in the same way. A new one may hold the entries in `adopt`."""
+    check(folder, command, settings, adopt=adopt)
+    if not (folder / SETTINGS).exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with _locks.lock(folder):
+            record(folder, command, settings, adopt=adopt)
+
+
+@contextlib.contextmanager
+def hold(folder: Path, command: str, settings: Mapping[str, Any]) -> Iterator[None]:
+    """`claim`, for one process alone. If that ends with nothing saved, the folder is free for other settings."""
+    check(folder, command, settings)
+    folder.mkdir(parents=True, exist_ok=True)
+    with _locks.lock(folder, wait=False) as held:
+        if not held:
+            raise CommandError(f"another process is working on {folder}")
+        record(folder, command, settings)
+        try:
+            yield
+        finally:
+            if _entries(folder) == [SETTINGS]:
+                (folder / SETTINGS).unlink()
+
+
+def record(folder: Path, command: str, settings: Mapping[str, Any], *, adopt: Collection[str] = ()) -> None:
+    """`claim`, for a caller that holds the folder's lock."""
+    check(folder, command, settings, adopt=adopt)
+    if not (folder / SETTINGS).exists():
+        _formats.save_json(folder / SETTINGS, "settings", {"command": command, "settings": settings})
+
+
+def check(folder: Path, command: str, settings: Mapping[str, Any], *, adopt: Collection[str] = ()) -> None:
+    """Raises if `claim` would, and writes nothing."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise CommandError(f"{folder} is not a folder")
+    # Listed first: another process writes the settings before anything else.
+    others = [name for name in _entries(folder) if name not in adopt]
+    if not (folder / SETTINGS).exists():
+        if others:
+            raise CommandError(f"{folder} holds {others[0]} but no {SETTINGS}; give --out a new or empty folder")
+        return
+    found, wanted = settings_of(folder, command), json.loads(json.dumps(settings))
+    differences = [
+        f"{name.replace('_', ' ')} ({_show(found.get(name))} there, {_show(wanted.get(name))} now)"
+        for name in {**wanted, **found}
+        if found.get(name) != wanted.get(name)
+    ]
+    if differences:
+        keep = "".join(f"; to keep what still applies, copy {name}/ there" for name in adopt)
+        raise CommandError(f"{folder} was made with other settings: {'; '.join(differences)}. Use another --out{keep}")
+
+
+def settings_of(folder: Path, command: str) -> dict[str, Any]:
+    content = _formats.load_json(folder / SETTINGS, "settings")
+    with _formats.reading(folder / SETTINGS, "settings"):
+        if content["command"] != command:
+            raise CommandError(f"{folder} belongs to structdrop {content['command']}, not to structdrop {command}")
+        return dict(content["settings"])
+
+
+def _entries(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(str, value)) or "none"
+    return "none" if value is None else str(value)

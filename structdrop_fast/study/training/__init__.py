@@ -1,0 +1,1 @@
+"""Training a network, its checkpoint, and what it predicts."""

@@ -1,0 +1,107 @@
+"""A trained network, with all that is needed to use it. docs/study.md gives the file's format."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...models import preact_resnet
+from .._errors import CommandError
+from ..storage import _formats
+
+FILE_NAME = "model.pt"  # in a folder of `structdrop train`
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """Arguments of `preact_resnet`. A deterministic network has `dropout` None and `p` 0."""
+
+    depth: int
+    width: int
+    dropout: str | None
+    p: float
+
+    def build(self, classes: int, channels: int) -> nn.Module:
+        model = preact_resnet(
+            self.depth, classes, dropout=self.dropout, p=self.p, width=self.width, in_channels=channels
+        )
+        return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    architecture: Architecture
+    classes: tuple[str, ...]
+    mean: Tensor  # (channels, height, width), float32: each pixel's mean over the training images, from 0 to 1
+    state_dict: Mapping[str, Tensor]
+    epoch: int = 0  # how many epochs these weights were trained for
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the training, as in settings.json
+
+    @property
+    def image_shape(self) -> tuple[int, int, int]:
+        """Channels, height and width."""
+        channels, height, width = self.mean.shape
+        return channels, height, width
+
+    def model(self, device: torch.device | str = "cpu") -> nn.Module:
+        """The network, channels-last and in eval mode. It takes the result of `preprocess`."""
+        model = self.architecture.build(len(self.classes), len(self.mean))
+        model.load_state_dict(self.state_dict)
+        return model.to(device).eval()
+
+    def preprocess(self, images: Tensor) -> Tensor:
+        """The network's input for images (N, *image_shape), uint8 or floats from 0 to 1, on their device."""
+        return centre(images, self.mean.to(images.device))
+
+
+def centre(images: Tensor, mean: Tensor) -> Tensor:
+    scaled = images / 255 if images.dtype == torch.uint8 else images.float()
+    return (scaled - mean).contiguous(memory_format=torch.channels_last)
+
+
+def save(checkpoint: Checkpoint, path: Path) -> None:
+    content = {
+        "architecture": dataclasses.asdict(checkpoint.architecture),
+        "classes": list(checkpoint.classes),
+        "mean": checkpoint.mean.cpu(),
+        "state_dict": {name: value.cpu() for name, value in checkpoint.state_dict.items()},
+        "epoch": checkpoint.epoch,
+        "settings": dict(checkpoint.settings),
+    }
+    _formats.save_tensors(path, "checkpoint", content)
+
+
+def file_of(path: Path) -> Path:
+    """A checkpoint may be named by its network's folder."""
+    if not (path / FILE_NAME).exists() and (network := min(path.glob(f"networks/*/{FILE_NAME}"), default=None)):
+        raise CommandError(f"{path} is a study; name one of its networks, such as {network.parent}")
+    return path / FILE_NAME if path.is_dir() else path
+
+
+def load(path: Path) -> Checkpoint:
+    """Reads a checkpoint, or the one in a network's folder. A missing or unusable file raises `CommandError`."""
+    path = file_of(path)
+    content = _formats.load_tensors(path, "checkpoint")
+    with _formats.reading(path, "checkpoint"):
+        checkpoint = Checkpoint(
+            Architecture(**content["architecture"]),
+            tuple(map(str, content["classes"])),
+            content["mean"].float(),
+            dict(content["state_dict"]),
+            int(content["epoch"]),
+            dict(content["settings"]),
+        )
+        with torch.device("meta"):  # so that a wrong width allocates nothing
+            due = checkpoint.architecture.build(len(checkpoint.classes), checkpoint.image_shape[0]).state_dict()
+        if _shapes(checkpoint.state_dict) != _shapes(due):
+            raise ValueError("its weights do not fit its architecture")
+        if not all(value.isfinite().all() for value in (checkpoint.mean, *checkpoint.state_dict.values())):
+            raise ValueError("its weights are not finite")
+    return checkpoint
+
+
+def _shapes(state_dict: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: value.shape for name, value in state_dict.items()}

@@ -1,0 +1,39 @@
+"""The folder of one network, as `structdrop train` makes it and a study holds many."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from .._presets import Recipe
+from ..data._splits import Splits
+from . import _checkpoint, _loop
+from ._checkpoint import Architecture
+from ._devices import Ranks
+
+
+class Network:
+    def __init__(self, folder: Path, data: Splits, recipe: Recipe, dropout: str | None, p: float, seed: int) -> None:
+        self.folder = folder
+        self.path = folder / _checkpoint.FILE_NAME
+        self.data = data
+        architecture = Architecture(recipe.depth, recipe.width, dropout, p)
+        self.job = _loop.Job(architecture, recipe, seed, data.classes, data.train, data.validation)
+
+    def settings(self) -> dict[str, Any]:
+        """All that the weights depend on."""
+        return {
+            **self.job.recipe.settings(),
+            **dataclasses.asdict(self.job.architecture),
+            "seed": self.job.seed,
+            "validation_size": len(self.data.validation),
+            "test_size": self.data.held_out,
+            **self.data.fingerprints("train", "validation"),
+        }
+
+    def train(self, ranks: Ranks) -> None:
+        """Does whatever is left to do. Rank 0 has claimed the folder, and holds its lock."""
+        state = self.folder / "state.pt"
+        if not ranks.lead(self.path.exists):
+            checkpoint = _loop.fit(self.job, state, ranks, title=self.folder.absolute().name)
+            ranks.lead(lambda: _checkpoint.save(dataclasses.replace(checkpoint, settings=self.settings()), self.path))
+        ranks.lead(lambda: state.unlink(missing_ok=True))

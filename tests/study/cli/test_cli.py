@@ -1,0 +1,172 @@
+"""The `structdrop` command, and the parts of its demo."""
+
+import io
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import structdrop_fast as sd
+from structdrop_fast import _backends
+from structdrop_fast.study._cli import main
+from structdrop_fast.study.report import _drawing
+from structdrop_fast.study.training import _baseline
+
+
+@pytest.fixture
+def demo(monkeypatch):
+    """Runs a shortened demo on a pipe of the given encoding, and returns what it printed."""
+    pytest.importorskip("sklearn")
+    pytest.importorskip("tqdm")
+    from structdrop_fast.study.commands import _demo
+    from structdrop_fast.study.data import _digits
+
+    monkeypatch.setattr(_digits, "TRAIN", slice(0, 100))
+    monkeypatch.setattr(_digits, "TEST", slice(1000, 1100))
+    monkeypatch.setattr(_digits, "WIDTH", 8)  # narrower can crash torch's channels-last backward
+    monkeypatch.setattr(_demo, "_TIMED_IMAGES", 2)
+
+    def run(*flags, encoding="utf-8"):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding))
+            assert main(["demo", "--epochs", "1", "--samples", "3", *flags]) == 0
+            return sys.stdout.buffer.getvalue().decode(encoding)
+
+    return run
+
+
+def row(output, name):
+    return re.search(rf"^  {name}  +(.*)$", output, re.MULTILINE)[1]
+
+
+def test_the_module_runs_without_importing_the_extra():
+    command = [sys.executable, "-X", "importtime", "-m", "structdrop_fast", "info"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert row(result.stdout, "structdrop_fast") == sd.__version__
+    importers = [line.split("|")[-1].strip() for line in result.stderr.splitlines()]
+    assert "structdrop_fast.study._cli" in importers
+    # torch imports tqdm whenever it is installed, so only what follows torch counts.
+    assert not {"sklearn", "torchvision", "tqdm"} & set(importers[importers.index("torch") :])
+
+
+def test_info_describes_each_backend(capsys):
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert row(output, "torch") == torch.__version__
+    assert row(output, "reference") == _backends.load("reference").describe()
+    assert all(row(output, name) for name in _backends.NAMES)
+    if _backends.load("cpu").missing() is None:
+        assert row(output, "instruction set").split()[0] in _backends.load("cpu").describe()
+
+
+def test_info_says_why_a_backend_is_missing_or_broken(monkeypatch, capsys):
+    def fail():
+        raise OSError("the driver is too old")
+
+    monkeypatch.setattr(_backends.load("cpu"), "missing", lambda: "no compiler")
+    monkeypatch.setattr(_backends.load("triton"), "missing", fail)
+    monkeypatch.setattr(_backends, "NAMES", (*_backends.NAMES, "absent"))
+    monkeypatch.setattr("structdrop_fast.study.commands._info._PACKAGES", ("no-such-package",))
+    assert main(["info"]) == 0
+    output = capsys.readouterr().out
+    assert row(output, "cpu") == "missing: no compiler"
+    assert "  triton           failed: OSError: the driver is too old" in output
+    assert row(output, "absent").startswith("failed: ModuleNotFoundError")
+    assert row(output, "no-such-package") == "not installed"
+    assert row(output, "instruction set").startswith("none")
+
+
+def test_no_command_prints_the_help(capsys):
+    assert main([]) == 0
+    assert re.search(r"info .*\n +demo ", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--dropout", "spatial"),
+        ("--samples", "1"),
+        ("--samples", "many"),
+        ("--epochs", "0"),
+        ("--seed", "-1"),
+        ("--seed", str(2**64)),
+        ("--p", "1"),
+        ("--p", "nan"),
+        ("--p", "half"),
+    ],
+)
+def test_a_bad_flag_is_named_with_its_value(flag, value, capsys):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main(["demo", flag, value])
+    assert re.search(f"argument {flag}: .*{value}", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("module", ["sklearn", "tqdm"])
+def test_the_demo_names_the_missing_extra(module, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(SystemExit, match=r"structdrop demo needs .*\n.*\[study\]"):
+        main(["demo"])
+
+
+def test_the_demo_prints_what_it_measures(demo, monkeypatch):
+    from structdrop_fast.study.commands import _demo
+    from structdrop_fast.study.data import _digits
+
+    engines = []
+    monkeypatch.setattr(_demo, "MonteCarlo", lambda *a, **k: engines.append(sd.MonteCarlo(*a, **k)) or engines[0])
+    output = demo("--epochs", "15", "--p", "0.05", "--seed", "5")
+    model, test = engines[0].model, _digits.load(_digits.TEST)
+    prediction = sd.MonteCarlo(model, 3, seed=5)(test.inputs)
+    for name, probs in {"one pass, no dropout": model(test.inputs).softmax(1), "3 samples": prediction.mean}.items():
+        accuracy, _, nll, ece = (float(figure.rstrip("%")) for figure in row(output, name).split())
+        assert accuracy == (probs.argmax(1) == test.labels).sum() > 40
+        assert nll == pytest.approx(sd.metrics.nll(probs, test.labels), abs=6e-4)
+        assert ece == pytest.approx(100 * sd.metrics.ece(probs, test.labels), abs=0.06)
+    assert re.findall(r"label (\d)", output) == [str(n) for n in test.labels[prediction.entropy.topk(4)[1]].tolist()]
+    assert f"Backend: {_backends.choose(torch.device('cpu')).NAME} " in output
+    assert "\N{FULL BLOCK}" in output
+    assert re.fullmatch(r"\d+ ms", row(output, "plain PyTorch loop"))
+    assert row(output, "MonteCarlo").endswith("times the loop's speed")
+
+
+def test_the_seed_fixes_all_but_the_times(demo):
+    first, again, other = (demo("--seed", seed).split("Time for")[0] for seed in "112")
+    assert first == again != other
+
+
+def test_the_demo_runs_on_an_ascii_pipe_without_torchvision(demo, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchvision.ops", None)
+    output = demo("--dropout", "block", encoding="ascii")
+    assert "block dropout, p = 0.1\n" in output
+    assert "##" in output
+    assert not set(output) & set("\\\x1b\r")
+    assert "loop needs torchvision" in output
+
+
+def test_drawing():
+    images = torch.tensor([[[0, 0.25], [0.5, 1]], [[1, 0], [0, 0.75]]])
+    drawing = _drawing.side_by_side(images, [["first"], ["2nd"]], encoding="latin-1")
+    assert drawing.splitlines() == ["    ..    ##", "  ::##      **", "  first   2nd"]
+
+
+@pytest.mark.parametrize("dropout", ["element", "channel", "block", "layer"])
+def test_the_plain_loop_runs_the_same_network(dropout):
+    pytest.importorskip("torchvision")
+    torch.manual_seed(0)
+    model, x = sd.models.preact_resnet(18, 10, dropout=dropout, p=0.3, width=4).eval(), torch.randn(2, 3, 16, 16)
+    before = repr(model)
+    plain = _baseline.plain_copy(model)
+    assert repr(model) == before
+    assert not any(type(m).__module__.startswith("structdrop_fast.nn") for m in plain.modules())
+    assert all(p.is_contiguous(memory_format=torch.channels_last) for p in plain.parameters() if p.dim() == 4)
+    assert not any(m.training for m in plain.modules() if isinstance(m, torch.nn.BatchNorm2d))
+
+    rates = []
+    for module in plain.modules():
+        if hasattr(module, "p"):
+            module.register_forward_hook(lambda m, *_: rates.append(m.p) if m.training else None)
+    assert _baseline.mean_of_passes(plain, x, samples=2).shape == (2, 10)
+    assert rates == 2 * ([0.3] * (5 if dropout == "layer" else 16) + [0.1])
+    torch.testing.assert_close(plain.eval()(x), model(x))
