@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import structdrop_fast as sd
-from structdrop_fast._backends.cpu import conv as cpu_conv
+from structdrop_fast._kernels import ConvLaunch, Operands, Workspace
 
 from . import networks
 from .race import Call, Race
@@ -31,19 +31,21 @@ def _job(tiny: bool) -> Call:
 
 def _work(job: Call, monkeypatch: pytest.MonkeyPatch) -> tuple[int, int]:
     """The multiplications of the job's fused convolutions, and the bytes of their operands and results."""
-    counts, launch = [], cpu_conv.conv2d
+    counts, launch = [], ConvLaunch.__call__
 
-    def counted(x: Tensor, weight: Tensor, out: Tensor, geometry: Any, mask: Any, activation: Any, *rest: Any) -> None:
-        rows, _, height, width = out.shape
-        tiles = -(-height // 4) * -(-width // 4)
-        products = height * width if weight.shape[2] == 1 else tiles * (36 if geometry.stride == (1, 1) else 81)
-        moved = [t.nbytes for t in (x, weight, out, rest[0].residual) if t is not None]
-        counts.append((rows * products * weight.shape[0] * weight.shape[1], sum(moved)))
-        launch(x, weight, out, geometry, mask, activation, *rest)
+    def counted(self: ConvLaunch, x: Tensor, weight: Tensor, operands: Operands, workspace: Workspace) -> Tensor:
+        out = launch(self, x, weight, operands, workspace)
+        if self.fused:
+            rows, _, height, width = out.shape
+            tiles, strided = -(-height // 4) * -(-width // 4), self.description.geometry.stride != (1, 1)
+            products = height * width if weight.shape[2] == 1 else tiles * (81 if strided else 36)
+            moved = [t.nbytes for t in (x, weight, out, operands.residual) if t is not None]
+            counts.append((rows * products * weight.shape[0] * weight.shape[1], sum(moved)))
+        return out
 
     job()
     with monkeypatch.context() as patch:
-        patch.setattr(cpu_conv, "conv2d", counted)
+        patch.setattr(ConvLaunch, "__call__", counted)
         job()
     return sum(count[0] for count in counts), sum(count[1] for count in counts)
 

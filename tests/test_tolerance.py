@@ -5,16 +5,15 @@ import math
 
 import pytest
 import torch
+from calls import DropCall
 from support import LAYERS, assert_same, randomise_norms
 from torch import nn
 
 import structdrop_fast as sd
-from structdrop_fast._keys import Draw, Mask, MaskSpec
-from structdrop_fast._ops import launch
+from structdrop_fast._keys import Mask, MaskSpec
 from structdrop_fast.mc import _moments, _stopping, _tasks
 from structdrop_fast.mc._engine import Engine
 from structdrop_fast.mc._plan import Plan
-from structdrop_fast.reference import _masks
 
 TESTS = (8, 12, 16, 24)
 SAMPLES = 30
@@ -268,10 +267,10 @@ def test_bad_tolerances(tolerance):
 
 def test_offsets_pick_rows_of_the_stream(instruction_set):
     x, spec, state, rows = torch.randn(9, 40, 5, 5), MaskSpec("block", block_size=2), [3, 5, 2**32 - 4], [8, 0, 5]
-    whole = _masks.drop(x, Mask.of(spec, 0.3, Draw(torch.tensor(state), 7, False), x.shape, 2))
-    mask = Mask.of(spec, 0.3, Draw(torch.tensor(state + rows), 7, False), x[rows].shape, 2)
+    whole = DropCall(Mask.of(spec, 0.3, x.shape, 2, site=7), torch.tensor(state)).expected(x)
+    call = DropCall(Mask.of(spec, 0.3, x[rows].shape, 2, site=7), torch.tensor(state + rows))
     expected = whole.unflatten(0, (2, 9))[:, rows].flatten(0, 1)
-    assert_same(_masks.drop(x[rows], mask), expected)
-    assert_same(launch.drop(x[rows], torch.empty_like(expected), mask), expected)
-    with pytest.raises(ValueError, match="state must be 6"):
-        launch.drop(x[rows], expected, mask._replace(draw=mask.draw._replace(state=mask.draw.state[:5])))
+    assert_same(call.expected(x[rows]), expected)
+    assert_same(call.run(x[rows], torch.empty_like(expected)), expected)
+    with pytest.raises(ValueError, match=r"state must be torch.int64 of shape \(6,\)"):
+        call._replace(state=call.state[:5]).run(x[rows], expected)

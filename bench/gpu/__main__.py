@@ -23,8 +23,8 @@ NETWORKS = ("18-1", "18-256", "50-1", "50-256")  # depth and images
 JOBS = ("masks", "drop_block", "shared", *(f"{job}-{size}" for job in ("kernels", "network") for size in NETWORKS))
 DRY_RUN_JOBS = ("masks", "drop_block", "kernels-18-2", "network-18-2")
 
-GPU_TESTS = ("tests/gpu", "tests/cuda_backend/test_cuda_on_gpu.py", "tests/triton_backend")
-CPU_TESTS = ("tests/test_cpu_masks.py", "tests/test_cpu_conv.py")  # they need hypothesis
+GPU_TESTS = ("tests/gpu", "tests/kernels/cuda/test_cuda_on_gpu.py", "tests/kernels/triton")
+CPU_TESTS = ("tests/kernels/cpu/test_cpu_masks.py", "tests/kernels/cpu/test_cpu_conv.py")  # they need hypothesis
 LARGE_TESTS = "past_31_bits or past_two_to_the_31 or test_triton_large"  # many gigabytes each, so one at a time
 
 

@@ -4,6 +4,7 @@ Calling a job compiles all that it needs, beside other processes. It returns its
 """
 
 import contextlib
+import dataclasses
 import functools
 import gc
 from collections.abc import Callable, Iterator
@@ -13,11 +14,22 @@ import torch
 from torch import Tensor, nn
 
 import structdrop_fast as sd
-from structdrop_fast import _backends
-from structdrop_fast._keys import Activation, ConvGeometry, Draw, Mask, MaskSpec
-from structdrop_fast._ops import launch_conv, pins
-from structdrop_fast._ops.fused import fused_drop
-from structdrop_fast._ops.workspace import Workspace
+from structdrop_fast._kernels import (
+    Activation,
+    Conv,
+    ConvGeometry,
+    Drop,
+    Norm,
+    Operands,
+    Prologue,
+    TensorType,
+    Workspace,
+    backends,
+    dispatch,
+    pins,
+)
+from structdrop_fast._kernels.triton.conv import kept_plan
+from structdrop_fast._keys import Draw, Mask, MaskSpec
 from structdrop_fast.study.training._baseline import plain_copy
 
 from .. import checks, peers
@@ -51,12 +63,16 @@ DRY_RUN = Setup("cpu", ("triton",), ((2, 8, 4, 4),), 4, 1, 1, 1, "eager")
 def masks(setup: Setup) -> Timing:
     """Each mask kernel, alone and after BatchNorm and ReLU. A copy's time over ours is our share of its bandwidth."""
     x = _maps(setup.maps[0], setup)
-    activation = Activation(*(torch.rand(x.shape[1], device=x.device) for _ in range(2)), relu=True)
+    norm = [torch.rand(x.shape[1], device=x.device) for _ in range(2)]
+
+    def describe(x: TensorType, layer: Any) -> Drop:
+        return Drop(x, Prologue(Norm.BATCH, Activation.RELU, Mask.of(layer._spec(), layer.p, x.shape)))
 
     def masked(backend: str, layer: Any, fused: bool) -> None:
         with sd.use_backend(backend):
             if fused:
-                fused_drop(x, activation, layer._spec(), layer._rate, Draw.of(None, 0, x.device))
+                launch = dispatch.cached(describe, TensorType.of(x), layer)
+                launch(x, torch.empty_like(x), Draw.of(None, 0, x.device).state, *norm)
             else:
                 layer(x)
 
@@ -100,18 +116,23 @@ def shared(setup: Setup) -> Timing:
     def race(shape: tuple[int, ...], p: float) -> Race:
         x, channels = _maps((setup.samples * shape[0], *shape[1:]), setup), shape[1]
         weight = _maps((channels, channels, 3, 3), setup)
-        draw = Draw.of(None, shape[0], x.device)._replace(shared=True)
-        mask = Mask.of(MaskSpec("channel", 2), p, draw, shape, setup.samples)
-        activation = Activation(*(torch.rand(channels, device=x.device) for _ in range(2)), relu=True)
-        conv = launch_conv.Conv(x, weight, ConvGeometry(padding=(1, 1)), mask, activation)
+        mask = Mask.of(MaskSpec("channel", 2), p, shape, setup.samples, shared=True)
+        prologue = Prologue(Norm.BATCH, Activation.RELU, mask)
+        conv = Conv(TensorType.of(x), TensorType.of(weight), ConvGeometry(padding=(1, 1)), prologue)
+        operands = Operands(Draw.of(None, 0, x.device).state, *torch.rand(2, channels, device=x.device))
+        backend = backends.load(next(filter(_available, setup.backends)))
+        routes = {
+            OURS: dispatch._fused(backend, dataclasses.replace(conv, skips_channels=True)),
+            "fused, all channels": dispatch._fused(backend, conv),
+            "unfused": dispatch._unfused(backend, conv),
+        }
         contenders = {
-            OURS: lambda: _discard(launch_conv.fused_in_triton(conv, Workspace(), packs=True)),
-            "fused, all channels": lambda: _discard(launch_conv.fused_in_triton(conv, Workspace(), packs=False)),
-            "unfused": lambda: _discard(launch_conv.unfused(conv, Workspace())),
+            name: lambda route=route: _discard(route(x, weight, operands, Workspace()))
+            for name, route in routes.items()
         }
         job = f"skipping channels at p={p}, {setup.samples} samples of {'x'.join(map(str, shape))}"
         result = Race(job, contenders, device=setup.device, calls=setup.calls)
-        result.row.notes.append(f"the count says to {'skip' if launch_conv.skips_channels(conv) else 'compute'} them")
+        result.row.notes.append(f"the count says to {'skip' if kept_plan.pays(conv) else 'compute'} them")
         _compile(result, result.names())
         return result
 
@@ -175,7 +196,7 @@ def _model_and_images(depth: int, images: int, setup: Setup) -> tuple[nn.Module,
 
 
 def _available(backend: str) -> bool:
-    return _backends.load(backend).missing() is None
+    return backends.load(backend).missing() is None
 
 
 def _maps(shape: tuple[int, ...], setup: Setup) -> Tensor:

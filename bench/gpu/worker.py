@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import structdrop_fast as sd
-from structdrop_fast._ops import routes
+from structdrop_fast._kernels import dispatch
 
 from . import jobs
 from .results import write_json
@@ -32,7 +32,8 @@ def main() -> int:
             return 0
         # Routes that were measured beside other processes are forgotten.
         os.environ["STRUCTDROP_CACHE_DIR"] = str(arguments.scratch)
-        routes._choices.clear()
+        timing._choices.clear()
+        dispatch._launches.clear()
         if not setup.dry:
             torch.cuda.synchronize()
 

@@ -8,7 +8,7 @@ from gpu_cases import DEVICE, ON_GPU, images, interpreted, needs_device, needs_g
 from support import LAYERS, assert_same, relative_error
 
 import structdrop_fast as sd
-from structdrop_fast._ops.pins import ROUTES, use_route
+from structdrop_fast._kernels.pins import ROUTES, use_route
 
 pytestmark = needs_device
 

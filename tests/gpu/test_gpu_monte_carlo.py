@@ -25,8 +25,8 @@ from support import plain_pass, randomise_norms, relative_error
 from torch import nn
 
 import structdrop_fast as sd
-from structdrop_fast._backends.triton import kept_plan
-from structdrop_fast._ops.pins import FUSED, ROUTES, use_route
+from structdrop_fast._kernels.pins import FUSED, ROUTES, use_route
+from structdrop_fast._kernels.triton.conv import kept_plan
 
 pytestmark = needs_device
 
