@@ -10,7 +10,7 @@ enum Dtype : int64_t { kFloat32, kFloat64, kFloat16, kBFloat16 };
 struct Mask {
   int64_t samples, examples, channels;
   int64_t size[3], block[3];
-  int64_t coupled, shared, site, threshold;
+  int64_t coupled, shared, site_word, threshold;
   int64_t strata, prime;  // the samples of a stratified mask, or else 0, and the least prime from there
   double scale;
   const double* scales;  // if set, replaces `scale` for each sample
@@ -41,7 +41,7 @@ struct Mask {
     return left >= 32 ? ~0u : (1u << left) - 1;
   }
 
-  SD_INLINE Stream stream() const { return {uint64_t(state[0]), uint64_t(threshold), uint32_t(site), bits_of(0)}; }
+  SD_INLINE Stream stream() const { return {uint64_t(state[0]), uint64_t(threshold), uint32_t(site_word), bits_of(0)}; }
 
   // A window's halo also asks for examples outside the batch, whose words it never uses.
   SD_INLINE uint32_t offset(int64_t index) const {
@@ -58,20 +58,26 @@ struct Mask {
   }
 };
 
-// relu(x * scale + shift) by channel. The vectors are double for double input, else float; both are set or neither.
-struct Activation {
+// Numbered as in structdrop_fast/_keys/fusion.py.
+enum Activation : int64_t { kNoActivation, kRelu };
+
+// No activation and ReLU are one comparison with a floor. Curves get code of their own, which those two never run.
+SD_INLINE bool is_curve(Activation activation) { return activation > kRelu; }
+
+// activation(x * scale + shift) by channel. The vectors are double for double input, else float; both or none are set.
+struct Prologue {
   const void* scale;
   const void* shift;
-  int64_t relu;
+  Activation activation;
 };
 
-// out = mask(activation(x)) on dense tensors of (rows, channels, cells) or (rows, cells, channels).
+// out = mask(prologue(x)) on dense tensors of (rows, channels, cells) or (rows, cells, channels).
 struct Drop {
   const void* x;
   void* out;  // may be x
   int64_t dtype, channels_last;
   int64_t rows, in_rows, channels, cells;  // output row r comes from input row r % in_rows
-  Activation activation;
+  Prologue prologue;
   const Mask* mask;  // or null
 };
 

@@ -54,7 +54,7 @@ SD_INLINE void philox(typename Lanes::Word (&c)[4], uint64_t seed) {
 struct Stream {
   uint64_t seed;
   uint64_t threshold;  // 0 to 2^32
-  uint32_t site;
+  uint32_t site_word;
   uint32_t wanted;  // the bits that stand for a channel; the others come back as 0
 };
 
@@ -66,7 +66,7 @@ SD_INLINE Word fired_word(const Stream& stream, Word position, Word example, Wor
   if (stream.threshold >> 32) return tied;
   // Once the threshold has only zeros left, no tie can end under it.
   for (uint32_t rest = uint32_t(stream.threshold); rest != 0 && Lanes::any(tied); sample += 1u << kSampleBits) {
-    Word random[4] = {position, example, sample, Word{} + stream.site};
+    Word random[4] = {position, example, sample, Word{} + stream.site_word};
     philox<Lanes>(random, stream.seed);
     SD_UNROLL
     for (int i = 0; i < 4; ++i, rest <<= 1) {

@@ -66,7 +66,7 @@ class Orders {
 // The four random words of one call. They are the same in all samples.
 template <class Lanes, class Word = typename Lanes::Word>
 SD_INLINE void unit_words(const Stream& stream, Word position, Word example, uint32_t field, Word (&random)[4]) {
-  random[0] = position, random[1] = example, random[2] = Word{} + field, random[3] = Word{} + stream.site;
+  random[0] = position, random[1] = example, random[2] = Word{} + field, random[3] = Word{} + stream.site_word;
   philox<Lanes>(random, stream.seed);
 }
 

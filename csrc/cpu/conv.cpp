@@ -32,7 +32,7 @@ class Convolution {
       : job_(job),
         out_mask_(out_mask),
         tiling_(job.y, kOut),
-        reader_(job.x, job.pad_y, job.pad_x, job.activation, job.mask),
+        reader_(job.x, job.pad_y, job.pad_x, job.prologue, job.mask),
         packer_(job.weights, job.x.channels, job.y.channels),
         in_pitch_(odd_lines(job.x.channels)),
         out_pitch_(packer_.columns(0)),
@@ -107,7 +107,10 @@ class Convolution {
   }
 
   void read(int64_t first, int64_t last, const Transformed& inputs) const {
-    tiling_.each_patch(first, last, [&](const Patch& patch) { reader_.read(patch, 0, job_.x.channels, inputs); });
+    tiling_.each_patch(first, last, [&](const Patch& patch) {
+      if (is_curve(job_.prologue.activation)) return reader_.template read<true>(patch, 0, job_.x.channels, inputs);
+      reader_.read(patch, 0, job_.x.channels, inputs);
+    });
   }
 
   // Without `packed` weights, it packs each panel just before its use.
@@ -131,7 +134,10 @@ class Convolution {
             multiply_at(point, panel, column, packer_.panel_width(slab, column));
           });
       }
-      tiling_.each_patch(first, last, [&](const Patch& patch) { write_patch(patch, slab, products, step); });
+      tiling_.each_patch(first, last, [&](const Patch& patch) {
+        write_patch(patch, slab, products, step);
+        if (is_curve(job_.activation)) curve_patch(patch, slab);
+      });
     }
     end_streaming();
   }
@@ -190,7 +196,7 @@ class Convolution {
         SD_UNROLL
         for (int y = 0; y < kOut; ++y) store(&half[y][x][c], v[y]);
       }
-    const Floats floor = splat<Floats>(job_.relu ? 0 : kNoFloor);
+    const Floats floor = splat<Floats>(floor_of(job_.activation));
     const int64_t channels = job_.y.channels, line = job_.y.width * channels;
     const float *const scales = scale_.data(), *const shifts = shift_.data();
     for (int64_t y = 0; y < target.height; ++y) {
@@ -228,13 +234,27 @@ class Convolution {
     }
   }
 
+  // A curve comes after the rest of the epilogue, as a pass over the patch that was just written.
+  __attribute__((noinline)) void curve_patch(const Patch& patch, int64_t slab) const {
+    const Maps& out = job_.y;
+    const int64_t first = slab * kSlab, count = std::min<int64_t>(kSlab, out.channels - first);
+    const int64_t left = patch.x * kOut, width = std::min(patch.width * kOut, out.width - left);
+    const int64_t runs = count == out.channels ? 1 : width;  // whole pixels follow each other in memory
+    for (int64_t y = patch.y * kOut; y < std::min((patch.y + patch.height) * kOut, out.height); ++y) {
+      float* const line = out.row(patch.row) + (y * out.width + left) * out.channels + first;
+      for (int64_t run = 0; run < runs; ++run)
+        apply_curve(job_.activation, line + run * out.channels, count * (width / runs));
+    }
+  }
+
   void write_skipped(int64_t row) const {
     const int64_t size = job_.y.height * job_.y.width * job_.y.channels;
     float* const out = job_.y.row(row);
     if (!job_.residual.data) return void(std::memset(out, 0, size * sizeof(float)));
     const float* const residual = job_.residual.row(row);
-    const float floor = job_.relu ? 0 : kNoFloor;
+    const float floor = floor_of(job_.activation);
     for (int64_t i = 0; i < size; ++i) store(out + i, at_least(load<float>(residual + i), floor));
+    if (is_curve(job_.activation)) apply_curve(job_.activation, out, size);
   }
 
   const Conv job_;
@@ -245,7 +265,7 @@ class Convolution {
   const int64_t in_pitch_, out_pitch_;  // between two tiles at one point
   const std::vector<float> scale_, shift_;
   std::vector<int64_t> skipped_;
-  const bool streams_ = suits_streaming(job_.y);
+  const bool streams_ = suits_streaming(job_.y) && !is_curve(job_.activation);
 };
 
 template <class Tile>

@@ -17,7 +17,7 @@ struct Weights {
   int64_t out_step, in_step, y_step, x_step;  // in floats
 };
 
-// y = relu(row_gain * (conv(mask(activation(x))) * scale + shift) + residual)
+// y = activation(row_gain * (conv(mask(prologue(x))) * scale + shift) + residual)
 //
 // For a gradient, `y` holds the output's, the result goes to `x` or `weights`, and only the mask is fused.
 struct Conv {
@@ -25,10 +25,10 @@ struct Conv {
   Weights weights;
   int64_t taps, stride, pad_y, pad_x;
   const Mask* mask;  // this and the pointers below may be null
-  Activation activation;
+  Prologue prologue;
   const float *scale, *shift, *row_gains;  // a row whose gain is 0 is not computed
   Maps residual;
-  int64_t relu;
+  Activation activation;
 };
 
 }  // namespace structdrop

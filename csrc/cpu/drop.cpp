@@ -1,7 +1,7 @@
-// The mask kernel: BatchNorm, ReLU, the mask and the fan-out to samples in one pass. Also counts dropped cells.
-#include <limits>
+// The mask kernel: the norm, the activation, the mask and the fan-out in one pass. Also counts dropped cells.
 #include <type_traits>
 
+#include "activations.h"
 #include "dtypes.h"
 #include "runtime.h"
 #include "words.h"
@@ -53,7 +53,8 @@ struct Part {
   bool streams;
 };
 
-template <class Dtype, bool kActivate>
+// Without kActivate there is no prologue, and with kCurve its activation is a curve.
+template <class Dtype, bool kActivate, bool kCurve>
 class Applier {
   using Stored = typename Dtype::Stored;
   using Real = typename Dtype::Real;
@@ -69,9 +70,10 @@ class Applier {
   Applier(const Drop& job, int64_t row, bool streams)
       : x_(static_cast<const Stored*>(job.x) + row % job.in_rows * job.channels * job.cells),
         out_(static_cast<Stored*>(job.out) + row * job.channels * job.cells),
-        scale_(static_cast<const Real*>(job.activation.scale)),
-        shift_(static_cast<const Real*>(job.activation.shift)),
-        floor_(job.activation.relu ? 0 : -std::numeric_limits<Real>::infinity()),
+        scale_(static_cast<const Real*>(job.prologue.scale)),
+        shift_(static_cast<const Real*>(job.prologue.shift)),
+        activation_(job.prologue.activation),
+        floor_(floor_of(activation_)),
         gain_(job.mask ? Real(job.mask->scale_of(row)) : 1),
         streams_(streams) {}
 
@@ -83,7 +85,7 @@ class Applier {
     if constexpr (kActivate) {
       if (scale_ && kAcrossChannels) v = v * load<V>(scale_ + channel) + load<V>(shift_ + channel);
       if (scale_ && !kAcrossChannels) v = v * scale_[channel] + shift_[channel];
-      v = at_least(v, splat<V>(floor_));
+      v = kCurve ? curve(activation_, v) : at_least(v, splat<V>(floor_));
     }
     write<N>(at, zero_where<N>(dropped, v * gain_));
   }
@@ -138,17 +140,18 @@ class Applier {
   const Stored* x_;
   Stored* out_;
   const Real *scale_, *shift_;
+  Activation activation_;
   Real floor_, gain_;
   bool streams_;
 };
 
-template <bool kActivate>
+template <bool kActivate, bool kCurve = false>
 auto applier_for(int64_t dtype) {
   switch (dtype) {
-    case kFloat32: return Applier<Plain<float>, kActivate>::apply;
-    case kFloat64: return Applier<Plain<double>, kActivate>::apply;
-    case kFloat16: return Applier<Float16, kActivate>::apply;
-    default: return Applier<BFloat16, kActivate>::apply;
+    case kFloat32: return Applier<Plain<float>, kActivate, kCurve>::apply;
+    case kFloat64: return Applier<Plain<double>, kActivate, kCurve>::apply;
+    case kFloat16: return Applier<Float16, kActivate, kCurve>::apply;
+    default: return Applier<BFloat16, kActivate, kCurve>::apply;
   }
 }
 
@@ -161,14 +164,15 @@ bool outgrows_cache(const Drop& job) {
 }
 
 Status drop(Drop job, int64_t threads) {
-  const bool activate = job.activation.scale || job.activation.relu;
-  const auto apply = activate ? applier_for<true>(job.dtype) : applier_for<false>(job.dtype);
+  const bool activate = job.prologue.scale || job.prologue.activation;
+  auto apply = activate ? applier_for<true>(job.dtype) : applier_for<false>(job.dtype);
+  if (is_curve(job.prologue.activation)) apply = applier_for<true, true>(job.dtype);
   const Mask mask = job.mask ? job.mask->flattened() : Mask{};
   const bool by_cell = job.mask && mask.cells() > 1;
   const bool by_group = job.mask && !mask.coupled;
 
   // Where nothing varies inside a row, it is one long run in either layout.
-  const bool one_run = !by_cell && !by_group && !job.activation.scale;
+  const bool one_run = !by_cell && !by_group && !job.prologue.scale;
   if (one_run) job.cells *= std::exchange(job.channels, 1);
   job.channels_last = job.channels > 1 && (job.channels_last || job.cells == 1);
 

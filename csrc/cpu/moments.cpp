@@ -2,6 +2,7 @@
 // `add_samples` in structdrop_fast/mc/_moments.py defines it.
 #include <cmath>
 
+#include "activations.h"
 #include "runtime.h"
 #include "simd.h"
 
@@ -17,18 +18,7 @@ struct Moments {
 
 namespace {
 
-constexpr float kUnderflow = -87;  // e to any lower power is taken as 0
 constexpr int64_t kCellsAtOnce = 16 * kLanes;
-
-// e^x for kUnderflow <= x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. A NaN stays one.
-SD_INLINE Floats exponential(Floats x) {
-  constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  const Floats shifted = x * 1.44269504f + kRound, n = shifted - kRound;
-  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, the first of them short
-  Floats series = splat<Floats>(1.f / 5040);
-  for (const float factorial : {720.f, 120.f, 24.f, 6.f, 2.f, 1.f, 1.f}) series = series * r + 1 / factorial;
-  return series * (Floats)(((Words)shifted + 127u) << 23);
-}
 
 // Writes the softmax of one sample's classes over them, and returns its entropy.
 SD_INLINE Floats softmax(Floats* x, int64_t classes) {

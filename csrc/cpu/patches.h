@@ -1,9 +1,9 @@
-// Cuts maps into tiles, and reads those through BatchNorm, ReLU and the mask into an algorithm's input transform.
+// Cuts maps into tiles, and reads those through the prologue and the mask into an algorithm's input transform.
 #pragma once
 
-#include <limits>
 #include <vector>
 
+#include "activations.h"
 #include "conv.h"
 #include "runtime.h"
 #include "tiles.h"
@@ -13,8 +13,6 @@ namespace structdrop {
 
 // A thread's memory for its block of tiles, and the calling thread's for what all threads read.
 inline thread_local Scratch<float> block_scratch, shared_scratch;
-
-constexpr float kNoFloor = -std::numeric_limits<float>::infinity();
 
 // The vector at `from`, of which only `lanes` floats exist if kPartial.
 template <bool kPartial>
@@ -129,17 +127,19 @@ class TileReader {
   static constexpr int64_t kChunk = kIn == 1 ? 1 << 30 : 64;  // channels in the ring, which one tap does without
 
  public:
-  TileReader(const Maps& maps, int64_t pad_y, int64_t pad_x, const Activation& activation, const Mask* mask)
+  TileReader(const Maps& maps, int64_t pad_y, int64_t pad_x, const Prologue& prologue, const Mask* mask)
       : maps_(maps),
         pad_y_(pad_y),
         pad_x_(pad_x),
-        activates_(activation.scale || activation.relu),
-        floor_(activation.relu ? 0 : kNoFloor),
-        scale_(padded(activation.scale, maps.channels, 1)),
-        shift_(padded(activation.shift, maps.channels, 0)),
+        activation_(prologue.activation),
+        activates_(prologue.scale || activation_),
+        floor_(floor_of(activation_)),
+        scale_(padded(prologue.scale, maps.channels, 1)),
+        shift_(padded(prologue.shift, maps.channels, 0)),
         mask_(mask) {}
 
   // Channel `first`, a multiple of 32, becomes channel 0 of `to`. A last vector is filled up with zeros.
+  template <bool kCurve = false>
   __attribute__((noinline)) void read(const Patch& patch, int64_t first, int64_t last, const Transformed to) const {
     const int64_t top = patch.y * kStep - pad_y_, left = patch.x * kStep - pad_x_;
     const CellWords bits = cell_words(mask_, maps_, patch.row, top, left, (patch.height - 1) * kStep + kIn,
@@ -158,7 +158,7 @@ class TileReader {
             const auto write = [&](int point, int64_t c, Floats t) SD_LAMBDA {
               store(kIn == 1 ? to.at(slot, c - first) : &ring[x % kIn][point][c - from], t);
             };
-            read_column(lines, left + int64_t(x), bits.from(ty * kStep, x), first, from, until, write);
+            read_column<kCurve>(lines, left + int64_t(x), bits.from(ty * kStep, x), first, from, until, write);
           }
           if (kIn > 1) transform_lines(ring, tx * kStep, slot, from - first, until - from, to);
         }
@@ -167,7 +167,7 @@ class TileReader {
   }
 
  private:
-  template <class Write>
+  template <bool kCurve, class Write>
   SD_INLINE void read_column(const float* const (&lines)[kIn], int64_t x, CellWords bits, int64_t first, int64_t from,
                              int64_t until, Write write) const {
     if (x < 0 || x >= maps_.width) {
@@ -192,7 +192,8 @@ class TileReader {
         SD_UNROLL
         for (int y = 0; y < kIn; ++y) {
           d[y] = load_lanes<partial()>(lines[y] + (pixel + c), until - c);
-          if (activate()) d[y] = at_least(d[y] * load<Floats>(scales + c) + load<Floats>(shifts + c), floor);
+          if (activate()) d[y] = d[y] * load<Floats>(scales + c) + load<Floats>(shifts + c);
+          if (activate()) d[y] = kCurve ? curve(activation_, d[y]) : at_least(d[y], floor);
           d[y] = zero_where<kLanes>(words[y] & lanes, d[y]);
         }
         Tile::input(d, t);
@@ -202,7 +203,7 @@ class TileReader {
       };
       const int64_t end = std::min(group + 32, until);
       int64_t c = group;
-      if (activates_) {
+      if (kCurve || activates_) {
         for (; c + kLanes <= end; c += kLanes) vector(c, std::false_type{}, std::true_type{});
       } else {
         for (; c + kLanes <= end; c += kLanes) vector(c, std::false_type{}, std::false_type{});
@@ -234,6 +235,7 @@ class TileReader {
 
   const Maps maps_;
   const int64_t pad_y_, pad_x_;
+  const Activation activation_;
   const bool activates_;
   const float floor_;
   const std::vector<float> scale_, shift_;

@@ -25,8 +25,8 @@ class WeightGradient {
   explicit WeightGradient(const Conv& job)
       : job_(job),
         tiling_(job.y, Tile::kOut),
-        inputs_(job.x, job.pad_y, job.pad_x, Activation{}, job.mask),
-        upstream_(job.y, 0, 0, Activation{}, nullptr),
+        inputs_(job.x, job.pad_y, job.pad_x, Prologue{}, job.mask),
+        upstream_(job.y, 0, 0, Prologue{}, nullptr),
         columns_(round_up(job.x.channels, kLanes)),
         size_(job.y.channels * kTaps * kTaps * columns_) {
     for (int64_t row = 0; row < job.y.rows; ++row) tiling_.rows.push_back(row);

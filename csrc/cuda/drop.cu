@@ -1,4 +1,4 @@
-// The mask kernel: BatchNorm, ReLU, the mask and the fan-out to samples in one pass over memory.
+// The mask kernel: the norm, the activation, the mask and the fan-out to samples in one pass over memory.
 //
 // A block first draws its tile's words and then streams its values. Several blocks share a multiprocessor, so one's
 // Philox rounds run while the others wait for memory.
@@ -12,22 +12,31 @@ struct DropJob {
   Tiling tiling;
   Source source;
   Gains gains;
-  Activation activation;
+  Prologue prologue;
   const void* x;
   void* out;
   int64_t x_stride, out_stride;  // from one sample to the next
 };
 
-template <class L>
-__global__ void __launch_bounds__(kThreads, 3) drop_kernel(const __grid_constant__ DropJob job) {
+// An activation for which `is_curve` holds.
+template <class Real>
+SD_DEVICE Real curve(Activation activation, Real x) {
+  switch (activation) {
+    default: return x;
+  }
+}
+
+template <class L, bool kCurve>
+__global__ void __launch_bounds__(kThreads, kCurve ? 2 : 3) drop_kernel(const __grid_constant__ DropJob job) {
   using Real = typename L::Real;
   __shared__ WindowMemory memory;
   const Tile tile(job.tiling);
   const Window<> window(memory, job.source, job.tiling, tile);
 
   const Walk<L> walk(job.tiling, tile);
-  const Affine<L> affine(job.activation, tile, walk);
-  const Real gain = Real(job.gains[tile.sample]), floor = job.activation.relu ? Real(0) : Real(-INFINITY);
+  const Affine<L> affine(job.prologue, tile, walk);
+  const Activation activation = job.prologue.activation;
+  const Real gain = Real(job.gains[tile.sample]), floor = activation == kRelu ? Real(0) : Real(-INFINITY);
   const uint32_t* const line = window.line(walk.channel() / 32);
   const auto* const x = static_cast<const typename L::Value*>(job.x) + tile.sample * job.x_stride;
   auto* const out = static_cast<typename L::Value*>(job.out) + tile.sample * job.out_stride;
@@ -43,10 +52,10 @@ __global__ void __launch_bounds__(kThreads, 3) drop_kernel(const __grid_constant
       Real values[L::kWidth];
       SD_UNROLL
       for (int j = 0; j < L::kWidth; ++j) {
-        // out = dropped ? 0 : relu(x * scale + shift) * gain. Unlike a maximum, the comparison keeps NaN.
+        // out = dropped ? 0 : activation(x * scale + shift) * gain. Unlike a maximum, the comparison keeps NaN.
         const Real y = affine(vectors[v][j], L::channel(v, j));
-        const bool zero = L::dropped(bits, v, j) | (y < floor);
-        values[j] = zero ? Real(0) : times(y, gain);
+        const bool zero = L::dropped(bits, v, j) | (!kCurve && y < floor);
+        values[j] = zero ? Real(0) : times(kCurve ? curve(activation, y) : y, gain);
       }
       vectors[v] = L::Values::rounded(values);
     }
@@ -63,13 +72,14 @@ SD_EXPORT int sd_drop(const Drop* job, uint32_t* scratch, cudaStream_t stream) {
   if (mask && is_stored_first(*mask))
     if (const cudaError_t status = store_words(*mask, scratch, stream, stored)) return status;
 
-  return with_layout(*job, nullptr, [&](auto layout) {
+  return with_layout(*job, [&](auto layout) {
     using L = decltype(layout);
     const Tiling tiling = L::tiling(extents_of(*job), mask && !stored.words ? halo_of(*mask) : 0);
     const int64_t stride = tiling.pixels * tiling.channels, x_stride = job->in_rows == job->rows ? stride : 0;
     const Source source = Source::of(mask, tiling, stored);
-    const DropJob work{tiling, source, Gains::of(mask), job->activation, job->x, job->out, x_stride, stride};
-    return launch(drop_kernel<L>, tiling.blocks(), work, stream);
+    const DropJob work{tiling, source, Gains::of(mask), job->prologue, job->x, job->out, x_stride, stride};
+    const auto kernel = is_curve(job->prologue.activation) ? drop_kernel<L, true> : drop_kernel<L, false>;
+    return launch(kernel, tiling.blocks(), work, stream);
   });
 }
 

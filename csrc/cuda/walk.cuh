@@ -1,7 +1,7 @@
 // How a block's threads share the values of a tile, in either layout.
 //
-// A thread keeps the same few channels for the whole tile, so BatchNorm's vectors and their gradients stay in
-// registers. At each step it takes a patch of several vectors, and loads them all before it uses the first.
+// A thread keeps the same few channels for the whole tile, so BatchNorm's vectors stay in registers. At each step it
+// takes a patch of several vectors, and loads them all before it uses the first.
 #pragma once
 
 #include <cmath>
@@ -54,10 +54,10 @@ auto with_layout_of(const Drop& job, uintptr_t addresses, Run run) {
   return run(Layout<T, 1, false>{});
 }
 
-// Calls run(layout) with the widest layout that suits the job, and `another` tensor of the same kind if there is one.
+// Calls run(layout) with the widest layout that suits the job.
 template <class Run>
-auto with_layout(const Drop& job, const void* another, Run run) {
-  const uintptr_t addresses = uintptr_t(job.x) | uintptr_t(job.out) | uintptr_t(another);
+auto with_layout(const Drop& job, Run run) {
+  const uintptr_t addresses = uintptr_t(job.x) | uintptr_t(job.out);
   switch (job.dtype) {
     case kFloat32: return with_layout_of<float>(job, addresses, run);
     case kFloat64: return with_layout_of<double>(job, addresses, run);
@@ -103,10 +103,6 @@ class Walk {
 
   SD_DEVICE int first() const { return first_; }
   SD_DEVICE int step() const { return rows_ * L::kPixels; }
-  SD_DEVICE int rows() const { return rows_; }
-  SD_DEVICE int thread_at(int lane, int row) const {
-    return L::kChannelsLast ? row * lanes_ + lane : lane * rows_ + row;
-  }
 
   // The thread's first channel, counted from the tile's, and whether its channel c exists.
   SD_DEVICE int channel() const { return channel_; }
@@ -165,13 +161,13 @@ struct Affine {
 
   Real scale[L::kChannels], shift[L::kChannels];
 
-  SD_DEVICE Affine(const Activation& activation, const Tile& tile, const Walk<L>& walk) {
+  SD_DEVICE Affine(const Prologue& prologue, const Tile& tile, const Walk<L>& walk) {
     const int64_t first = 32 * tile.first_group() + walk.channel();
     SD_UNROLL
     for (int c = 0; c < L::kChannels; ++c) {
-      const bool given = activation.scale && walk.has_channel(c);
-      scale[c] = given ? static_cast<const Real*>(activation.scale)[first + c] : Real(1);
-      shift[c] = given ? static_cast<const Real*>(activation.shift)[first + c] : Real(-0.0);
+      const bool given = prologue.scale && walk.has_channel(c);
+      scale[c] = given ? static_cast<const Real*>(prologue.scale)[first + c] : Real(1);
+      shift[c] = given ? static_cast<const Real*>(prologue.shift)[first + c] : Real(-0.0);
     }
   }
 

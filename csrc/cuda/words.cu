@@ -70,8 +70,6 @@ int64_t words_of(const Mask& mask) { return mask.samples * mask.groups() * pitch
 
 }  // namespace
 
-int64_t words_to_store(const Mask& mask) { return words_of(mask) * (fits_window(mask) ? 1 : 2); }
-
 cudaError_t store_words(const Mask& mask, uint32_t* scratch, cudaStream_t stream, StoredWords& stored) {
   const Tiling tiling = tiling_of(mask, fits_window(mask));
   const StoreJob job{tiling, Source::of(&mask, tiling), scratch, mask.groups(), pitch_of(mask)};
@@ -92,7 +90,9 @@ cudaError_t store_words(const Mask& mask, uint32_t* scratch, cudaStream_t stream
 }
 
 // The words of scratch memory that `sd_drop` and `sd_count_dropped` need.
-SD_EXPORT int64_t sd_scratch_words(const Mask* mask) { return is_stored_first(*mask) ? words_to_store(*mask) : 0; }
+SD_EXPORT int64_t sd_scratch_words(const Mask* mask) {
+  return is_stored_first(*mask) ? words_of(*mask) * (fits_window(*mask) ? 1 : 2) : 0;
+}
 
 // Adds each sample's dropped cells to `counts`.
 SD_EXPORT int sd_count_dropped(const Mask* mask, unsigned long long* counts, uint32_t* scratch, cudaStream_t stream) {

@@ -30,7 +30,7 @@ class TensorType(NamedTuple):
 
 
 class Activation(IntEnum):
-    """Numbered as in csrc/common/mask.h."""
+    """Numbered as in csrc/common/mask.h. Each maps 0 to 0, which padding and skipped rows rely on."""
 
     NONE = 0
     RELU = 1

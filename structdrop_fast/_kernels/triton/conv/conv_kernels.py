@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..mask.apply_kernels import narrow, widen
+from ..mask.apply_kernels import activate, narrow, widen
 from .gemm import (
     accumulate,
     by_channel,
@@ -34,8 +34,8 @@ def conv_kernel(
     x_rows: tl.int32,
     examples: tl.int32,
     residual_rows: tl.int32,
-    RELU_IN: tl.constexpr,
-    RELU_OUT: tl.constexpr,
+    IN_ACTIVATION: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     FILTER: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
@@ -80,8 +80,8 @@ def conv_kernel(
         a = loaded
         if affine is not None:
             a = a.to(tl.float32) * by_channel(affine[0], summed, C) + by_channel(affine[1], summed, C)
-        if RELU_IN:
-            a = relu(a)
+        if IN_ACTIVATION:
+            a = activate(a, IN_ACTIVATION)
         if stored is not None:
             at = place + moved * stored.cell_stride
             a = tl.where(dropped_bits(stored, at, inside, first, C, TILES.k, 1), 0.0, a)
@@ -94,7 +94,7 @@ def conv_kernel(
     if stored is not None or kept_steps is not None:  # Triton 3.6 cannot compare `gain`, which may hold a None
         total *= mask_scale(gain, quotient(row, examples)[:, None])
     residual_pixels = residual_rows * maps.out_height * maps.out_width
-    _finish(total, out, epilogue, row_dropped, pixel, exists, channel, residual_pixels, FILTER.out_channels, RELU_OUT)
+    _finish(total, out, epilogue, row_dropped, pixel, exists, channel, residual_pixels, FILTER.out_channels, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["pixels", "cells", "examples", "residual_rows"])
@@ -107,7 +107,7 @@ def finish_kernel(
     cells: tl.int32,
     examples: tl.int32,
     residual_rows: tl.int32,
-    RELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     CHANNELS: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
@@ -115,7 +115,7 @@ def finish_kernel(
     pixel, exists, channel = _program_tile(pixels, CHANNELS, TILES)
     row_dropped = dropped_rows(row_mask, examples, quotient(pixel, cells))
     values = widen(tl.load(y + _places(pixel, channel, CHANNELS), (channel < CHANNELS)[None, :]))
-    _finish(values, out, epilogue, row_dropped, pixel, exists, channel, residual_rows * cells, CHANNELS, RELU)
+    _finish(values, out, epilogue, row_dropped, pixel, exists, channel, residual_rows * cells, CHANNELS, ACTIVATION)
 
 
 @triton.jit
@@ -160,9 +160,9 @@ def _finish(
     channel: tl.tensor,
     residual_pixels: tl.tensor,
     CHANNELS: tl.constexpr,
-    RELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> None:
-    """Store relu(row_mask(y * scale + shift) + residual)."""
+    """Store activation(row_mask(y * scale + shift) + residual)."""
     wanted = exists[:, None] & (channel < CHANNELS)[None, :]
     if epilogue.scale is not None:
         y *= by_channel(epilogue.scale, channel, CHANNELS)
@@ -172,16 +172,9 @@ def _finish(
     if epilogue.residual is not None:
         source = pixel - quotient(pixel, residual_pixels) * residual_pixels
         y += widen(tl.load(epilogue.residual + _places(source, channel, CHANNELS), wanted))
-    if RELU:
-        y = relu(y)
-    tl.store(out + _places(pixel, channel, CHANNELS), narrow(y, out.dtype.element_ty), wanted)
+    tl.store(out + _places(pixel, channel, CHANNELS), narrow(activate(y, ACTIVATION), out.dtype.element_ty), wanted)
 
 
 @triton.jit
 def _places(pixel: tl.tensor, channel: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
     return pixel[:, None].to(tl.int64) * CHANNELS + channel[None, :]
-
-
-@triton.jit
-def relu(y: tl.tensor) -> tl.tensor:
-    return tl.maximum(y, tl.zeros_like(y), propagate_nan=tl.PropagateNan.ALL).to(y.dtype)

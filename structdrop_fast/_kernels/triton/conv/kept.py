@@ -47,7 +47,7 @@ def pack(
             len(source) * cells // span,
             cells,
             mask.examples,
-            RELU=int(activation),
+            ACTIVATION=int(activation),
             TILES=copy_tiles,
             num_warps=copy_tiles.warps,
             maxnreg=copy_tiles.registers,

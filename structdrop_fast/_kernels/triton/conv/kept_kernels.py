@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ..mask.apply_kernels import narrow, widen
-from .conv_kernels import dropped_rows, group_tile, relu
+from ..mask.apply_kernels import activate, narrow, widen
+from .conv_kernels import dropped_rows, group_tile
 from .gemm import quotient
 
 
@@ -41,7 +41,7 @@ def pack_kernel(
     source_groups: tl.int32,
     cells: tl.int32,
     examples: tl.int32,
-    RELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     CHANNELS: tl.constexpr,
     DEPTH: tl.constexpr,
     STEP: tl.constexpr,
@@ -64,7 +64,6 @@ def pack_kernel(
     if affine is not None:  # which leaves the zeros zero
         scale, shift = tl.load(affine[0] + channel, kept, 0.0), tl.load(affine[1] + channel, kept, 0.0)
         values = values * scale[None, :] + shift[None, :]
-    if RELU:
-        values = relu(values)
+    values = activate(values, ACTIVATION)
     wanted = live[:, None] & (slot < tl.load(steps + group) * STEP)[None, :]
     tl.store(out + line.to(tl.int64)[:, None] * DEPTH + slot[None, :], narrow(values, out.dtype.element_ty), wanted)

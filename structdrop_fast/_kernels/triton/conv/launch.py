@@ -63,8 +63,8 @@ def output(conv: Conv) -> Kernel:
         examples,
         (conv.epilogue.residual or conv).shape[0],
     )
-    options = _options(filter, tiles) | {"RELU_OUT": int(conv.epilogue.activation)}
-    options["RELU_IN"] = 0 if packing else int(conv.prologue.activation)
+    options = _options(filter, tiles) | {"ACTIVATION": int(conv.epilogue.activation)}
+    options["IN_ACTIVATION"] = 0 if packing else int(conv.prologue.activation)
 
     def kernel(x: Tensor, weight: Tensor, y: Tensor, operands: Operands) -> None:
         weight = weight.to(dtype, memory_format=torch.channels_last)
@@ -87,7 +87,12 @@ def finish(conv: Conv) -> Kernel:
     tiles, examples = plan_finish(channels), rows if row_mask is None else row_mask.examples
     grid = (count(rows * height * width, tiles.m) * count(channels, tiles.n),)
     sizes = (rows * height * width, height * width, examples, (conv.epilogue.residual or conv).shape[0])
-    options = {"RELU": int(conv.epilogue.activation), "CHANNELS": channels, "TILES": tiles, "num_warps": tiles.warps}
+    options = {
+        "ACTIVATION": int(conv.epilogue.activation),
+        "CHANNELS": channels,
+        "TILES": tiles,
+        "num_warps": tiles.warps,
+    }
 
     def kernel(y: Tensor, out: Tensor, operands: Operands) -> None:
         with torch.cuda.device_of(y):

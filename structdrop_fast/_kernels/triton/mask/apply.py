@@ -76,7 +76,7 @@ def prepare(drop: Drop) -> Kernel:
                 int(len(x) < rows),
                 shape,
                 window.span(shape.halo),
-                RELU=int(drop.prologue.activation),
+                ACTIVATION=int(drop.prologue.activation),
                 WINDOW=window,
                 TILE=tile,
                 num_warps=window.warps,

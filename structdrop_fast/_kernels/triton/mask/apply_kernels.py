@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
+from ...._keys.fusion import Activation
 from .stream import halo_of, locate, program_place, window_words
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+RELU = tl.constexpr(int(Activation.RELU))
 
 
 @triton.jit(
@@ -27,7 +29,7 @@ def drop_kernel(
     fan_out: tl.int32,
     shape: tl.tuple,
     span: tl.int32,
-    RELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     WINDOW: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -56,8 +58,7 @@ def drop_kernel(
         if affine is not None:
             y *= _by_channel(affine[0], shape, first_group, WINDOW, TILE)
             y += _by_channel(affine[1], shape, first_group, WINDOW, TILE)
-        if RELU:
-            y = tl.where(y < 0, 0.0, y)  # unlike a maximum, this keeps NaN
+        y = tl.where(y < 0, 0.0, y) if ACTIVATION == RELU else activate(y, ACTIVATION)  # as torch, this keeps -0
         if state is not None:
             words = window
             if WINDOW.spreads:
@@ -138,6 +139,13 @@ def _drop(y: tl.tensor, words: tl.tensor, bit: tl.tensor, WINDOW: tl.constexpr, 
     words = words.to(tl.int32)
     words = tl.reshape(words, (TILE.pixels, WINDOW.groups))[:, :, None] if TILE.channels_last else words[None, None, :]
     return tl.where(words & bit != 0, 0.0, y)
+
+
+@triton.jit
+def activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == RELU:
+        y = tl.maximum(y, tl.zeros_like(y), propagate_nan=tl.PropagateNan.ALL).to(y.dtype)
+    return y
 
 
 @triton.jit

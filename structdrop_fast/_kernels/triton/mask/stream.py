@@ -13,8 +13,8 @@ def fired_words(
 ) -> tl.tensor:
     """The bits of `wanted` (uint32) whose origins fire in `reference._masks.fired_origins`.
 
-    `draw` is (state, site_word, shared, threshold), and `strata` is None for independent masks. `sample` and `example` count
-    from the state's first ones.
+    `draw` is (state, site_word, shared, threshold), and `strata` is None for independent masks. `sample` and `example`
+    count from the state's first ones.
     """
     state, site_word, shared, threshold = draw
     seed = tl.load(state)
