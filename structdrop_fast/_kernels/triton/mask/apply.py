@@ -52,7 +52,7 @@ def prepare(drop: Drop) -> Kernel:
     if mask is not None and (draws := draws_while_applying(mask)):
         shape, site_word, threshold = Shape.of(channels, mask.size, mask.block), mask.site_word, mask.threshold
     samples, examples, scale = (1, rows, 1.0) if mask is None else (mask.samples, mask.examples, mask.scale)
-    plan = functools.cache(functools.partial(plan_drop, shape, drop.x.dtype.itemsize, affine=bool(drop.prologue.norm)))
+    plan = functools.cache(functools.partial(plan_drop, shape, drop.x.dtype.itemsize, drop.prologue))
 
     def kernel(x: Tensor, out: Tensor, channels_last: bool, operands: Operands) -> None:
         if 1 in (channels, shape.cells):  # the two layouts are the same, so run along the longer axis

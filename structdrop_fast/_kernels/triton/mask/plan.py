@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...._keys.fusion import Activation, Prologue
+
 VECTOR_BYTES = 16
 MAX_GROUPS = 4
 WORDS_PER_THREAD = 8  # drawn at once; each needs about eight registers
@@ -88,7 +90,9 @@ def plan_words(shape: Shape, stratified: bool) -> Window:
     return spreading or Window(256 // groups, groups, 4, False, shape.cells >= NARROW_CELLS)
 
 
-def plan_drop(shape: Shape, itemsize: int, channels_last: bool, aligned: bool, affine: bool) -> tuple[Window, Tile]:
+def plan_drop(
+    shape: Shape, itemsize: int, prologue: Prologue, channels_last: bool, aligned: bool
+) -> tuple[Window, Tile]:
     """Tiles for applying a mask. `aligned` says that both tensors start on a multiple of VECTOR_BYTES."""
     run = shape.channels if channels_last else shape.cells
     vector = math.gcd(run, VECTOR_BYTES // itemsize) if aligned else 1
@@ -97,8 +101,8 @@ def plan_drop(shape: Shape, itemsize: int, channels_last: bool, aligned: bool, a
     window = _spreading_window(shape, groups)
     if window is None:
         values = max(8 * vector, 32)  # with less than a word's worth, several threads would draw the same word
-    elif affine and window.warps == 8:
-        values = 4 * vector  # beside BatchNorm's vectors, eight would spill under this window's register limit
+    elif prologue.activation > Activation.RELU or (prologue.norm and window.warps == 8):
+        values = 4 * vector  # beside a curve or the norm's vectors, eight would spill under the window's register limit
     else:
         values = 8 * vector
     values = min(values, WORDS_PER_THREAD * lanes)  # for each thread
