@@ -1,34 +1,130 @@
 """The ops as functions, on the fastest backend. `key=Key(...)` fixes the mask; without it torch's generator does."""
 
-import torch as _torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from . import _keys, _ops
-from .reference import __all__, _functions  # noqa: F401
+from . import _ops
+from ._keys import Key, MaskSpec, check_probability
+from .reference import __all__, _functions, _Pair  # noqa: F401
+
+
+def dropout(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, key: Key | None = None
+) -> Tensor:
+    """Zero each element with probability `p`, and divide the rest by 1 - p.
+
+    Args:
+        input: a floating-point tensor of any shape.
+        p: the probability of dropping, from 0 to 1.
+        training: if False, return the input.
+        inplace: overwrite the input.
+        key: fixes the mask. Without one it is drawn from torch's generator.
+    """
+    return _drop(input, MaskSpec("element"), p, training, inplace, key)
+
+
+def drop_channel1d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, key: Key | None = None
+) -> Tensor:
+    """`drop_channel2d` for (N, C, L) or (C, L)."""
+    return _drop(input, MaskSpec("channel", 1), p, training, inplace, key)
+
+
+def drop_channel2d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, key: Key | None = None
+) -> Tensor:
+    """Zero each channel of (N, C, H, W) or (C, H, W) with probability `p`, and divide the rest by 1 - p.
+
+    The arguments are those of `dropout`.
+    """
+    return _drop(input, MaskSpec("channel", 2), p, training, inplace, key)
+
+
+def drop_channel3d(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False, *, key: Key | None = None
+) -> Tensor:
+    """`drop_channel2d` for (N, C, D, H, W) or (C, D, H, W)."""
+    return _drop(input, MaskSpec("channel", 3), p, training, inplace, key)
+
+
+def drop_block1d(
+    input: Tensor, p: float, block_size: int, inplace: bool = False, eps: float = 1e-6, training: bool = True,
+    *, exact_rate: bool = False, normalize: str = "expected", couple_channels: bool = False, key: Key | None = None,
+) -> Tensor:  # fmt: skip
+    """`drop_block2d` for (N, C, L) or (C, L)."""
+    spec = MaskSpec.block(1, block_size, eps, exact_rate, normalize, couple_channels)
+    return _drop(input, spec, p, training, inplace, key)
+
+
+def drop_block2d(
+    input: Tensor, p: float, block_size: int, inplace: bool = False, eps: float = 1e-6, training: bool = True,
+    *, exact_rate: bool = False, normalize: str = "expected", couple_channels: bool = False, key: Key | None = None,
+) -> Tensor:  # fmt: skip
+    """Zero square blocks of each channel, and scale up the rest: DropBlock (Ghiasi, Lin and Le, 2018).
+
+    Args:
+        input: (N, C, H, W), or (C, H, W) without a batch. The result has its shape, dtype and memory format.
+        p: the nominal dropped fraction. Blocks overlap, so somewhat less is dropped.
+        block_size: the side of a block, odd or even. It is clipped to the map on each axis.
+        inplace: overwrite the input.
+        eps: added to the count of kept cells under normalize="batch".
+        training: if False, return the input.
+        exact_rate: place as many blocks as it takes to drop the fraction `p` on average.
+        normalize: divide by the "expected" kept fraction, or by that of this "batch", as torchvision does.
+        couple_channels: drop the same blocks in every channel.
+        key: fixes the mask. Without one it is drawn from torch's generator.
+
+    Example:
+        >>> y = drop_block2d(torch.randn(8, 64, 32, 32), p=0.1, block_size=3)
+    """
+    spec = MaskSpec.block(2, block_size, eps, exact_rate, normalize, couple_channels)
+    return _drop(input, spec, p, training, inplace, key)
+
+
+def drop_block3d(
+    input: Tensor, p: float, block_size: int, inplace: bool = False, eps: float = 1e-6, training: bool = True,
+    *, exact_rate: bool = False, normalize: str = "expected", couple_channels: bool = False, key: Key | None = None,
+) -> Tensor:  # fmt: skip
+    """`drop_block2d` for (N, C, D, H, W) or (C, D, H, W)."""
+    spec = MaskSpec.block(3, block_size, eps, exact_rate, normalize, couple_channels)
+    return _drop(input, spec, p, training, inplace, key)
+
+
+def stochastic_depth(
+    input: Tensor, p: float, mode: str = "row", training: bool = True, *, key: Key | None = None
+) -> Tensor:
+    """Zero each row (mode "row") or the whole input ("batch") with probability `p`; divide the rest by 1 - p.
+
+    The other arguments are those of `dropout`.
+    """
+    return _drop(input, MaskSpec.layer(mode), p, training, False, key)
+
+
+def drop_conv2d(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None,
+    stride: _Pair = 1, padding: _Pair | str = 0, dilation: _Pair = 1, groups: int = 1,
+    *, kind: str, p: float, block_size: int = 3, training: bool = True, key: Key | None = None,
+) -> Tensor:  # fmt: skip
+    """`torch.nn.functional.conv2d` of the masked input, with the same first seven arguments.
+
+    Args:
+        kind: "element", "channel", "block" or "layer" dropout.
+        p: the probability of dropping; for blocks, the nominal dropped fraction.
+        block_size: the side of a block, for kind="block".
+        training: if False, nothing is dropped.
+        key: fixes the mask. Without one it is drawn from torch's generator.
+    """
+    spec, options = MaskSpec.of_conv2d(kind, block_size), (stride, padding, dilation, groups)
+    if (p := check_probability(p)) == 0 or not training:
+        return F.conv2d(input, weight, bias, *options)
+    return _ops.drop_conv2d(input, weight, bias, options, spec, _ops.rate_tensor(p), spec.draw(input, key))
+
+
+def _drop(x: Tensor, spec: MaskSpec, p: float, training: bool, inplace: bool, key: Key | None) -> Tensor:
+    if (p := check_probability(p)) == 0 or not training:
+        return x
+    return _ops.drop(x, spec, _ops.rate_tensor(p), spec.draw(x, key), inplace)
 
 
 class _Kernels(_functions.Functions):
-    def _drop(
-        self, x: _torch.Tensor, spec: _keys.MaskSpec, p: float, key: _keys.Key | None, inplace: bool
-    ) -> _torch.Tensor:
-        return _ops.drop(x, spec, _ops.rate_tensor(p), _keys.Draw.of(key, spec.rows(x), x.device), inplace)
-
-    def _drop_conv2d(
-        self,
-        x: _torch.Tensor,
-        weight: _torch.Tensor,
-        bias: _torch.Tensor | None,
-        options: tuple,
-        spec: _keys.MaskSpec,
-        p: float,
-        key: _keys.Key | None,
-    ) -> _torch.Tensor:
-        draw = _keys.Draw.of(key, spec.rows(x), x.device)
-        return _ops.drop_conv2d(x, weight, bias, options, spec, _ops.rate_tensor(p), draw)
-
-
-_kernels = _Kernels()
-_by_dims = [_functions.SpatialFunctions(_kernels, dims) for dims in (1, 2, 3)]
-
-dropout, stochastic_depth, drop_conv2d = _kernels.dropout, _kernels.stochastic_depth, _kernels.drop_conv2d
-drop_channel1d, drop_channel2d, drop_channel3d = (functions.drop_channel for functions in _by_dims)
-drop_block1d, drop_block2d, drop_block3d = (functions.drop_block for functions in _by_dims)
+    _module = __name__

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_choice, check_int
+from .key import Draw, Key
 
 KINDS = ("element", "channel", "block", "layer")
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -39,6 +40,17 @@ class MaskSpec(NamedTuple):
     def layer(mode: str) -> "MaskSpec":
         whole_batch = check_choice("mode", mode, ("row", "batch")) == "batch"
         return MaskSpec("layer", couple_channels=True, whole_batch=whole_batch)
+
+    @staticmethod
+    def of_conv2d(kind: str, block_size: int) -> "MaskSpec":
+        if check_choice("kind", kind, KINDS) == "block":
+            return MaskSpec.block(2, block_size, 0.0, False, "expected", False)
+        return MaskSpec(kind, 2, couple_channels=kind == "layer")
+
+    def draw(self, x: Tensor, key: Key | None) -> Draw:
+        """Check `x`, and return the draw of `key` for its rows."""
+        self.check_input(x)
+        return Draw.of(key, self.rows(x), x.device)
 
     def check_input(self, x: Tensor) -> None:
         if not isinstance(x, Tensor):
