@@ -59,7 +59,7 @@ struct Mask {
 };
 
 // Numbered as in structdrop_fast/_keys/fusion.py.
-enum Activation : int64_t { kNoActivation, kRelu };
+enum Activation : int64_t { kNoActivation, kRelu, kSilu };
 
 // No activation and ReLU are one comparison with a floor. Curves get code of their own, which those two never run.
 SD_INLINE bool is_curve(Activation activation) { return activation > kRelu; }

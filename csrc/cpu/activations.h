@@ -23,6 +23,19 @@ SD_INLINE V exponential(V x) {
   return series * (V)(((Vec<uint32_t, sizeof(V) / 4>)shifted + 127u) << 23);
 }
 
+// x / (1 + e^-x). In float32 the power is kept negative, so it cannot overflow.
+template <class V>
+SD_INLINE V silu(V x) {
+  if constexpr (sizeof x[0] == sizeof(double)) {
+    for (size_t lane = 0; lane < sizeof x / sizeof(double); ++lane) x[lane] /= 1 + std::exp(-x[lane]);
+    return x;
+  } else {
+    const V power = x < 0 ? x : -x, floor = splat<V>(kUnderflow);
+    const V small = power < floor ? V{} : exponential(at_least(power, floor));
+    return (x < 0 ? x * small : x) / (1 + small);
+  }
+}
+
 // What `at_least` takes to apply an activation that is no curve.
 SD_INLINE float floor_of(Activation activation) {
   return activation == kRelu ? 0 : -std::numeric_limits<float>::infinity();
@@ -32,6 +45,7 @@ SD_INLINE float floor_of(Activation activation) {
 template <class V>
 SD_INLINE V curve(Activation activation, V x) {
   switch (activation) {
+    case kSilu: return silu(x);
     default: return x;
   }
 }

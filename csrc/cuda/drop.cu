@@ -22,6 +22,7 @@ struct DropJob {
 template <class Real>
 SD_DEVICE Real curve(Activation activation, Real x) {
   switch (activation) {
+    case kSilu: return x / (1 + std::exp(-x));
     default: return x;
   }
 }

@@ -34,6 +34,7 @@ class Activation(IntEnum):
 
     NONE = 0
     RELU = 1
+    SILU = 2
 
 
 class Norm(IntEnum):

@@ -12,7 +12,7 @@ from .._keys.rates import CERTAIN
 from ._philox import WORD, Words, philox
 from ._strata import stratified_numbers
 
-ACTIVATIONS = {Activation.NONE: lambda x: x, Activation.RELU: torch.relu}
+ACTIVATIONS = {Activation.NONE: lambda x: x, Activation.RELU: torch.relu, Activation.SILU: torch.nn.functional.silu}
 
 
 def drop(x: Tensor, prologue: Prologue, operands: Operands, cells: Tensor | None = None) -> Tensor:

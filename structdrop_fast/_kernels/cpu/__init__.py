@@ -12,7 +12,7 @@ from ..descriptions import Conv, Drop, Kernel, lacks
 from . import conv, conv_plan, library
 
 NAME = "cpu"
-ACTIVATIONS = (Activation.RELU,)
+ACTIVATIONS = (Activation.RELU, Activation.SILU)
 
 
 def missing() -> str | None:

@@ -14,7 +14,7 @@ from ..structs import MaskStruct, address
 from . import library, support
 
 NAME = "cuda"
-ACTIVATIONS = (Activation.RELU,)
+ACTIVATIONS = (Activation.RELU, Activation.SILU)
 
 
 def missing() -> str | None:

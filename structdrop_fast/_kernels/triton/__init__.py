@@ -12,7 +12,7 @@ from ..descriptions import Conv, Drop, Kernel, lacks
 from .conv import conv_plan
 
 NAME = "triton"
-ACTIVATIONS = (Activation.RELU,)
+ACTIVATIONS = (Activation.RELU, Activation.SILU)
 
 
 def missing() -> str | None:

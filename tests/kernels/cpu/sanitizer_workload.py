@@ -7,9 +7,11 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from strategies import conv_cases, drop_cases
 from support import SPECS, check_conv, check_drop, check_gradients, check_reduction, make_conv
+from test_cpu_activations import activated
 from test_cpu_masks import LARGE
 
 import structdrop_fast as sd
+from structdrop_fast._kernels import Activation
 from structdrop_fast._kernels.cpu import library
 
 seeded = settings(
@@ -40,4 +42,7 @@ for path in sys.argv[1:]:
             check_drop(shape, SPECS[-1], 0.2, sd.Key(0), last=index % 2)
         check_drop((2, 70, 300), SPECS[0], 0.3, sd.Key(0, stratified=True, samples=32), samples=2)
         check_conv(make_conv((1, 40, 37, 101), 70, 3, 1, (1, 1), SPECS[-1], sd.Key(0), {"norm", "residual"}))
+        for channels in (19, 203):
+            conv = make_conv((3, 37, 7, 9), channels, 3, 1, (1, 1), SPECS[-1], sd.Key(0), {"rows", "residual"})
+            check_conv(activated(conv, Activation.SILU))
     print("checked", path)

@@ -1,4 +1,4 @@
-"""Cases for the GPU mask kernels, and their comparison with the reference on the CPU. All comparisons are exact."""
+"""Cases for the GPU mask kernels, and their comparison with the reference on the CPU."""
 
 import math
 from typing import NamedTuple
@@ -81,6 +81,10 @@ def _cases():
                 "odd": Case(block(2), (2, 35, 3, 7), last, dtype, samples=2),
                 "by-four": Case(ELEMENT, (2, 12, 20), last, dtype),
             }  # fmt: skip
+            yield f"silu-{last=}-{dtype}", {
+                "vectors": Case(block(2), (2, 40, 4, 6), last, dtype, samples=2, activation=Activation.SILU),
+                "odd": Case(CHANNEL, (2, 35, 3, 7), last, dtype, affine=False, activation=Activation.SILU),
+            }  # fmt: skip
     yield "once", {
         "one-value": Case(ELEMENT, (1, 1), False),
         "listed-element": Case(ELEMENT, (3, 8, 5), True, samples=2, examples=(9, 0, 4)),
@@ -154,7 +158,10 @@ def check_forward(case, name, device):
     out, bands = (source, bands) if case.inplace else placed(case, torch.full_like(expected, SENTINEL), device)
     with use_backend(name):
         call.to(device).run(source, out)
-    assert_same_bits(out, expected)
+    if case.activation == Activation.SILU:  # whose exponential is not torch's to the bit
+        torch.testing.assert_close(out.cpu(), expected, equal_nan=True)
+    else:
+        assert_same_bits(out, expected)
     assert all((band == SENTINEL).all() for band in bands)
     if not case.inplace:
         assert_same_bits(source, x)

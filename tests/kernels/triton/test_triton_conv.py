@@ -27,11 +27,7 @@ import structdrop_fast as sd
 from structdrop_fast._kernels import Activation, ConvGeometry
 from structdrop_fast._kernels import triton as backend
 from structdrop_fast._kernels.descriptions import INPUT_GRADIENT, WEIGHT_GRADIENT
-from structdrop_fast._kernels.triton.conv import (
-    conv_kernels,
-    conv_plan,
-    launch,
-)
+from structdrop_fast._kernels.triton.conv import conv_kernels, conv_plan, kept_plan, launch
 
 pytestmark = [needs_backend, pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")]  # NumPy on inf and NaN
 
@@ -104,6 +100,16 @@ def test_the_convolution(name):
 @pytest.mark.parametrize("name", GRADIENTS)
 def test_the_gradients(name):
     check_gradients(make_conv(*GRADIENTS[name]))
+
+
+@pytest.mark.parametrize("route", ["fused", "packed", "unfused"])
+@pytest.mark.parametrize(("parts", "dtype"), [(EVERYTHING + " fan shared", FP16), ("rows shift", BF16)])
+def test_silu_on_both_sides(route, parts, dtype):
+    conv = make_conv(Case((3, 40, 3, 4), 24, CHANNEL, parts=parts, samples=2), dtype)
+    conv = conv._replace(before=conv.before._replace(activation=Activation.SILU), activation=Activation.SILU)
+    with mock.patch.object(kept_plan, "pays", return_value=route == "packed"), launched() as kernels:
+        assert_computes(conv.run(route.replace("packed", "fused")), conv)
+    assert kernels == {"fused": ["conv"], "packed": ["list", "pack", "pack", "conv"], "unfused": ["finish"]}[route]
 
 
 def test_large_tiles(monkeypatch):

@@ -90,6 +90,19 @@ def test_each_part_of_the_activation(affine, relu, channels_last):
     check_drop(make_input((2, 168, 3, 3)), call, channels_last=channels_last)
 
 
+@layouts
+@dtypes
+def test_silu(dtype, channels_last):
+    x = make_input((2, 24, 5, 8), dtype)
+    x[0, 0, 0, :6] = torch.tensor([-800, -89, -20, 20, 89, 800])
+    call = activated(make_mask(block(2), x.shape), 24, dtype, channels_last, Activation.SILU)
+    out = x.to(DEVICE, copy=True, memory_format=torch.channels_last if channels_last else torch.contiguous_format)
+    with sd.use_backend("triton"), launched() as kernels:
+        call.to(DEVICE).run(out, out)
+    assert kernels == FUSED
+    torch.testing.assert_close(out.cpu(), call.expected(x), equal_nan=True)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_every_half_value_is_rounded_as_torch_does(dtype):
     x = torch.arange(-(1 << 15), 1 << 15).to(torch.int16).view(dtype).view(1, 32, -1)

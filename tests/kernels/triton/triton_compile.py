@@ -57,6 +57,7 @@ VARIANTS = {
     "block-listed": Variant(block(2, 3), (64, 64, 32, 32), torch.bfloat16, True, activated=True, listed=True),
     "block-stored": Variant(block(3, 3), (2, 32, 16, 64, 64), torch.float64, True),
     "stratified": Variant(CHANNEL, (64, 256, 14, 14), torch.bfloat16, True, activated=True, strata=30),
+    "silu": Variant(block(2, 3), (64, 64, 32, 32), torch.bfloat16, True, activated=True, activation=Activation.SILU),
     "no-mask": Variant(None, (64, 64, 32, 32), torch.float16, False, activated=True),
 }
 

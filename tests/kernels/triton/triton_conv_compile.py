@@ -60,6 +60,7 @@ VARIANTS = {
     "ieee": Variant("conv", FP32, (64, 64), tf32=False, spec=BLOCK._replace(count_kept=True)),
     "autocast-odd": Variant("conv", BF16, (3, 21), x_dtype=FP32),
     "autocast-bare": Variant("conv", BF16, (32, 32), size=4, spec=None, x_dtype=FP32, bare=True),
+    "silu": Variant("conv", BF16, (128, 128), activation=Activation.SILU),
     "kept-bf16": Variant("kept", BF16, (256, 256), spec=CHANNEL),
     "pack": Variant("pack", BF16, (256, 256), spec=CHANNEL),
     "finish": Variant("finish", BF16, (64, 64)),

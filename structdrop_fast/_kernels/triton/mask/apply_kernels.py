@@ -8,6 +8,7 @@ from .stream import halo_of, locate, program_place, window_words
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 RELU = tl.constexpr(int(Activation.RELU))
+SILU = tl.constexpr(int(Activation.SILU))
 
 
 @triton.jit(
@@ -145,6 +146,9 @@ def _drop(y: tl.tensor, words: tl.tensor, bit: tl.tensor, WINDOW: tl.constexpr, 
 def activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == RELU:
         y = tl.maximum(y, tl.zeros_like(y), propagate_nan=tl.PropagateNan.ALL).to(y.dtype)
+    elif ACTIVATION == SILU:
+        y = widen(y)
+        y /= 1 + tl.exp(-y)
     return y
 
 
