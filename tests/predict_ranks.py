@@ -96,6 +96,15 @@ def examples_stop_as_in_one_process(rank, folder):
 
 
 @case
+def class_axis_and_outputs(rank, folder):
+    mc = sampler(nn.Sequential(sd.Dropout(), nn.Softmax(-1)), task="classification", outputs="probabilities")
+    mc.class_axis, x = -1, torch.stack([X, -X], 1)
+    torch.testing.assert_close(vars(mc.predict(x.split(4))), vars(mc(x)))
+    with pytest.raises(ValueError, match="agree on class_axis"):
+        sampler(class_axis=1 - 2 * rank).predict([X])
+
+
+@case
 def a_distributed_sampler_is_undone(rank, folder):
     for options in ({}, {"shuffle": False, "drop_last": True}):
         assert_same(sampler().predict(DataLoader(X, 4, sampler=DistributedSampler(X, **options))), sampler()(X))

@@ -10,9 +10,9 @@ import torch
 from support import assert_same
 from test_tasks import Mixed
 from torch import nn
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler, TensorDataset
 
-from structdrop_fast import Dropout, MonteCarlo
+from structdrop_fast import Dropout, MonteCarlo, acquire
 from structdrop_fast.mc import _stores, load_prediction
 
 
@@ -164,6 +164,77 @@ def test_what_would_be_silently_wrong_warns(x, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.warns(UserWarning, match="init_process_group"):
         sampler().predict([x])
+
+
+def test_a_batch_sampler_that_drops_the_last_batch_warns(x):
+    batches = BatchSampler(range(11), 4, drop_last=True)
+    for loader in (DataLoader(x, batch_sampler=batches), DataLoader(x, None, sampler=batches)):
+        with pytest.warns(UserWarning, match="drop_last"):
+            assert_same(vars(sampler().predict(loader)), vars(sampler()(x[:8])))
+
+
+class OwnLoader(DataLoader):
+    def __iter__(self):
+        return super().__iter__()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "loader",
+    [
+        lambda x, order: DataLoader(x, sampler=order),
+        lambda x, order: DataLoader(x, 4, sampler=iter(order)),
+        lambda x, order: DataLoader(x, 4, sampler=torch.tensor(list(order))),
+        lambda x, order: DataLoader(x, batch_sampler=numpy.array_split(list(order), 3)),
+        lambda x, order: DataLoader(x, None, sampler=BatchSampler(order, 4, False)),
+        lambda x, order: OwnLoader(x, 4, sampler=order),
+    ],
+)
+def test_any_sampler_that_shuffles_warns(x, loader):
+    order = DistributedSampler(x, 1, 0)
+    expected = vars(sampler()(x[list(order)]))
+    with pytest.warns(UserWarning, match="shuffles") as caught:
+        assert_same(vars(sampler().predict(loader(x, order))), expected)
+    assert len(caught) == 1
+    for score in ("bald", "random"):
+        with pytest.warns(UserWarning, match="shuffles"):
+            acquire(sampler(task="classification"), loader(x, order), 2, score=score)
+    assert_same(vars(sampler().predict(loader(x, order), shard=False)), expected)
+    assert_same(vars(sampler().predict(loader(x, DistributedSampler(x, 1, 0, shuffle=False)))), vars(sampler()(x)))
+
+
+def test_one_part_of_the_data_without_a_process_group_warns(x):
+    with pytest.warns(UserWarning, match="only the sampler's part"):
+        result = sampler().predict(DataLoader(x, 4, sampler=DistributedSampler(x, 2, 0, shuffle=False)))
+    assert_same(vars(result), vars(sampler()(x[::2])))
+
+
+class More(Two):
+    def forward(self, input_ids, **more):
+        return self.drop(input_ids) * more.get("attention_mask", 1)
+
+
+class Masked(Two):
+    def forward(self, ids, attention_mask=None):
+        return self.drop(ids)
+
+
+class OnlyKeywords(More):
+    def forward(self, **inputs):
+        return super().forward(**inputs)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_input_reaches_the_model_or_is_named(x):
+    batch = {"input_ids": x, "attention_mask": x > 0, "label": x, "text": ["a"] * 11}
+    for model, given in [(More(), batch), (Masked(), (x, x > 0, x)), (Masked(), {"x": x, "attention_mask": x > 0})]:
+        with pytest.warns(UserWarning, match=r"\['attention_mask'\].*inputs=") as caught:
+            sampler(model).predict([given, given])
+        assert len(caught) == 1
+    expected = vars(sampler(More())(x, attention_mask=x > 0))
+    assert_same(vars(sampler(More()).predict([batch], inputs=dict)), expected)
+    assert_same(vars(sampler(OnlyKeywords()).predict([batch])), expected)
+    sampler(Masked()).predict([(x, x)])  # an input and its target
 
 
 def test_results_come_back_from_disk(x, tmp_path):

@@ -127,8 +127,9 @@ def test_an_example_stops_when_all_its_outputs_agree():
     check(mc, x, other=y)
     assert "leave the batch" in mc.explain(x, other=y)
     mc.task = "regression"
-    with pytest.raises(ValueError, match=r"axis 0 of every output.*\(\)\]; leave"):
-        mc(x, other=y)
+    assert mc(x, other=y)["loss"] is None
+    with pytest.raises(ValueError, match=r"axis 0 of every output.*\(4, 2\)\]; leave"):
+        mc(x, other=y[:4])
 
 
 @pytest.mark.parametrize("limit", [{"chunk_size": 1}, {"chunk_size": 7}, {"chunk_size": 99}, {"memory_budget": 2000}])

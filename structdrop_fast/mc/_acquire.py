@@ -1,7 +1,6 @@
 """Active learning's choice: the examples of a pool that are most worth a label."""
 
 from collections.abc import Iterable, MappingView, Set, Sized
-from typing import Any
 
 import numpy
 import torch
@@ -16,13 +15,14 @@ from ._monte_carlo import MonteCarlo, _unwrap
 from ._prediction import Prediction
 from ._ranks import Ranks
 from ._tasks import children
+from ._tree import Tree
 
 _FIELDS = {"entropy": "entropy", "bald": "mutual_information", "variation_ratio": "variation_ratio"}
 
 
 def acquire(
     predictor: MonteCarlo | DeepEnsemble,
-    pool: Any,
+    pool: Tensor | numpy.ndarray | data.Dataset | Iterable[object],
     k: int,
     *,
     score: str = "bald",
@@ -72,7 +72,7 @@ def acquire(
         best.add(torch.rand(examples, dtype=torch.float64, generator=generator, device="cpu"), 0)
     else:
 
-        def keep(output: Any, _: Any, first_example: int) -> None:
+        def keep(output: object, _: object, first_example: int) -> None:
             best.add(_scores(output, score), first_example)
 
         predictor.predict(loader, inputs=inputs, callback=keep, progress=progress, shard=shard)
@@ -84,7 +84,7 @@ def acquire(
 class _Best:
     """The k highest scores so far, and their places in the pool."""
 
-    def __init__(self, k: int, exclude: Any) -> None:
+    def __init__(self, k: int, exclude: object) -> None:
         self._k = k
         self._excluded, self._mask_size = _read_exclude(exclude)
         self._scores = torch.empty(0, dtype=torch.float64, device="cpu")
@@ -121,7 +121,7 @@ class _Best:
         self._scores, self.places = scores[order], places[order]
 
 
-def _read_exclude(exclude: Any) -> tuple[numpy.ndarray, int | None]:
+def _read_exclude(exclude: object) -> tuple[numpy.ndarray, int | None]:
     """The sorted places and, if they came as a mask, its length."""
     if isinstance(exclude, Tensor):
         exclude = exclude.detach().cpu().numpy()
@@ -139,7 +139,7 @@ def _read_exclude(exclude: Any) -> tuple[numpy.ndarray, int | None]:
     return numpy.unique(values).astype(numpy.int64), None
 
 
-def _as_loader(pool: Any, batch_size: int) -> tuple[Iterable[Any], int | None]:
+def _as_loader(pool: Tree, batch_size: int) -> tuple[Iterable[object], int | None]:
     """The pool's batches, and its size if that is known without reading it."""
     if isinstance(pool, (Tensor, numpy.ndarray)):
         if not pool.ndim:
@@ -156,14 +156,14 @@ def _as_loader(pool: Any, batch_size: int) -> tuple[Iterable[Any], int | None]:
         return data.DataLoader(pool, batch_size), None
     if own_iterator:
         return pool, None
-    dataset: Any = pool
+    dataset: data.Dataset = pool
     if not isinstance(pool, Sized) or not hasattr(pool, "__getitem__"):
         raise TypeError(f"pool must be a tensor, a Dataset with a length, or a loader, got {type(pool).__name__}")
     return data.DataLoader(dataset, batch_size), len(pool)
 
 
-def _scores(output: Any, score: str) -> Tensor:
-    def predictions(node: Any) -> list[Prediction]:
+def _scores(output: object, score: str) -> Tensor:
+    def predictions(node: object) -> list[Prediction]:
         if isinstance(node, Prediction):
             return [node]
         return [found for part in children(node).values() for found in predictions(part)]

@@ -4,17 +4,19 @@ import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..nn._modes import eval_mode
 from ..nn._structure import is_self_contained, structural_copy
 from . import _tasks, _tree
 from ._batches import Inputs, Selector
+from ._diagnose import diagnose
 from ._monte_carlo import _unwrap
 from ._plain import _original
 from ._predict import Callback, Job
+from ._tree import Tree
 
 
 class DeepEnsemble:
@@ -25,30 +27,34 @@ class DeepEnsemble:
     Args:
         models: modules that take the same inputs, and return the same structure and shapes. They may be on different
             devices; results are then on the first one's.
-        task: what they return, as for `MonteCarlo`.
+        task, class_axis, outputs: what they return, as for `MonteCarlo`.
     """
 
-    def __init__(self, models: Iterable[nn.Module], *, task: _tasks.Task = "classification") -> None:
+    class_axis: _tasks.Axes = 1  # for pickles that lack them
+    outputs: _tasks.Names = "logits"
+
+    def __init__(
+        self,
+        models: Iterable[nn.Module],
+        *,
+        task: _tasks.Names = "classification",
+        class_axis: _tasks.Axes = 1,
+        outputs: _tasks.Names = "logits",
+    ) -> None:
         if not isinstance(models, Iterable) or (isinstance(models, nn.Module) and type(models) is not nn.ModuleList):
             raise TypeError(f"models must be a list of modules, got one {type(models).__name__}")
         self.models = list(models)
         self.task = task
+        self.class_axis = class_axis
+        self.outputs = outputs
         self._members()
 
-    @torch.no_grad()
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Tree:
         """The `Prediction` for `model(*args, **kwargs)`; if the models return several tensors, one in each place."""
-        outputs = self._outputs((args, kwargs))
-        first = next(outputs)
-        reducers = _tasks.reducers(self.task, first)
-        for output in itertools.chain([first], outputs):
-            for reducer, tensor in zip(reducers, _tree.leaves(output, Tensor), strict=True):
-                if reducer is not None:
-                    reducer.add(tensor)
-        return _tree.replace(first, Tensor, [reducer and reducer.result() for reducer in reducers])
+        return self._reduce((args, kwargs))
 
     @torch.no_grad()
-    def sample(self, *args: Any, **kwargs: Any) -> Any:
+    def sample(self, *args: object, **kwargs: object) -> Tree:
         """The raw outputs of `model(*args, **kwargs)`, each tensor in them as (models, *shape)."""
         outputs = list(self._outputs((args, kwargs)))
         places = zip(*[_tree.leaves(output, Tensor) for output in outputs], strict=True)
@@ -56,25 +62,40 @@ class DeepEnsemble:
 
     def predict(
         self,
-        loader: Iterable[Any],
+        loader: Iterable[object],
         *,
         inputs: Selector = None,
         callback: Callback | None = None,
         directory: str | os.PathLike[str] | None = None,
         progress: bool = True,
         shard: bool = True,
-    ) -> Any:
+    ) -> Tree:
         """The `Prediction` for all the examples in `loader`. The options are those of `MonteCarlo.predict`."""
-        settings = dict.fromkeys(["tolerance", "seed", "drawn_seed", "masks", "stratified"])
-        settings |= {"samples": len(self.models), "task": str(self.task)}
-        job = Job(self._as_one(), lambda batch, *_: self(*batch[0], **batch[1]), inputs, callback, directory)
+        settings: dict[str, object] = dict.fromkeys(["tolerance", "seed", "drawn_seed", "masks", "stratified"])
+        settings |= {"samples": len(self.models), **self._task().as_text()}
+        job = Job(self._as_one(), lambda batch, _, __, joined: self._reduce(batch, joined), inputs, callback, directory)
         return job.run(loader, lambda: settings, progress, shard)
 
     def __repr__(self) -> str:
         return f"DeepEnsemble({len(self.models)} models, task={self.task!r})"
 
+    def _task(self, joined: bool = False) -> _tasks.Task:
+        return _tasks.Task(self.task, self.class_axis, self.outputs, joined)
+
+    @torch.no_grad()
+    def _reduce(self, inputs: Inputs, joined: bool = False) -> Tree:
+        task, reducers = self._task(joined), None
+        for member, output in zip(self._members(), self._outputs(inputs), strict=True):
+            diagnose(self, member, task, inputs, output)
+            if reducers is None:
+                first, reducers = output, _tasks.reducers(task, output)
+            for reducer, tensor in zip(reducers, _tree.leaves(output, Tensor), strict=True):
+                if reducer is not None:
+                    reducer.add(tensor)
+        return _tree.replace(first, Tensor, [reducer and reducer.result() for reducer in reducers or []])
+
     def _members(self) -> list[nn.Module]:
-        _tasks.check_task(self.task)
+        self._task()
         if not self.models:
             raise ValueError("models must hold at least one module, got none")
         for number, model in enumerate(self.models):
@@ -91,7 +112,7 @@ class DeepEnsemble:
         vars(together)["forward"] = members[0].forward
         return together
 
-    def _outputs(self, inputs: Inputs) -> Iterator[Any]:
+    def _outputs(self, inputs: Inputs) -> Iterator[Tree]:
         """Each model's output, its tensors as (1, *shape)."""
         members = self._members()
         devices = [next((x.device for x in itertools.chain(m.parameters(), m.buffers())), None) for m in members]
@@ -118,16 +139,9 @@ class DeepEnsemble:
 
 @contextlib.contextmanager
 def _in_eval_mode(model: nn.Module) -> Iterator[nn.Module]:
-    """A copy in eval mode. Hooks and closures would miss a copy, so a model that has any lends its flags instead."""
+    """A copy in eval mode, or the model itself where hooks, closures or its own `train` would miss a copy."""
     if is_self_contained(model):
         yield structural_copy(model) if any(module.training for module in model.modules()) else model
         return
-    with _original:
-        training = [module for module in model.modules() if module.training]
-        try:
-            for module in training:
-                module.training = False
-            yield model
-        finally:
-            for module in training:
-                module.training = True
+    with _original, eval_mode(model):
+        yield model

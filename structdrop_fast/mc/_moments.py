@@ -21,18 +21,22 @@ from ._prediction import Prediction
 _CPU_BLOCK = 1 << 17
 _DEVICE_BLOCK = 1 << 24
 
+# A link says what the values are: logits for "softmax" and "sigmoid", the probabilities that those would give for
+# "categorical" and "bernoulli", or quantities for "identity". Under these two, the classes form one distribution.
+JOINT = ("softmax", "categorical")
+
 
 class Sums(NamedTuple):
     """The state of a reduction: contiguous (rows, classes, cells) in float64, so that chunk sizes do not show."""
 
     mean: Tensor
     squares: Tensor  # of the deviations from the mean
-    entropies: Tensor | None  # for "softmax", of all the classes together: (rows, 1, cells)
+    entropies: Tensor | None  # for a joint link, of all the classes together: (rows, 1, cells)
 
     @staticmethod
     def zeros(shape: tuple[int, int, int], link: str, device: torch.device) -> "Sums":
         new = functools.partial(torch.zeros, dtype=torch.float64, device=device)
-        entropies = None if link == "identity" else new(shape[0], 1 if link == "softmax" else shape[1], shape[2])
+        entropies = None if link == "identity" else new(shape[0], 1 if link in JOINT else shape[1], shape[2])
         return Sums(new(shape), new(shape), entropies)
 
     def part(self, rows: slice, cells: slice) -> "Sums":
@@ -41,19 +45,20 @@ class Sums(NamedTuple):
 
 
 class Moments:
-    """Reduces chunks of (samples, rows, classes, *space), after the `link` "softmax", "sigmoid" or "identity"."""
+    """Reduces chunks of (samples, *shape). In `shape` the rows lie before the classes' `axis`, the cells after it."""
 
-    def __init__(self, chunk: Tensor, link: str) -> None:
-        self._link = link
+    def __init__(self, chunk: Tensor, link: str, axis: int = 1) -> None:
+        self._link, self._axis = link, axis
         self.shape = chunk.shape[1:]
         self._dtype = torch.promote_types(chunk.dtype, torch.float32)
         self.count = 0
-        rows, classes, *space = (*self.shape, 1, 1)
-        self._sums = Sums.zeros((rows, classes, math.prod(space)), link, chunk.device)
+        rows, classes, cells = self.shape[:axis], self.shape[axis : axis + 1], self.shape[axis + 1 :]
+        self._sums = Sums.zeros((math.prod(rows), math.prod(classes), math.prod(cells)), link, chunk.device)
 
     def add(self, chunk: Tensor) -> None:
         if chunk.numel():
-            add = add_fused if _fuses(chunk.device) else add_native if self._is_native(chunk) else add_in_blocks
+            fuses = self._link not in ("categorical", "bernoulli") and _fuses(chunk.device)
+            add = add_fused if fuses else add_native if self._is_native(chunk) else add_in_blocks
             add(self._sums, self.count, chunk.reshape(len(chunk), *self._sums.mean.shape), self._link)
         self.count += len(chunk)
 
@@ -63,19 +68,21 @@ class Moments:
         return suits and type(chunk) is Tensor and _backends.choose(chunk.device).NAME == "cpu"
 
     def of_rows(self, rows: Tensor) -> "Moments":
-        """A reduction that goes on with these rows alone."""
+        """A reduction that goes on with these examples alone."""
         mean, squares, entropies = self._sums
         part = copy.copy(self)
         part.shape = torch.Size([len(rows), *self.shape[1:]])
+        each = math.prod(self.shape[1 : self._axis])
+        rows = (rows[:, None] * each + torch.arange(each, device=rows.device)).flatten()
         part._sums = Sums(mean[rows], squares[rows], None if entropies is None else entropies[rows])
         return part
 
     def standard_error(self) -> Tensor:
-        """For each row, the largest over its values of sqrt(unbiased variance / count), in float64."""
-        squares = self._sums.squares
+        """For each example, the largest over its values of sqrt(unbiased variance / count), in float64."""
+        squares, examples = self._sums.squares, math.prod(self.shape[:1])
         if self.count < 2 or not squares.numel():
-            return squares.new_full(squares.shape[:1], math.inf if self.count < 2 else 0.0)
-        return squares.amax((1, 2)).clamp_min_(0).div_(self.count * (self.count - 1)).sqrt_()
+            return squares.new_full((examples,), math.inf if self.count < 2 else 0.0)
+        return squares.view(examples, -1).amax(1).clamp_min_(0).div_(self.count * (self.count - 1)).sqrt_()
 
     def result(self) -> Prediction:
         sums = self._sums
@@ -85,7 +92,7 @@ class Moments:
             parts = _measures(sums.part(rows, cells), self.count, self._link)
             for measure, part in zip(measures, parts, strict=True):
                 measure[rows, :, cells] = part
-        rest = (self.shape[0], *self.shape[2:]) if self._link == "softmax" else self.shape
+        rest = self.shape[: self._axis] + self.shape[self._axis + 1 :] if self._link in JOINT else self.shape
         fields = [x.view(self.shape) for x in measures[:2]] + [x.view(rest) for x in measures[2:]]
         error = self.standard_error().to(self._dtype).view(self.shape[:1])
         samples = torch.full_like(error, self.count, dtype=torch.int64)
@@ -137,7 +144,7 @@ def _measures(sums: Sums, count: int, link: str) -> tuple[Tensor, ...]:
     mean = sums.mean.clamp(0, 1)
     entropy = _entropy(mean, link)
     information = (entropy - sums.entropies / count).clamp_min_(0)
-    ratio = 1 - mean.amax(1, keepdim=True) if link == "softmax" else torch.minimum(mean, 1 - mean)
+    ratio = 1 - mean.amax(1, keepdim=True) if link in JOINT else torch.minimum(mean, 1 - mean)
     return mean, variance, entropy, information, ratio
 
 
@@ -147,6 +154,8 @@ def _apply(link: str, logits: Tensor) -> Tensor:
     if link == "sigmoid":
         return logits.double().sigmoid()  # in float32, 1 - p would be 0 from a logit of 17 on
     dtype = torch.promote_types(logits.dtype, torch.float32)
+    if link != "softmax":
+        return logits.to(dtype)
     if logits.shape[3] == 1:  # torch vectorises over the cells unless the classes come last
         return logits.squeeze(3).softmax(2, dtype=dtype).unsqueeze(3)
     return logits.softmax(2, dtype=dtype)
@@ -156,7 +165,7 @@ def _entropy(p: Tensor, link: str) -> Tensor:
     def terms(p: Tensor) -> Tensor:  # p log p; `special.entr` is not vectorised
         return p.clamp_min(torch.finfo(p.dtype).tiny).log_().mul_(p)
 
-    return (terms(p).sum(-2, keepdim=True) if link == "softmax" else terms(p).add_(terms(1 - p))).abs_()
+    return (terms(p).sum(-2, keepdim=True) if link in JOINT else terms(p).add_(terms(1 - p))).abs_()
 
 
 def _total(x: Tensor) -> Tensor:

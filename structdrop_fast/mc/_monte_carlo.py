@@ -1,9 +1,9 @@
 """The public face of the engine."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +13,15 @@ from .._keys import Key, check_int
 from .._keys.key import SAMPLES
 from ..nn._sampling import check_extra_layers, check_model, check_stratifiable
 from . import _tasks, _tree
-from ._batches import Selector
+from ._batches import Inputs, Selector
+from ._diagnose import diagnose
 from ._engine import Engine
 from ._explain import explain
 from ._predict import Callback, Job
-from ._reduce import predictions, stacks
+from ._reduce import Chunks, one_by_one, predictions, stacks
 from ._route import Settings
-from ._stopping import check_tolerance
+from ._stopping import check_tolerance, rounds
+from ._tree import Tree
 
 
 class MonteCarlo:
@@ -32,8 +34,10 @@ class MonteCarlo:
         masks: "independent" gives each example its own masks; under "shared" a sample is one subnetwork.
         stratified: across the samples, drop each unit as near to its expected number of times as can be. Each sample
             keeps its distribution, and their mean usually varies less. Not with `tolerance` or `extra_layers`.
-        task: "classification" or "segmentation" for logits with the classes on axis 1, "multilabel" for logits that
-            each stand alone, or "regression". For a model with several outputs, also a dict or tuple of these.
+        task: "classification" or "segmentation" for one class among several, "multilabel" for labels that each stand
+            alone, or "regression". For a model with several outputs, also a dict or tuple of these.
+        class_axis: where the classes are in the output; -1 for tokens or queries. Also a dict or tuple, like `task`.
+        outputs: "logits", or "probabilities" for a model that ends in softmax or sigmoid. Also a dict or tuple.
         tolerance: stop sampling an example once the standard error of its mean, the largest over its outputs, is under
             this. It is tested after 8, 12, 16, 24, 32, 48, ... samples. `sample` ignores it.
         chunk_size: samples in one pass. By default, as many as `memory_budget` allows.
@@ -44,6 +48,9 @@ class MonteCarlo:
         cuda_graphs: replay a CUDA graph when a shape repeats.
     """
 
+    class_axis: _tasks.Axes = 1  # for pickles that lack them
+    outputs: _tasks.Names = "logits"
+
     def __init__(
         self,
         model: nn.Module,
@@ -52,7 +59,9 @@ class MonteCarlo:
         seed: int | None = None,
         masks: str = "independent",
         stratified: bool = False,
-        task: _tasks.Task = "classification",
+        task: _tasks.Names = "classification",
+        class_axis: _tasks.Axes = 1,
+        outputs: _tasks.Names = "logits",
         tolerance: float | None = None,
         chunk_size: int | None = None,
         memory_budget: int | None = None,
@@ -65,6 +74,8 @@ class MonteCarlo:
         self.masks = masks
         self.stratified = stratified
         self.task = task
+        self.class_axis = class_axis
+        self.outputs = outputs
         self.tolerance = tolerance
         self.chunk_size = chunk_size
         self.memory_budget = memory_budget
@@ -73,27 +84,34 @@ class MonteCarlo:
         self._engine = Engine()
         self._check()
 
-    def __call__(self, *args: Any, first_example: int = 0, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, first_example: int = 0, **kwargs: object) -> Tree:
         """The `Prediction` for `model(*args, **kwargs)`; if the model returns several tensors, one in each place."""
         return self._reduce((args, kwargs), self.seed, first_example)
 
-    def sample(self, *args: Any, first_example: int = 0, **kwargs: Any) -> Any:
+    def sample(self, *args: object, first_example: int = 0, **kwargs: object) -> Tree:
         """The samples of `model(*args, **kwargs)`, each tensor in it as (samples, *shape), whatever the tolerance.
 
         `first_example` is the number of the batch's first row. With a seed, an example's masks depend on its number.
         """
         return self._reduce((args, kwargs), self.seed, first_example, raw=True)
 
+    def iter_samples(self, *args: object, first_example: int = 0, **kwargs: object) -> Iterator[Tree]:
+        """Yields the samples of `model(*args, **kwargs)` in turn, whatever their shapes, such as a detector's boxes."""
+        settings = dataclasses.replace(self._check(), tolerance=None)
+        # Copies, since the caller may overwrite its input between two samples.
+        inputs = _tree.tree_map(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, (args, kwargs))
+        return one_by_one(self._chunks(inputs, self.seed, first_example, settings), settings.samples)
+
     def predict(
         self,
-        loader: Iterable[Any],
+        loader: Iterable[object],
         *,
         inputs: Selector = None,
         callback: Callback | None = None,
         directory: str | os.PathLike[str] | None = None,
         progress: bool = True,
         shard: bool = True,
-    ) -> Any:
+    ) -> Tree:
         """The `Prediction` for all the examples in `loader`, in order, on the CPU; None with a callback or directory.
 
         Args:
@@ -106,23 +124,23 @@ class MonteCarlo:
             shard: in a torch.distributed process group, share the batches out. Every rank must then make this call.
         """
 
-        def settings() -> dict[str, Any]:
+        def settings() -> dict[str, object]:
             checked = self._check()
             seed = None if self.seed is None else int(self.seed)
             drawn = self._engine.new_seed() if seed is None else seed
             counts = {"samples": checked.samples, "tolerance": checked.tolerance}
             masks = {"masks": self.masks, "stratified": self.stratified}
-            return {**counts, "seed": seed, "drawn_seed": drawn, **masks, "task": str(self.task)}
+            return {**counts, "seed": seed, "drawn_seed": drawn, **masks, **self._task().as_text()}
 
         check_model(self.model)
         job = Job(_unwrap(self.model), self._reduce, inputs, callback, directory)
         return job.run(loader, settings, progress, shard)
 
     @torch.no_grad()
-    def explain(self, *args: Any, **kwargs: Any) -> str:
+    def explain(self, *args: object, **kwargs: object) -> str:
         """The plan for this input: what is shared, fused and skipped, on which backend, and why not."""
         settings = self._check()
-        return explain(self._engine, _unwrap(self.model), (args, kwargs), self._key(0), settings, self.task)
+        return explain(self._engine, _unwrap(self.model), (args, kwargs), self._key(0), settings, self._task())
 
     def __repr__(self) -> str:
         options = f"samples={self.samples}, seed={self.seed}, masks={self.masks!r}"
@@ -134,6 +152,10 @@ class MonteCarlo:
         samples = self.samples if self.stratified else None
         return Key(seed, first_example=first_example, masks=self.masks, stratified=self.stratified, samples=samples)
 
+    def _task(self, joined: bool = False) -> _tasks.Task:
+        stops = len(rounds(self.samples, self.tolerance)) > 1
+        return _tasks.Task(self.task, self.class_axis, self.outputs, joined or stops)
+
     def _check(self) -> Settings:
         check_model(self.model)
         self._key(0 if self.seed is None else self.seed)
@@ -144,7 +166,7 @@ class MonteCarlo:
                     f"tolerance={self.tolerance} cannot be used with stratified=True: the masks are balanced only over "
                     "all the samples, and the standard error overstates their error"
                 )
-        _tasks.check_task(self.task)
+        _tasks.Task(self.task, self.class_axis, self.outputs)
         return Settings(
             check_int("samples", self.samples, 1, SAMPLES),
             None if self.chunk_size is None else check_int("chunk_size", self.chunk_size, 1),
@@ -154,16 +176,20 @@ class MonteCarlo:
             check_tolerance(self.tolerance),
         )
 
-    @torch.no_grad()
-    def _reduce(self, inputs: Any, seed: int | None, first_example: int, raw: bool = False) -> Any:
-        settings = dataclasses.replace(self._check(), tolerance=None) if raw else self._check()
+    def _chunks(self, inputs: Inputs, seed: int | None, first_example: int, settings: Settings) -> Chunks:
         if any(x.is_cuda and _backends.capturing(x.device) for x in _tree.leaves(inputs, Tensor)):
             _check_capturable(seed, settings)
         key = self._key(self._engine.new_seed() if seed is None else seed, first_example)
-        call = (self._engine, _unwrap(self.model), inputs, key, settings)
+        return functools.partial(self._engine.chunks, _unwrap(self.model), inputs, key, settings)
 
-        def attempt() -> Any:
-            return stacks(*call) if raw else predictions(*call, self.task)
+    @torch.no_grad()
+    def _reduce(self, inputs: Inputs, seed: int | None, first: int, joined: bool = False, raw: bool = False) -> Tree:
+        settings = dataclasses.replace(self._check(), tolerance=None) if raw else self._check()
+        chunks, task = self._chunks(inputs, seed, first, settings), self._task(joined)
+        inspect = functools.partial(diagnose, self, _unwrap(self.model), task, inputs)
+
+        def attempt() -> Tree:
+            return stacks(chunks, settings.samples) if raw else predictions(chunks, settings, task, inspect)
 
         try:
             return attempt()

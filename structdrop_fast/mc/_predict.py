@@ -6,7 +6,6 @@ import itertools
 import os
 import pickle
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +15,10 @@ from . import _tree
 from ._batches import Batch, Batches, Inputs, Selector
 from ._ranks import Ranks, checksum
 from ._stores import DiskStore, MemoryStore, Store
+from ._tree import Tree
 
-Callback = Callable[[Any, Any, int], object]
+Callback = Callable[[Tree, Tree, int], object]
+Options = dict[str, object]
 
 
 @dataclasses.dataclass
@@ -25,7 +26,9 @@ class Job:
     """One call of `MonteCarlo.predict`."""
 
     model: nn.Module
-    reduce: Callable[[Inputs, int, int], Any]  # from the inputs, the seed and the first example's number
+    reduce: Callable[
+        [Inputs, int, int, bool], Tree
+    ]  # of the inputs, the seed, the first example, and whether it is kept
     selector: Selector
     callback: Callback | None
     directory: str | os.PathLike[str] | None
@@ -35,20 +38,20 @@ class Job:
         self._device = next((tensor.device for tensor in tensors), None)
         self._returns = self.callback is None and self.directory is None
 
-    def run(self, loader: Iterable[Any], settings: Callable[[], dict[str, Any]], progress: bool, shard: bool) -> Any:
+    def run(self, loader: Iterable[object], settings: Callable[[], Options], progress: bool, shard: bool) -> Tree:
         """`settings` checks the options, and gives those that results depend on."""
         from tqdm.auto import tqdm  # it looks for a notebook on import
 
         ranks = Ranks(shard, self._device)
         store: Store | None = None
         with contextlib.ExitStack() as stack:
-            own: Any = None
+            own: Options = {}
             with ranks.attempt():
                 own = settings()
                 if self.callback is not None and not callable(self.callback):
                     raise TypeError(f"callback must be a function, got {self.callback!r}")
                 batches = Batches(loader, self.model, self.selector, ranks)
-            agreed = self._agree(ranks, own)
+            agreed, seed = self._agree(ranks, own)
             with ranks.attempt():
                 if self._returns:
                     store = MemoryStore()
@@ -58,14 +61,14 @@ class Job:
                 hidden = not progress or ranks.rank > 0
                 bar = stack.enter_context(tqdm(total=batches.count(), desc="predict", unit="batch", disable=hidden))
             ranks.exchange()
-            self._stream(ranks, batches, agreed["seed"], store, bar.update)
+            self._stream(ranks, batches, seed, store, bar.update)
             with ranks.attempt():
                 result = None if store is None else store.finish()
             ranks.exchange()
         return result
 
-    def _agree(self, ranks: Ranks, settings: Any) -> dict[str, Any]:
-        """Rank 0's settings, once the others are known to match."""
+    def _agree(self, ranks: Ranks, settings: Options) -> tuple[Options, int]:
+        """Rank 0's settings and seed, once the others are known to match."""
         weights = {}
         with ranks.attempt():
             if ranks.size > 1:
@@ -75,11 +78,10 @@ class Job:
         reports = ranks.exchange((settings, outputs, weights))
         first = reports[0]
         for rank, (theirs, their_outputs, _) in enumerate(reports):
-            for name, value in theirs.items():
-                if value != first[0][name] and name != "drawn_seed":
-                    raise ValueError(
-                        f"ranks must agree on {name}: rank 0 has {first[0][name]!r}, rank {rank} {value!r}"
-                    )
+            for name in theirs | first[0]:
+                ours, value = (options.get(name, "the default") for options in (first[0], theirs))
+                if value != ours and name != "drawn_seed":
+                    raise ValueError(f"ranks must agree on {name}: rank 0 has {ours!r}, rank {rank} {value!r}")
             if their_outputs != first[1]:
                 raise ValueError(f"ranks 0 and {rank} disagree on where results go: check callback= and directory=")
         with ranks.attempt():  # a filter may turn the warning into an error
@@ -91,16 +93,16 @@ class Job:
                 )
         agreed = dict(first[0])
         agreed["seed"] = agreed.pop("drawn_seed")
-        return agreed
+        return agreed, agreed["seed"]
 
     def _stream(
-        self, ranks: Ranks, batches: Batches, seed: int, store: Store | None, advance: Callable[[int], Any]
+        self, ranks: Ranks, batches: Batches, seed: int, store: Store | None, advance: Callable[[int], object]
     ) -> None:
         stream, done = iter(batches), 0
         keeps = self._returns or self.directory is not None
         while True:
             seen, start = [], done
-            kept: Any = None
+            kept: Tree = None
             with ranks.attempt():
                 for batch in itertools.islice(stream, 0 if ranks.failed else ranks.size):
                     if batch.inputs is not None:
@@ -125,10 +127,10 @@ class Job:
         if not done:
             raise ValueError("the loader gave no examples; is it empty, or an iterator that has been used up?")
 
-    def _predict(self, batch: Batch, inputs: Inputs, seed: int, first_example: int, keeps: bool) -> Any:
+    def _predict(self, batch: Batch, inputs: Inputs, seed: int, first_example: int, keeps: bool) -> Tree:
         """Predict a batch and pass it to the callback. If it is to be kept, return it as arrays."""
         moved = _tree.tree_map(lambda x: x.to(self._device) if isinstance(x, Tensor) else x, inputs)
-        prediction = self.reduce(moved, seed, first_example)
+        prediction = self.reduce(moved, seed, first_example, keeps)
         arrays = None
         if keeps:
             for tensor in _tree.leaves(prediction, Tensor):

@@ -3,17 +3,22 @@
 import dataclasses
 import numbers
 import statistics
+from collections.abc import Sequence
 
+import numpy
+import torch
 from torch import Tensor
 
+from . import _tree
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(unsafe_hash=True)  # not frozen: Lightning maps over a dataclass by setting a copy's fields
 class Prediction:
     """Measures over T samples. Entropies are in nats.
 
-    `mean` and `variance` have the shape of the model's output. The next three lack its axis 1 for classification and
-    segmentation, have one value for each label for "multilabel", and are None for regression. The last two have one
-    value for each example.
+    `mean` and `variance` have the shape of the model's output. The next three lack its class axis for classification
+    and segmentation, have one value for each label for "multilabel", and are None for regression. The last two have
+    one value for each example.
 
     Attributes:
         mean: of the samples' probabilities or, for regression, of the samples.
@@ -33,6 +38,19 @@ class Prediction:
     variation_ratio: Tensor | None = None
     samples: Tensor | None = None
     standard_error: Tensor | None = None
+
+    __iter__ = None  # or `mean, variance = prediction` would unpack a batch of two
+
+    def __getitem__(self, index: int | slice | Sequence[int] | Tensor | numpy.ndarray) -> "Prediction":
+        """These examples: every field, indexed along axis 0."""
+        if index is None or isinstance(index, (str, tuple, bool)) or getattr(index, "ndim", 1) > 1:
+            got = f"shape {tuple(index.shape)}" if isinstance(index, (Tensor, numpy.ndarray)) else repr(index)
+            raise IndexError(f"a Prediction takes an index of its examples, on one axis, got {got}; index its fields")
+        return _tree.tree_map(lambda x: x if x is None else x[index], self)
+
+    def to(self, device: torch.device | str | int) -> "Prediction":
+        """The same measures on `device`."""
+        return _tree.tree_map(lambda x: x if x is None else x.to(device=device), self)
 
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """For regression, the ends of the central interval that holds `level` of a normal with this mean and variance.

@@ -4,19 +4,20 @@ import contextlib
 import os
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._warn import warn
+from ._tree import Tree
 
 
 class Ranks:
     """All work between two exchanges runs in `attempt`, so that every rank reaches every exchange."""
 
     def __init__(self, shard: bool, device: torch.device | None) -> None:
+        self.shard = shard
         self.joined = shard and dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if self.joined else (0, 1)
         self._gpu = device if device is not None and device.type == "cuda" else -1  # where NCCL stages objects
@@ -41,7 +42,7 @@ class Ranks:
     def failed(self) -> bool:
         return self._failure is not None
 
-    def exchange(self, value: Any = None) -> list[Any]:
+    def exchange(self, value: object = None) -> list[Tree]:
         """Each rank's value. If an attempt has failed on any rank, all raise."""
         failure = self._failure
         reports = self.gather((failure and f"{type(failure).__name__}: {failure}", value), everywhere=True)
@@ -52,11 +53,11 @@ class Ranks:
                 raise RuntimeError(f"predict failed on rank {rank} with {message}")
         return [value for _, value in reports]
 
-    def gather(self, value: Any, *, everywhere: bool) -> list[Any]:
+    def gather(self, value: object, *, everywhere: bool) -> list[Tree]:
         """Each rank's value, on all ranks or else on rank 0; the others then get none."""
         if self.size == 1:
             return [value]
-        values: list[Any] = [None] * self.size if everywhere or self.rank == 0 else []
+        values: list[Tree] = [None] * self.size if everywhere or self.rank == 0 else []
         with torch.cuda.device(self._gpu):
             if everywhere:
                 dist.all_gather_object(values, value)

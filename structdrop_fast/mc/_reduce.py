@@ -1,71 +1,82 @@
 """Reads the engine's chunks, and gives each tensor of the model's output to its reducer."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._keys import Key
 from . import _tasks, _tree
-from ._engine import Engine
 from ._route import Settings
 from ._stopping import Stopping
+from ._tree import Tree
+
+# Starts the engine. Only the loop holds the result, so an error frees the engine's graph, whoever keeps the traceback.
+Chunks = Callable[[Stopping | None], Iterator[Tree]]
+
+_UNLIKE = "which cannot be averaged or stacked; iter_samples() yields each sample's output"
 
 
 class Reducer(Protocol):
     def add(self, chunk: Tensor, /) -> None: ...
 
-    def result(self) -> Any: ...
+    def result(self) -> object: ...
 
 
-def stacks(engine: Engine, model: nn.Module, inputs: Any, key: Key, settings: Settings) -> Any:
+@torch.no_grad()  # on a generator, it holds only between one yield and the next
+def one_by_one(chunks: Chunks, samples: int) -> Iterator[Tree]:
+    """Each sample's output, in memory of its own."""
+    for chunk in chunks(None):
+        tensors = _tree.leaves(chunk, Tensor)
+        count = len(tensors[0]) if tensors else 1
+        samples -= count
+        yield from [_tree.replace(chunk, Tensor, [y[t].clone() for y in tensors]) for t in range(count)]
+    yield from [chunk] * samples  # a longer chunk with no tensor to show its length is the same in all samples
+
+
+def stacks(chunks: Chunks, samples: int) -> Tree:
     """The model's output, with all the samples of each tensor."""
-    return _reduce(
-        lambda: engine.chunks(model, inputs, key, settings),
-        lambda chunk: [_Stack(tensor, settings.samples) for tensor in _tree.leaves(chunk, Tensor)],
-    )
+    return _reduce(chunks, lambda chunk: [_Stack(tensor, samples) for tensor in _tree.leaves(chunk, Tensor)])
 
 
-def predictions(engine: Engine, model: nn.Module, inputs: Any, key: Key, settings: Settings, task: _tasks.Task) -> Any:
-    """The model's output, with a `Prediction` for each tensor that has a task."""
+def predictions(chunks: Chunks, settings: Settings, task: _tasks.Task, inspect: Callable[[Tree], None]) -> Tree:
+    """The model's output, with a `Prediction` for each tensor that has a task. `inspect` sees the first chunk."""
     stopping = None
     if settings.tolerance is not None and len(settings.rounds) > 1:
         stopping = Stopping(settings.samples, settings.tolerance)
 
-    def make(chunk: Any) -> Sequence[Reducer | None]:
+    def make(chunk: Tree) -> Sequence[Reducer | None]:
+        inspect(chunk)
         moments = _tasks.reducers(task, chunk)
         return moments if stopping is None else stopping.watch(moments)
 
-    return _reduce(lambda: engine.chunks(model, inputs, key, settings, stopping), make, stopping)
+    return _reduce(chunks, make, stopping)
 
 
-def _reduce(
-    chunks: Callable[[], Iterator[Any]],
-    make: Callable[[Any], Sequence[Reducer | None]],
-    stopping: Stopping | None = None,
-) -> Any:
-    """Only the loop holds `chunks()`, so an error frees the engine's graph at once, whoever keeps the traceback."""
+def _reduce(chunks: Chunks, make: Callable[[Tree], Sequence[Reducer | None]], stopping: Stopping | None = None) -> Tree:
     reducers: Sequence[Reducer | None] = []
     structure, shapes = None, []
-    for chunk in chunks():
+    for chunk in chunks(stopping):
         tensors = _tree.leaves(chunk, Tensor)
-        if not tensors:
+        if not tensors and not reducers:
             raise TypeError(
-                f"the model must return tensors, or tuples, lists, dicts or dataclasses of them, got {type(chunk)}"
+                f"the model must return tensors, or tuples, lists, dicts or dataclasses of them, got {type(chunk)}; "
+                "iter_samples() takes any output"
             )
         if not reducers:
             reducers, shapes = make(chunk), [tuple(tensor.shape[1:]) for tensor in tensors]
             structure = _tree.replace(chunk, Tensor, [torch.empty(0)] * len(tensors))
         if len(tensors) != len(shapes):
-            raise ValueError(f"the model returned {len(shapes)} tensors in one sample, {len(tensors)} in another")
+            raise ValueError(
+                f"the model returned {len(shapes)} tensors in one sample and {len(tensors)} in another, {_UNLIKE}"
+            )
         for reducer, shape, tensor in zip(reducers, shapes, tensors, strict=True):
             if reducer is None:
                 continue
             narrowed = shape if stopping is None or stopping.rows is None else (len(stopping.rows), *shape[1:])
             if tensor.shape[1:] not in (shape, narrowed):
                 both = f"{shape} and {tuple(tensor.shape[1:])}"
-                raise ValueError(f"the model's output has different shapes in different samples: {both}")
+                raise ValueError(f"the model's output has different shapes in different samples, {both}, {_UNLIKE}")
             reducer.add(tensor)
         del chunk, tensors, tensor  # the next chunk reuses their memory
         if stopping is not None:

@@ -4,7 +4,6 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +15,7 @@ from ._prediction import Prediction
 FIRST_TEST = 8
 
 
-def check_tolerance(tolerance: Any) -> float | None:
+def check_tolerance(tolerance: object) -> float | None:
     if tolerance is None:
         return None
     if isinstance(tolerance, bool) or not isinstance(tolerance, (float, numbers.Real)):

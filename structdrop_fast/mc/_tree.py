@@ -2,16 +2,18 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 from torch.utils import _pytree
 
+Tree: TypeAlias = Any  # its type is the model's own, which a checker cannot follow
 
-def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+
+def tree_map(function: Callable[[Tree], object], tree: object) -> Tree:
     """A tree of the same structure, with `function` of each leaf."""
 
-    def visit(leaf: Any) -> Any:
+    def visit(leaf: object) -> object:
         if not dataclasses.is_dataclass(leaf) or isinstance(leaf, type):
             return function(leaf)
         result = copy.copy(leaf)
@@ -22,13 +24,13 @@ def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
     return _pytree.tree_map(visit, tree)
 
 
-def leaves(tree: Any, kind: type = object) -> list[Any]:
-    found: list[Any] = []
+def leaves(tree: object, kind: type = object) -> list[Tree]:
+    found: list[object] = []
     tree_map(found.append, tree)
     return [leaf for leaf in found if isinstance(leaf, kind)]
 
 
-def replace(tree: Any, kind: type, values: list[Any]) -> Any:
+def replace(tree: object, kind: type, values: Iterable[object]) -> Tree:
     """`tree` with `values` in the places of `leaves(tree, kind)`."""
     remaining = iter(values)
     return tree_map(lambda leaf: next(remaining) if isinstance(leaf, kind) else leaf, tree)
