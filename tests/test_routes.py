@@ -202,7 +202,7 @@ def test_a_damaged_entry_is_replaced(bench, damage):
     assert (bench.trials, entries()) == (2, [entry])
 
 
-@pytest.mark.parametrize("step", ["mkdir", "write_text", "replace"])
+@pytest.mark.parametrize("step", ["mkdir", "open", "replace"])
 def test_a_cache_that_cannot_be_written_is_done_without(bench, monkeypatch, step):
     def refuse(*arguments, **options):
         raise PermissionError("read-only")

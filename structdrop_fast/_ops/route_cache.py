@@ -9,12 +9,12 @@ import hashlib
 import json
 import os
 import platform
-import uuid
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .._files import atomic
 from .._version import __version__
 from .pins import ROUTES
 
@@ -36,12 +36,8 @@ def store(device: torch.device, kind: str, route: str, seconds: dict[str, float]
     with contextlib.suppress(OSError, RuntimeError):
         path = _path(header)
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-        try:
-            draft.write_text(json.dumps(header | {"route": route, "seconds": seconds}, indent=1))
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with atomic(path) as file:
+            file.write(json.dumps(header | {"route": route, "seconds": seconds}, indent=1).encode())
 
 
 def folder() -> Path:

@@ -7,7 +7,6 @@ import os
 import shutil
 import struct
 import sys
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,6 +15,7 @@ import numpy
 import torch
 from numpy import ndarray
 
+from .. import _files
 from . import _tree
 from ._prediction import Prediction
 from ._tasks import children
@@ -96,7 +96,7 @@ class DiskStore(Store):
         self._settings = settings
         self._files: list[BinaryIO] = []
         self._whole = False
-        self._partial = self._target.with_name(f"{self._target.name}.partial-{uuid.uuid4().hex[:8]}")
+        self._partial = _files.partial_of(self._target)
         self._partial.mkdir(parents=True)
 
     def _open(self, columns: list[ndarray]) -> None:
@@ -116,13 +116,11 @@ class DiskStore(Store):
             file.close()
         manifest = {"format": FORMAT, "version": VERSION, "examples": self.examples, **self._settings}
         (self._partial / MANIFEST).write_text(json.dumps({**manifest, "output": self._output}, indent=1) + "\n")
-        for path in (*self._partial.iterdir(), self._partial):
-            _sync(path)
         self._whole = True
         if os.path.lexists(self._target):
             raise FileExistsError(f"{self._target} appeared while predict ran; the results are in {self._partial}")
-        self._partial.rename(self._target)
-        _sync(self._target.parent)
+        _files.commit(self._partial, self._target)
+        _files.sync(self._target.parent)
 
     def close(self) -> None:
         for file in self._files:
@@ -211,11 +209,3 @@ def _map(root: Path, name: str, examples: int) -> torch.Tensor:
     with (root / name).open("rb") as file:  # copy-on-write, as torch has no read-only tensors
         memory = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
     return torch.from_numpy(ndarray(array.shape, array.dtype, memory, array.offset, array.strides))
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
