@@ -1,7 +1,7 @@
 """Sums over examples. Being sums, they do not depend on how the data is split among batches or ranks."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypedDict, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -16,12 +16,30 @@ _Self = TypeVar("_Self", bound="Accumulator")
 _VERSION = 1
 
 
+class Options(TypedDict, total=False):
+    task: str
+    bins: int
+    orders: int
+    positive_class: int | None
+    ignore_index: int | None
+    keep_examples: bool
+
+
+class State(TypedDict):
+    format: str
+    version: int
+    options: Options
+    sizes: Sizes
+    sums: Sums
+    rows: list[Tensor]
+
+
 class Accumulator:
     """Named float64 sums, and optionally rows that are kept. A call that raises leaves them as they were."""
 
     _FORMAT: str
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, options: Options) -> None:
         self._options = options
         self._sizes: Sizes = {}  # the numbers of classes and members, once there are examples
         self._sums: Sums = {}
@@ -46,23 +64,23 @@ class Accumulator:
         All get the same bits. Without a torch.distributed process group it changes nothing. Returns this one.
         """
         if dist.is_available() and dist.is_initialized():
-            states: list[Any] = [None] * dist.get_world_size(group)
+            states: list[object] = [None] * dist.get_world_size(group)
             dist.all_gather_object(states, self.state_dict(), group)
             self._replace(states)
         return self
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         """A copy of the state, as tensors and plain values that `torch.load(weights_only=True)` reads."""
         return {
             "format": self._FORMAT,
             "version": _VERSION,
-            "options": dict(self._options),
+            "options": self._options.copy(),
             "sizes": dict(self._sizes),
             "sums": {name: value.clone() for name, value in self._sums.items()},
             "rows": [torch.cat(self._rows)] if self._rows else [],
         }
 
-    def load_state_dict(self: _Self, state: Mapping[str, Any]) -> _Self:
+    def load_state_dict(self: _Self, state: Mapping[str, object]) -> _Self:
         """Replace the state with one saved under the same options. Returns this accumulator."""
         self._replace([state])
         return self
@@ -71,10 +89,10 @@ class Accumulator:
         options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
         return f"<{type(self).__name__}({options}) of {self.examples} examples>"
 
-    def _replace(self, states: list[Any]) -> None:
+    def _replace(self, states: list[object]) -> None:
         parts = []
-        for state in states:
-            keys = {"format", "version", "options", "sizes", "sums", "rows"}
+        for state in cast(list[State], states):
+            keys = State.__required_keys__
             if not isinstance(state, Mapping) or not keys <= state.keys() or state["format"] != self._FORMAT:
                 raise ValueError(f"state must come from {type(self).__name__}.state_dict()")
             if state["version"] != _VERSION:
@@ -82,11 +100,11 @@ class Accumulator:
             self._check_options(state["options"])
             sums = {name: value.to("cpu", copy=True) for name, value in state["sums"].items()}
             parts.append((dict(state["sizes"]), sums, [rows.to("cpu", copy=True) for rows in state["rows"]]))
-        new = Accumulator()
+        new = Accumulator({})
         new._add(parts)
         self._sizes, self._sums, self._rows = new._sizes, new._sums, new._rows
 
-    def _check_options(self, theirs: Mapping[str, Any]) -> None:
+    def _check_options(self, theirs: Options) -> None:
         for name, value in self._options.items():
             if theirs.get(name) != value:
                 raise ValueError(f"accumulators must agree on {name}, got {value!r} and {theirs.get(name)!r}")

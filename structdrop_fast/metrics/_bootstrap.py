@@ -1,7 +1,6 @@
 """Error bars from resampling the examples with replacement."""
 
 import math
-import numbers
 
 import numpy as np
 from torch import Tensor
@@ -25,12 +24,6 @@ def resample(rows: Tensor, bins: int, resamples: int, seed: int) -> dict[str, np
         column[:3] = [loss[drawn].sum() for loss in losses]
         column[3] = np.abs(np.bincount(index[drawn], gap[drawn])).sum()
     return dict(zip(("accuracy", "nll", "brier", "ece"), totals / count, strict=True))
-
-
-def check_level(level: float) -> float:
-    if not isinstance(level, (float, numbers.Real)) or not 0 < level < 1:
-        raise ValueError(f"level must be a number between 0 and 1, got {level!r}")
-    return float(level)
 
 
 def estimate(value: float, resampled: np.ndarray, level: float) -> Estimate:

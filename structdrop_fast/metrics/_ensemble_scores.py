@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._keys import check_choice, check_int
-from ._accumulator import Accumulator, Sizes, Sums
+from ._accumulator import Accumulator, Options, Sizes, Sums
 from ._bins import bin_of, check_bins, sum_by_bin
 from ._inputs import Table, Values, check_ignore_index, regression_chunks
 from ._results import AmbiguityDecomposition, MemberCorrelation, MemberCurves
@@ -28,12 +28,13 @@ class EnsembleScores(Accumulator):
     def __init__(
         self, *, task: str = "classification", bins: int = 20, orders: int = 1, ignore_index: int | None = None
     ) -> None:
-        super().__init__(
+        options = Options(
             task=check_choice("task", task, ("classification", "regression")),
             bins=check_bins(bins),
             orders=check_int("orders", orders, 1),
             ignore_index=check_ignore_index(ignore_index),
         )
+        super().__init__(options)
         self._classifies = task == "classification"
         if ignore_index is not None and not self._classifies:
             raise ValueError(f"ignore_index is for task='classification', got {ignore_index} for regression")

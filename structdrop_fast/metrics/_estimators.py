@@ -1,13 +1,11 @@
 """The members of a scikit-learn ensemble, found by their attributes so that scikit-learn is never imported."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 
-def member_predictions(ensemble: Any, x: Any) -> Tensor:
+def member_predictions(ensemble: object, x: object) -> Tensor:
     """What each member of a fitted scikit-learn forest or bagging ensemble predicts, in float64 on the CPU.
 
     A classifier gives probabilities (T, N, classes) in the order of its `classes_`, and a regressor values (T, N) or
@@ -25,18 +23,17 @@ def member_predictions(ensemble: Any, x: Any) -> Tensor:
     if isinstance(classes, list):
         raise ValueError(f"this {name} has {len(classes)} outputs, and only a regressor may have more than one")
     not_a_mean = TypeError(f"{name} does not predict the plain mean of its members, as forests and bagging do")
-    if not all(hasattr(member, "predict") for member in ensemble.estimators_):
-        raise not_a_mean
-    if classes is not None and not hasattr(ensemble, "predict_proba"):
+    predict = getattr(ensemble, "predict" if classes is None else "predict_proba", None)
+    if predict is None or not all(hasattr(member, "predict") for member in ensemble.estimators_):
         raise not_a_mean
 
     x = x.detach().cpu().numpy() if isinstance(x, Tensor) else x
-    own = ensemble.predict(x) if classes is None else ensemble.predict_proba(x)  # this also checks x
-    x = x.tocsr() if hasattr(x, "tocsr") else np.asarray(x)
+    own = predict(x)  # this also checks x
+    table = x.tocsr() if hasattr(x, "tocsr") else np.asarray(x)
     subsets = getattr(ensemble, "estimators_features_", None)
     result = np.zeros((len(ensemble.estimators_), *own.shape))
     for number, member in enumerate(ensemble.estimators_):
-        features = x if subsets is None else x[:, subsets[number]]
+        features = table if subsets is None else table[:, subsets[number]]
         # Members learn class numbers, not the user's labels, and one may have seen only some of them.
         if classes is None:
             values = member.predict(features)

@@ -1,5 +1,6 @@
 """What the measures return when one number is not enough. Tensors are on the CPU."""
 
+import bisect
 import dataclasses
 import math
 import numbers
@@ -115,10 +116,8 @@ class MemberCorrelation:
             raise ValueError(f"error must be at least 0, got {error}")
         if self.member_error <= error:
             return 1
-        too_few, enough = 1, 2**62
-        if error <= self.correlation * self.member_error or self.error_at(enough) > error:
+        counts = range(1, 2**62 + 1)
+        if error <= self.correlation * self.member_error or self.error_at(counts[-1]) > error:
             return None
-        while enough - too_few > 1:  # solving for B could round to a neighbour of what `error_at` says
-            middle = (too_few + enough) // 2
-            too_few, enough = (too_few, middle) if self.error_at(middle) <= error else (middle, enough)
-        return enough
+        # Solving for B could round to a neighbour of what `error_at` says.
+        return counts[bisect.bisect_left(counts, True, key=lambda members: self.error_at(members) <= error)]

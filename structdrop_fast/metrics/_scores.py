@@ -1,11 +1,13 @@
 """The metrics of one predictor's probabilities, streamed."""
 
+import numbers
+
 import torch
 from torch import Tensor
 
 from .._keys import check_choice, check_int
 from . import _bootstrap
-from ._accumulator import Accumulator, Sizes, Sums
+from ._accumulator import Accumulator, Options, Sizes, Sums
 from ._bins import bin_edges, bin_of, check_bins, sum_by_bin
 from ._inputs import Table, Values, check_ignore_index
 from ._results import CalibrationDecomposition, Estimate, Reliability
@@ -32,12 +34,13 @@ class Scores(Accumulator):
         ignore_index: int | None = None,
         keep_examples: bool = False,
     ) -> None:
-        super().__init__(
+        options = Options(
             bins=check_bins(bins),
             positive_class=None if positive_class is None else check_int("positive_class", positive_class, 0),
             ignore_index=check_ignore_index(ignore_index),
             keep_examples=bool(keep_examples),
         )
+        super().__init__(options)
 
     def update(self, probs: Values, labels: Values) -> "Scores":
         """Add probabilities (N, classes, *space) and their labels (N, *space). Returns this accumulator."""
@@ -88,12 +91,13 @@ class Scores(Accumulator):
         """Error bars for "accuracy", "nll", "brier" and "ece". It needs `keep_examples=True`."""
         if not self._options["keep_examples"]:
             raise ValueError("bootstrap resamples the examples, so it needs Scores(keep_examples=True)")
-        level = _bootstrap.check_level(level)
+        if not isinstance(level, (float, numbers.Real)) or not 0 < level < 1:
+            raise ValueError(f"level must be a number between 0 and 1, got {level!r}")
         brier = self.brier(over_classes=over_classes)
         values = {"accuracy": self.accuracy(), "nll": self.nll(), "brier": brier, "ece": self.ece()}
         resampled = _bootstrap.resample(torch.cat(self._rows), self._options["bins"], resamples, seed)
         resampled["brier"] /= self._divisor(over_classes)
-        return {name: _bootstrap.estimate(value, resampled[name], level) for name, value in values.items()}
+        return {name: _bootstrap.estimate(value, resampled[name], float(level)) for name, value in values.items()}
 
     def _divisor(self, over_classes: str) -> int:
         return self._sizes["classes"] if check_choice("over_classes", over_classes, ("sum", "mean")) == "mean" else 1
