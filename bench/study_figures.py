@@ -5,20 +5,34 @@ images' `labels`, numbered as the study's classes are. The figures go into the f
 """
 
 import argparse
+import math
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import torch
+from matplotlib.lines import Line2D
 from torch import Tensor
 
 import structdrop_fast as sd
-from structdrop_fast.study.report import _figures, _publish
-from structdrop_fast.study.storage import _formats
-from structdrop_fast.study.storage._results import Results
+from structdrop_fast.study.report import _figures, _publish, _svg
 from structdrop_fast.study.training import _outputs
 
-FIGURES = ("reliability", "members")
+LEGEND_ROW = 0.3  # inches
+
+
+def document(chart: _svg.Chart) -> str:
+    """All the panels and the legend, as the text of an SVG file."""
+    count = len(chart.panels)
+    columns = math.ceil(count / math.ceil(count / (4 if chart.small else 2)))
+    entries = 3 * columns
+    with _svg.styled("figure"):
+        below = LEGEND_ROW * math.ceil(len(chart.legend) / entries)
+        figure = _svg.lay_out(chart.panels, chart.small, columns=columns, below=below)
+        if chart.legend:
+            lines = [Line2D([], [], color=item.colour, marker=item.marker, markersize=5) for item in chart.legend]
+            labels = [item.label for item in chart.legend]
+            figure.legend(lines, labels, loc="lower center", ncols=entries, frameon=False, borderaxespad=0.1)
+        return _svg.svg_text(figure)
 
 
 def noise_floor(probs: Tensor, draws: int = 200) -> float:
@@ -32,26 +46,30 @@ def main() -> None:
     for name in ("study", "test", "folder"):
         parser.add_argument(name, type=Path)
     args = parser.parse_args()
-    results = cast(Results, _formats.load_json(args.study / _publish.RESULTS, "results"))
+    results = _publish.FORMAT.load(args.study / _publish.RESULTS)
     args.folder.mkdir(parents=True, exist_ok=True)
-    for name in FIGURES:
-        _figures.write_figure(results, name, args.folder / f"{name}.svg")
+    charts = {
+        "reliability": _figures.reliability(results["methods"]),
+        "members": _figures.members(results["against_members"]),
+    }
+    for name, chart in charts.items():
+        (args.folder / f"{name}.svg").write_text(document(chart), encoding="utf-8")
 
     labels = torch.from_numpy(np.load(args.test)["labels"])
     for network in sorted(args.study.glob("networks/*")):
-        outputs = _outputs.load(network / _outputs.FILE_NAME)
-        probs = outputs.logits["test"].double().softmax(1)
+        outputs = _outputs.load(network)
+        probs = outputs["logits"]["test"].double().softmax(1)
         scores = sd.metrics.Scores().update(probs, labels)
         print(
             f"{network.name}, one pass: accuracy {scores.accuracy():.2%}, confidence {probs.amax(1).mean():.2%}, "
             f"NLL {scores.nll():.3f}, ECE {scores.ece():.2%}"
         )
-        if outputs.members is not None:
+        if outputs["members"] is not None:
             kappas = [
-                sd.metrics.interrater_agreement(five, labels) for five in outputs.members.split(5) if len(five) == 5
+                sd.metrics.interrater_agreement(five, labels) for five in outputs["members"].split(5) if len(five) == 5
             ]
             print(f"  kappa of each five samples: {' '.join(f'{kappa:.3f}' for kappa in kappas)}")
-            print(f"  ECE of their mean, were it perfectly calibrated: {noise_floor(outputs.means['test']):.2%}")
+            print(f"  ECE of their mean, were it perfectly calibrated: {noise_floor(outputs['means']['test']):.2%}")
 
 
 if __name__ == "__main__":

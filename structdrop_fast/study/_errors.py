@@ -7,6 +7,10 @@ class CommandError(Exception):
     """Something the user can mend. The message names the cause."""
 
 
+class BusyError(CommandError):
+    """Another process holds a lock."""
+
+
 class DivergedError(CommandError):
     """A network's weights or predictions are not finite."""
 

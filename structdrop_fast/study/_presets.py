@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict, dataclass, replace
-from typing import Any
 
 DATA_SETS = ("svhn", "cifar10", "cifar100")
 KINDS = ("element", "block", "channel", "layer")
@@ -25,7 +24,7 @@ class Recipe:
         milestones = tuple(math.ceil(milestone * epochs / self.epochs) for milestone in self.milestones)
         return replace(self, epochs=epochs, milestones=milestones)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, float | list[int] | list[str]]:
         return {**asdict(self), "milestones": list(self.milestones), "augment": list(self.augment)}
 
     def rate_in(self, epoch: int) -> float:
@@ -74,3 +73,4 @@ PRESETS = {
     "cifar10": _paper(50, 250, (125, 190), (0.2, 0.1, 0.15, 0.1)),
     "cifar100": _paper(152, 500, (250, 375), (0.2, 0.15, 0.15, 0.25)),
 }
+DEMO_RATES = PRESETS["cifar10"].rates

@@ -10,17 +10,14 @@ from collections.abc import Sequence
 
 import torch
 
-from ..._keys.key import SAMPLES
 from ..._version import __version__
 from .._errors import CommandError
-from .._presets import PRESETS
 from ..commands import _info
 from . import _flags
-from ._values import integer, rate
 
-_RATES = PRESETS["cifar10"].rates  # of the demo
 # Each is the function `run` of the module `commands._<name>`.
 _COMMANDS = {
+    "demo": (_flags.demo, "train on handwritten digits, then show calibration, uncertain images and speed"),
     "train": (_flags.train, "train one network, on a CPU, on a GPU or under torchrun"),
     "evaluate": (_flags.evaluate, "measure the accuracy and calibration of trained networks"),
     "study": (_flags.study, "compare the kinds and rates of dropout with a deterministic network and an ensemble"),
@@ -72,16 +69,6 @@ def _parser() -> argparse.ArgumentParser:
     about = "show versions, backends and the instruction set"
     commands.add_parser("info", help=about, description=about).set_defaults(run=lambda _: print(_info.report()))
 
-    about = "train on handwritten digits, then show calibration, uncertain images and speed"
-    demo = commands.add_parser("demo", help=about, description=about, allow_abbrev=False)
-    demo.set_defaults(run=_run_demo)
-    rates = ", ".join(f"{kind} {p}" for kind, p in _RATES.items())
-    demo.add_argument("--dropout", choices=_RATES, default="channel", help="what is dropped (default: %(default)s)")
-    demo.add_argument("--p", type=rate, help=f"the dropout rate (default: {rates})")
-    demo.add_argument("--samples", type=integer(2, SAMPLES), default=30, help="per image (default: %(default)s)")
-    demo.add_argument("--epochs", type=integer(1, 10_000), default=12, help="of training (default: %(default)s)")
-    demo.add_argument("--seed", type=integer(0, 2**64 - 1), default=0, help="of weights and masks (default: 0)")
-
     for name, (add_flags, about) in _COMMANDS.items():
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         command.set_defaults(run=_run_command)
@@ -89,31 +76,20 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _require(command: str, packages: dict[str, str]) -> None:
-    """`packages` maps a module to the package that provides it."""
+def _run_command(args: argparse.Namespace) -> None:
+    packages = {"sklearn": "scikit-learn", "tqdm": "tqdm"} if args.command == "demo" else {"PIL": "pillow"}
+    if args.command in ("evaluate", "study", "active"):
+        packages["matplotlib"] = "matplotlib"
     for module, package in packages.items():
         try:
             importlib.import_module(module)
         except ImportError as error:
             raise SystemExit(
-                f"structdrop {command} needs {package}, which cannot be imported ({error}).\n"
+                f"structdrop {args.command} needs {package}, which cannot be imported ({error}).\n"
                 f"Install the study extra: pip install '.[study]' in the source folder, or "
                 f"pip install {' '.join(packages.values())}"
             ) from None
-
-
-def _run_command(args: argparse.Namespace) -> None:
-    reports = args.command in ("evaluate", "study", "active")
-    _require(args.command, {"PIL": "pillow"} | ({"matplotlib": "matplotlib"} if reports else {}))
     command = importlib.import_module(f"..commands._{args.command}", __package__)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
         command.run(args)
-
-
-def _run_demo(args: argparse.Namespace) -> None:
-    _require("demo", {"sklearn": "scikit-learn", "tqdm": "tqdm"})
-    from ..commands import _demo
-
-    p = _RATES[args.dropout] if args.p is None else args.p
-    _demo.run(dropout=args.dropout, p=p, samples=args.samples, epochs=args.epochs, seed=args.seed)

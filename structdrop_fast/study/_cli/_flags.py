@@ -3,15 +3,24 @@
 from argparse import ArgumentParser, _ActionsContainer
 from pathlib import Path
 
-from ..._keys.key import SEEDS
+from ..._keys.key import SAMPLES, SEEDS
 from ...models._preact_resnet import _DEPTHS
 from .._errors import SOME_UNREADABLE
-from .._presets import ACQUISITIONS, COMMON_RATE, DATA_SETS, KINDS, MAX_ENSEMBLE, PRESETS
+from .._presets import ACQUISITIONS, COMMON_RATE, DATA_SETS, DEMO_RATES, KINDS, MAX_ENSEMBLE, PRESETS
 from . import _values
 
 _MANY = 10**9
 _RATE = ("-p", "--p")  # torchrun takes the second for an abbreviation of its own flags
 _SOURCE = f"an image folder, an .npz file or one of {', '.join(DATA_SETS)}"
+
+
+def demo(parser: ArgumentParser) -> None:
+    rates, shown = ", ".join(f"{kind} {p}" for kind, p in DEMO_RATES.items()), "(default: %(default)s)"
+    parser.add_argument("--dropout", choices=KINDS, default="channel", help=f"what is dropped {shown}")
+    parser.add_argument("--p", type=_values.rate, help=f"the dropout rate (default: {rates})")
+    parser.add_argument("--samples", type=_values.integer(2, SAMPLES), default=30, help=f"per image {shown}")
+    parser.add_argument("--epochs", type=_values.integer(1, 10_000), default=12, help=f"of training {shown}")
+    parser.add_argument("--seed", type=_values.integer(0, SEEDS - 1), default=0, help=f"of weights and masks {shown}")
 
 
 def train(parser: ArgumentParser) -> None:
@@ -87,9 +96,8 @@ def _samples(parser: ArgumentParser) -> None:
 
 def _seed_and_device(parser: ArgumentParser) -> None:
     parser.add_argument("--seed", type=_values.integer(0, SEEDS - 1), default=0, help="(default: 0)")
-    parser.add_argument(
-        "--device", type=_values.device, help="cpu, cuda or cuda:NUMBER (default: cuda if there is one)"
-    )
+    about = "cpu, cuda or cuda:NUMBER (default: cuda if there is one)"
+    parser.add_argument("--device", type=_values.device, help=about)
 
 
 def _unfamiliar(parser: _ActionsContainer) -> None:

@@ -1,6 +1,7 @@
 """Types for argparse. A refusal quotes the value."""
 
 import argparse
+import contextlib
 import re
 from collections.abc import Callable
 
@@ -14,16 +15,19 @@ def integer(low: int, high: int) -> Callable[[str], int]:
     return integer
 
 
-def rate(text: str) -> float:
-    return _number(text, lambda value: 0 <= value < 1, "at least 0 and below 1")
+def _number(allowed: Callable[[float], bool], wanted: str) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if allowed(float(text)):
+                return float(text)
+        raise argparse.ArgumentTypeError(f"must be {wanted}, got {text}")
+
+    return number
 
 
-def positive_rate(text: str) -> float:
-    return _number(text, lambda value: 0 < value < 1, "above 0 and below 1")
-
-
-def learning_rate(text: str) -> float:
-    return _number(text, lambda value: 0 < value < float("inf"), "a number above 0")
+rate = _number(lambda value: 0 <= value < 1, "at least 0 and below 1")
+positive_rate = _number(lambda value: 0 < value < 1, "above 0 and below 1")
+learning_rate = _number(lambda value: 0 < value < float("inf"), "a number above 0")
 
 
 def augmentations(text: str) -> tuple[str, ...]:
@@ -45,12 +49,3 @@ def device(text: str) -> str:
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", text):
         raise argparse.ArgumentTypeError(f"must be cpu, cuda or cuda:NUMBER, got {text}")
     return text
-
-
-def _number(text: str, allowed: Callable[[float], bool], wanted: str) -> float:
-    try:
-        if allowed(float(text)):
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"must be {wanted}, got {text}")

@@ -3,11 +3,12 @@
 import argparse
 import dataclasses
 import functools
+import itertools
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -18,8 +19,9 @@ from .._errors import CommandError
 from .._presets import ACQUISITIONS, PRESETS
 from ..report import _publish
 from ..report._summary import summary
-from ..storage import _folders, _formats, _locks
-from ..storage._results import Active, ActiveCurve
+from ..storage import _folders, _locks
+from ..storage._formats import Format
+from ..storage._results import Active, ActiveCurve, Settings
 from ..training import _devices, _inference, _loop
 from ..training._checkpoint import Architecture
 from ..training._loop import derive_seed
@@ -29,7 +31,9 @@ _START = "start"  # a repeat's first round, which all acquisition functions shar
 
 
 def run(args: argparse.Namespace) -> None:
-    study = None if args.study is None else _study_settings(args.study)
+    if args.study is not None and not (args.study / _folders.SETTINGS).exists():
+        raise CommandError(f"--study must be the folder of a study that has begun, and {args.study} is not")
+    study = None if args.study is None else _folders.settings_of(args.study, "study")
     learner = _Learner(args)
     settings = {**learner.settings, **learner.data.fingerprints("train", "test")}
     del settings["repeats"]  # no round depends on their number, so more can be added
@@ -41,21 +45,9 @@ def run(args: argparse.Namespace) -> None:
     print(learner.data.describe(), flush=True)
     repeats = range(1, learner.schedule.repeats + 1)
     _locks.share({learner.folder(repeat, _START): functools.partial(learner.start, repeat) for repeat in repeats})
-    _locks.share(
-        {
-            learner.folder(repeat, name): functools.partial(learner.follow, repeat, name)
-            for repeat in repeats
-            for name in learner.acquisitions
-        }
-    )
-    curves: list[ActiveCurve] = [
-        {
-            "acquisition": name,
-            "labels": learner.sizes,
-            "accuracy": [[learner.load(repeat, name, size).accuracy for size in learner.sizes] for repeat in repeats],
-        }
-        for name in learner.acquisitions
-    ]
+    runs = itertools.product(repeats, learner.acquisitions)
+    _locks.share({learner.folder(*run): functools.partial(learner.follow, *run) for run in runs})
+    curves = [learner.curve(name, repeats) for name in learner.acquisitions]
     active: Active = {"settings": learner.settings, "data": learner.data.summary(), "curves": curves}
     print(summary({"active": [active]}))
     _publish.publish(args.out, {"active": [active]})
@@ -63,22 +55,19 @@ def run(args: argparse.Namespace) -> None:
         _publish.add_active(args.study, active)
 
 
-def _study_settings(folder: Path) -> dict[str, Any]:
-    if not (folder / _folders.SETTINGS).exists():
-        raise CommandError(f"--study must be the folder of a study that has begun, and {folder} is not")
-    return _folders.settings_of(folder, "study")
-
-
-class _Round(NamedTuple):
+class _Round(TypedDict):
     accuracy: float
     acquired: dict[str, list[int]]  # for each acquisition function, the places in the pool to label next
+
+
+_FORMAT = Format[_Round]("round")
 
 
 class _Learner:
     def __init__(self, args: argparse.Namespace) -> None:
         self.ranks = _devices.alone("active", args.device)
-        changes = _options.given(args, "initial_labels", "acquire", "final_labels", "repeats")
-        self.schedule = dataclasses.replace(PRESETS[args.preset].schedule, **changes)
+        names = ("initial_labels", "acquire", "final_labels", "repeats")
+        self.schedule = _options.overridden(PRESETS[args.preset].schedule, args, *names)
         first, last = self.schedule.initial_labels, self.schedule.final_labels
         if first >= last:
             raise CommandError(f"--final-labels ({last}) must be above --initial-labels ({first})")
@@ -92,9 +81,9 @@ class _Learner:
         self.acquisitions = [name for name in ACQUISITIONS if name in args.acquisitions]
         self.architecture = Architecture(self.recipe.depth, self.recipe.width, args.dropout, args.p)
         self.out, self.samples, self.seed = args.out, args.samples, args.seed
-        self.settings: dict[str, Any] = {
+        self.settings: Settings = {
             **self.recipe.settings(),
-            **dataclasses.asdict(self.architecture),
+            **self.architecture._asdict(),
             "samples": self.samples,
             "acquisitions": self.acquisitions,
             **dataclasses.asdict(self.schedule),
@@ -111,16 +100,20 @@ class _Learner:
         """The later rounds of one acquisition function."""
         labelled = self._initial(repeat)
         for size in self.sizes[:-1]:
-            labelled = labelled + self.load(repeat, name, size).acquired[name]
+            labelled = labelled + self.load(repeat, name, size)["acquired"][name]
             self._round(repeat, name, labelled, [name])
+
+    def curve(self, name: str, repeats: range) -> ActiveCurve:
+        accuracy = [[self.load(repeat, name, size)["accuracy"] for size in self.sizes] for repeat in repeats]
+        return {"acquisition": name, "labels": self.sizes, "accuracy": accuracy}
 
     def load(self, repeat: int, name: str, size: int) -> _Round:
         path = self._path(repeat, name, size)
-        content = _formats.load_json(path, "round")
-        with _formats.reading(path, "round"):
-            result = _Round(float(content["accuracy"]), dict(content["acquired"]))
+        content = _FORMAT.load(path)
+        with _FORMAT.reading(path):
+            result = _Round(accuracy=float(content["accuracy"]), acquired=dict(content["acquired"]))
             if count := self._step_after(size):
-                rows = result.acquired[name]
+                rows = result["acquired"][name]
                 if len(rows) != count or len(set(rows).intersection(range(len(self.data.train)))) != count:
                     raise ValueError(f"it should list {count} images of the pool")
         return result
@@ -152,7 +145,7 @@ class _Learner:
             accuracy, acquired = metrics.accuracy(probs, data.test.labels), {}
             if count := self._step_after(len(labelled)):
                 acquired = {name: self._acquire(mc, checkpoint.mean, rows, name, count) for name in acquisitions}
-            _formats.save_json(path, "round", _Round(accuracy, acquired)._asdict())
+            _FORMAT.save(path, {"accuracy": accuracy, "acquired": acquired})
             print(f"{title}: test accuracy {accuracy:.1%}", file=sys.stderr)
         state.unlink(missing_ok=True)
 

@@ -1,5 +1,6 @@
 """`structdrop demo`: train, sample, and print what is measured."""
 
+import argparse
 import statistics
 import sys
 import time
@@ -8,34 +9,36 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ... import _backends, metrics, models
+from ... import _backends, metrics
 from ...mc import MonteCarlo, Prediction
+from .._presets import DEMO_RATES
 from ..data import _digits
 from ..report import _drawing
 from ..training import _baseline
+from ..training._checkpoint import Architecture
 
 _DRAWN_IMAGES = 4
 _TIMED_IMAGES = 64
 _TIMED_ROUNDS = 5
 
 
-def run(*, dropout: str, p: float, samples: int, epochs: int, seed: int) -> None:
+def run(args: argparse.Namespace) -> None:
+    dropout, p = args.dropout, DEMO_RATES[args.dropout] if args.p is None else args.p
     train, test = _digits.load(_digits.TRAIN), _digits.load(_digits.TEST)
     backend = _backends.choose(test.inputs.device)
     print(f"Backend: {backend.NAME} ({backend.describe()})")
     print(f"Model:   PreAct-ResNet-18 of width {_digits.WIDTH}, {dropout} dropout, p = {p:g}")
     print(f"Data:    handwritten digits, {len(train.labels)} to train on and {len(test.labels)} to test\n", flush=True)
 
-    torch.manual_seed(seed)
-    model = models.preact_resnet(18, 10, dropout=dropout, p=p, width=_digits.WIDTH, in_channels=1)
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    _digits.train(model, train, epochs=epochs)
+    torch.manual_seed(args.seed)
+    model = Architecture(18, _digits.WIDTH, dropout, p).build(classes=10, channels=1)
+    _digits.train(model, train, epochs=args.epochs)
 
     with torch.no_grad():
         one_pass = model(test.inputs).softmax(1)
-    mc = MonteCarlo(model, samples=samples, seed=seed)
+    mc = MonteCarlo(model, samples=args.samples, seed=args.seed)
     prediction = mc(test.inputs)
-    print(_calibration({"one pass, no dropout": one_pass, f"{samples} samples": prediction.mean}, test.labels))
+    print(_calibration({"one pass, no dropout": one_pass, f"{mc.samples} samples": prediction.mean}, test.labels))
     print(f"\n{_most_uncertain(prediction, test)}\n", flush=True)
     print(_speed(mc, test.inputs[:_TIMED_IMAGES]))
 
@@ -43,8 +46,7 @@ def run(*, dropout: str, p: float, samples: int, epochs: int, seed: int) -> None
 def _calibration(rows: dict[str, Tensor], labels: Tensor) -> str:
     lines = [f"{'On the test images':24}{'accuracy':>10}{'confidence':>12}{'NLL':>8}{'ECE':>8}"]
     for name, probs in rows.items():
-        accuracy = (probs.argmax(1) == labels).double().mean().item()
-        confidence = probs.amax(1).mean().item()
+        accuracy, confidence = metrics.accuracy(probs, labels), probs.amax(1).mean().item()
         nll, ece = metrics.nll(probs, labels), metrics.ece(probs, labels)
         lines.append(f"  {name:22}{accuracy:10.1%}{confidence:12.1%}{nll:8.3f}{ece:8.1%}")
     return "\n".join([*lines, "A calibrated model is as confident as it is accurate. Lower NLL and ECE are better."])

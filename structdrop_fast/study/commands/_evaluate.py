@@ -4,7 +4,6 @@ import argparse
 import itertools
 import warnings
 from pathlib import Path
-from typing import Any
 
 from .._errors import CommandError
 from .._presets import DATA_SETS
@@ -14,7 +13,7 @@ from ..report import _publish
 from ..report._measures import Measures
 from ..report._summary import summary
 from ..storage import _folders, _formats
-from ..storage._results import Results
+from ..storage._results import Results, Setting
 from ..training import _checkpoint, _devices, _outputs
 from ..training._checkpoint import Checkpoint
 
@@ -24,32 +23,31 @@ def run(args: argparse.Namespace) -> None:
     if args.data is None and args.test_data is None:
         raise CommandError("--test-data is needed, or --data if test images were held out of the training data")
     paths = [_checkpoint.file_of(path) for path in args.checkpoints]
-    checkpoints = [_checkpoint.load(path) for path in paths]
-    first = checkpoints[0]
-    for path, checkpoint in zip(paths, checkpoints, strict=True):
+    checkpoints = [(path, _checkpoint.load(path)) for path in paths]
+    first = checkpoints[0][1]
+    for path, checkpoint in checkpoints:
         if (normal(checkpoint.classes), checkpoint.image_shape) != (normal(first.classes), first.image_shape):
             raise CommandError(f"{path} and {paths[0]} have different classes or image shapes")
     data = _data(args, first)
     if args.data is not None:
         fingerprints = data.fingerprints("train", "validation")
-        for path, checkpoint in zip(paths, checkpoints, strict=True):
+        for path, checkpoint in checkpoints:
             if any(checkpoint.settings.get(name) != value for name, value in fingerprints.items()):
                 hint = "give only --test-data, with images that it has not seen"
                 raise CommandError(f"{path} was not trained on this split of {args.data}; {hint}")
     if not len(data.test):
         raise CommandError(f"no test images were held out of {args.data}, so --test-data is needed")
-    _warn_if_misleading(list(zip(paths, checkpoints, strict=True)), data)
+    _warn_if_misleading(checkpoints, data)
 
-    settings: dict[str, Any] = {"samples": args.samples, "seed": args.seed}
+    settings: dict[str, Setting] = {"samples": args.samples, "seed": args.seed}
     if args.out is not None:
         origin = {"checkpoints": [_formats.digest(path) for path in paths]}
         _folders.claim(args.out, "evaluate", settings | origin | data.fingerprints("validation", "test", "unfamiliar"))
 
-    sets = {"validation": data.validation, "test": data.test, "unfamiliar": data.unfamiliar}
     samples = args.samples if len(paths) == 1 else 0
     outputs = [
-        _outputs.compute(checkpoint, sets, device, samples=samples, seed=args.seed, title=str(path))
-        for path, checkpoint in zip(paths, checkpoints, strict=True)
+        _outputs.compute(checkpoint, data.measured(), device, samples=samples, seed=args.seed, title=str(path))
+        for path, checkpoint in checkpoints
     ]
     measures = Measures(validation=data.validation.labels, test=data.test.labels)
     dropout, p = first.architecture.dropout, first.architecture.p
@@ -58,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
         measures.add_ensemble(outputs)
     elif dropout is not None:
         measures.add_samples(dropout, p, outputs[0])
-        measures.add_agreement(dropout, p, outputs[0].members)
+        measures.add_agreement(dropout, p, outputs[0]["members"])
 
     settings["checkpoints"] = [str(path) for path in paths]
     results: Results = {"settings": settings, "data": data.summary(), **measures.results}
@@ -69,7 +67,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _warn_if_misleading(checkpoints: list[tuple[Path, Checkpoint]], data: _splits.Splits) -> None:
     for path, checkpoint in checkpoints:
-        if _splits.is_training_data(data.test, checkpoint.classes, checkpoint.settings):
+        train = _splits.training_part(data.test, sum(checkpoint.held_out))
+        if train.fingerprint(checkpoint.classes) == checkpoint.settings.get("train_data"):
             hint = "give them as --data, to measure on the part that was held out"
             warnings.warn(f"{path} was trained on the test images, so its figures are too good; {hint}", stacklevel=1)
     for (path, one), (other_path, other) in itertools.combinations(checkpoints, 2):
@@ -88,12 +87,12 @@ def _data(args: argparse.Namespace, checkpoint: Checkpoint) -> _splits.Splits:
         return _splits.Splits(
             _splits.name_of(args.test_data), checkpoint.classes, none, none, test, unfamiliar, held_out=0
         )
-    held_out = checkpoint.settings.get("test_size", 0)
+    held_out, validation_size = checkpoint.held_out
     return _splits.load(
         args.data,
         test_data=args.test_data,
         test_size=None if args.data in DATA_SETS and not held_out else held_out,
-        validation_size=checkpoint.settings.get("validation_size", 0),
+        validation_size=validation_size,
         image_size=shape[1:],
         unfamiliar=args.unfamiliar,
     )

@@ -2,17 +2,19 @@
 
 import argparse
 import dataclasses
-from typing import Any
+from typing import TypeVar
 
 from .._errors import CommandError
-from .._presets import DATA_SETS, PRESETS, Recipe
+from .._presets import DATA_SETS, PRESETS, Recipe, Schedule
 from ..data import _splits
+
+_Defaults = TypeVar("_Defaults", Recipe, Schedule)
 
 
 def recipe(args: argparse.Namespace) -> Recipe:
     preset = PRESETS[args.preset].recipe
-    changes = given(args, "depth", "width", "batch_size", "learning_rate", "augment")
-    return dataclasses.replace(preset, **changes).with_epochs(args.epochs or preset.epochs)
+    names = ("depth", "width", "batch_size", "learning_rate", "augment")
+    return overridden(preset, args, *names).with_epochs(args.epochs or preset.epochs)
 
 
 def data(args: argparse.Namespace) -> _splits.Splits:
@@ -28,5 +30,6 @@ def data(args: argparse.Namespace) -> _splits.Splits:
     )
 
 
-def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+def overridden(defaults: _Defaults, args: argparse.Namespace, *names: str) -> _Defaults:
+    given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    return dataclasses.replace(defaults, **given)

@@ -14,22 +14,19 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ..._files import atomic
 from ..._version import __version__
 from ...mc import MonteCarlo
 from .._errors import SOME_UNREADABLE, CommandError, printable
 from ..data._images import UnreadableImage, warn_if_dark
 from ..data._inputs import Inputs, open_inputs
 from ..report import _csv
-from ..storage import _formats
-from ..storage._journal import journal
+from ..storage._journal import Outcome, journal
 from ..training import _checkpoint, _devices
 from ..training._checkpoint import Checkpoint
 
 _BATCH_IMAGES = 64
 _BATCH_PIXELS = _BATCH_IMAGES * 32 * 32
-
-# For one image: its class's index, confidence, entropy and mutual information, or why it is unreadable.
-_Outcome = list[float] | str
 
 
 def run(args: argparse.Namespace) -> None:
@@ -37,19 +34,19 @@ def run(args: argparse.Namespace) -> None:
     network, out = _checkpoint.file_of(args.checkpoint), args.out
     checkpoint = _checkpoint.load(network)
     inputs = open_inputs(args.images, checkpoint.image_shape)
-    target = None if out is None else _target(out, [network, *inputs.files])
+    target = None if out is None else _target(out, [network, *inputs.listing.images])
     size = args.batch_size or max(1, min(_BATCH_IMAGES, _BATCH_PIXELS // checkpoint.mean[0].numel()))
     measure = _measure(checkpoint, device, args.samples, args.seed)
-    if inputs.others:
-        _say(f"files passed over for their extension: {inputs.others}")
-    for folder, reason in inputs.unlisted:
+    if inputs.listing.others:
+        _say(f"files passed over for their extension: {inputs.listing.others}")
+    for folder, reason in inputs.listing.unreadable:
         _say(f"cannot list {folder}: {reason}")
 
     if target is None:
         batches = _batches(inputs, measure, size, start=0, progress=not sys.stdout.isatty())
         unreadable = _write(sys.stdout.buffer, inputs, checkpoint, batches)
     else:
-        job = _digest([args.samples, args.seed, size, device.type], [network, *inputs.files])
+        job = _digest([args.samples, args.seed, size, device.type], [network, *inputs.listing.images])
         with journal(target.with_name(f"{target.name}.resume"), job) as log:
             if log.discarded:
                 _say("starting again: the unfinished run had other images, weights or flags")
@@ -61,12 +58,12 @@ def run(args: argparse.Namespace) -> None:
                 _say(f"resuming after {done} of {len(inputs.names)} images")
             for batch in _batches(inputs, measure, size, start=done, progress=True):
                 log.append(batch)
-            with _formats.atomic(target) as file:
+            with atomic(target) as file:
                 unreadable = _write(file, inputs, checkpoint, log.replay())
     if out is not None or unreadable:
         summary = f"predicted {len(inputs.names) - unreadable} of {len(inputs.names)} images"
         _say(summary if out is None else f"{summary}; wrote {out}")
-    if unreadable or inputs.unlisted:
+    if unreadable or inputs.listing.unreadable:
         raise SystemExit(SOME_UNREADABLE)
 
 
@@ -120,7 +117,7 @@ def _measure(checkpoint: Checkpoint, device: torch.device, samples: int, seed: i
 
 def _batches(
     inputs: Inputs, measure: Callable[[Tensor], Tensor], size: int, *, start: int, progress: bool
-) -> Iterator[list[_Outcome]]:
+) -> Iterator[list[Outcome]]:
     count, brightest = len(inputs.names), -1
     with tqdm(total=count, initial=start, unit="image", disable=None if progress else True, leave=False) as bar:
         for first in range(start, count, size):
@@ -141,19 +138,19 @@ def _read(inputs: Inputs, index: int) -> np.ndarray | str:
         return str(error)
 
 
-def _outcomes(items: list[np.ndarray | str], measure: Callable[[Tensor], Tensor]) -> list[_Outcome]:
+def _outcomes(items: list[np.ndarray | str], measure: Callable[[Tensor], Tensor]) -> list[Outcome]:
     readable = [item for item in items if not isinstance(item, str)]
     rows = iter(measure(torch.from_numpy(np.stack(readable))).tolist() if readable else [])
     return [item if isinstance(item, str) else next(rows) for item in items]
 
 
-def _name_unreadable(inputs: Inputs, first: int, batch: list[_Outcome]) -> None:
+def _name_unreadable(inputs: Inputs, first: int, batch: list[Outcome]) -> None:
     for index, outcome in enumerate(batch, first):
         if isinstance(outcome, str):
             _say(f"cannot read image {inputs.names[index]}: {outcome}")
 
 
-def _write(file: IO[bytes], inputs: Inputs, checkpoint: Checkpoint, batches: Iterator[list[_Outcome]]) -> int:
+def _write(file: IO[bytes], inputs: Inputs, checkpoint: Checkpoint, batches: Iterator[list[Outcome]]) -> int:
     """Returns the number of empty rows."""
     names, empty = iter(inputs.names), 0
     file.write(_csv.HEADER)

@@ -4,7 +4,6 @@ import argparse
 import functools
 import sys
 import warnings
-from typing import Any
 
 from ..._keys.key import SEEDS
 from .._errors import CommandError, DivergedError
@@ -13,7 +12,7 @@ from ..report import _publish
 from ..report._measures import Measures
 from ..report._summary import summary
 from ..storage import _folders, _formats, _locks
-from ..storage._results import Results
+from ..storage._results import Results, Settings
 from ..training import _checkpoint, _devices, _outputs
 from ..training._network import Network
 from . import _options
@@ -43,7 +42,7 @@ class _Study:
         self.data, recipe = _options.data(args), _options.recipe(args)
         self.grid = sorted(set(args.p or PRESETS[args.preset].grid))
         self.samples, self.seed = args.samples, args.seed
-        self.settings: dict[str, Any] = {
+        self.settings: Settings = {
             **recipe.settings(),
             "p": self.grid,
             "samples": self.samples,
@@ -80,19 +79,17 @@ class _Study:
         # A network's folder may have been copied from a study with other test data.
         origin = {"checkpoint": _formats.digest(network.path), "samples": self.samples, "seed": self.seed}
         origin |= self.data.fingerprints("test", "unfamiliar")
-        if not _outputs.is_current(path, origin):
+        if not path.exists() or _outputs.FORMAT.load(path).get("origin") != origin:
             title = network.folder.name
             print(f"{title}: predicting with the weights of epoch {checkpoint.epoch}", file=sys.stderr)
-            sets = {"validation": self.data.validation, "test": self.data.test, "unfamiliar": self.data.unfamiliar}
-            outputs = _outputs.compute(
-                checkpoint, sets, self.ranks.device, samples=self.samples, seed=self.seed, title=title
-            )
-            _outputs.save(outputs, path, origin)
+            sets, device = self.data.measured(), self.ranks.device
+            outputs = _outputs.compute(checkpoint, sets, device, samples=self.samples, seed=self.seed, title=title)
+            _outputs.FORMAT.save(path, {"origin": origin, **outputs})
 
     def measure(self) -> Results:
         """Holds the samples of one network at a time."""
         measures = Measures(validation=self.data.validation.labels, test=self.data.test.labels)
-        members = [_load(network) for network in self.ensemble]
+        members = [_outputs.load(network.folder) for network in self.ensemble]
         measures.add_one_pass("deterministic", members[0])
         for kind in KINDS:
             rates = [p for p in self.grid if self.sampled[kind, p] not in self.diverged]
@@ -101,14 +98,10 @@ class _Study:
                     f"{kind} dropout diverged at every rate in --p; "
                     f"copy {_NETWORKS}/ into another --out, and try lower rates"
                 )
-            p = measures.add_search(kind, {p: _load(self.sampled[kind, p]).means for p in rates})
-            measures.add_samples(kind, p, _load(self.sampled[kind, p]))
-            measures.add_agreement(kind, COMMON_RATE, _load(self.sampled[kind, COMMON_RATE]).members)
+            p = measures.add_search(kind, {p: _outputs.load(self.sampled[kind, p].folder)["means"] for p in rates})
+            measures.add_samples(kind, p, _outputs.load(self.sampled[kind, p].folder))
+            measures.add_agreement(kind, COMMON_RATE, _outputs.load(self.sampled[kind, COMMON_RATE].folder)["members"])
         measures.add_ensemble(members)
         if self.diverged:
             measures.results["diverged"] = sorted(network.folder.name for network in self.diverged)
         return measures.results
-
-
-def _load(network: Network) -> _outputs.Outputs:
-    return _outputs.load(network.folder / _outputs.FILE_NAME)

@@ -1,4 +1,4 @@
-"""Images held in .npy and .npz files. Every refusal is a ValueError of one line; nothing is unpickled."""
+"""Images held in .npy and .npz files. Nothing is unpickled."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ from typing import IO
 
 import numpy as np
 
-from .._errors import reason
+from .._errors import CommandError, reason
 from ._images import FAINT, MAX_PIXELS, NARROW, Doubts, UnreadableImage
 
 MAX_UNPACKED_BYTES = 4 * 2**30
@@ -36,14 +36,20 @@ def read_array(path: Path, name: str | None = None) -> np.ndarray:
             with path.open("rb") as file:
                 _declared_bytes(file)
             return np.lib.format.open_memmap(path, mode="r")
-        with zipfile.ZipFile(path) as archive:
-            if f"{name}.npy" not in archive.namelist():
-                raise ValueError(f"it has no array called {name!r}")
-            with archive.open(f"{name}.npy") as member:
-                if (size := _declared_bytes(member)) > MAX_UNPACKED_BYTES:
-                    raise ValueError(f"{name!r} unpacks to {size:,} bytes, over the limit of {MAX_UNPACKED_BYTES:,}")
-                member.seek(0)
-                return np.lib.format.read_array(member, allow_pickle=False)
+        with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as member:
+            if (size := _declared_bytes(member)) > MAX_UNPACKED_BYTES:
+                raise ValueError(f"{name!r} unpacks to {size:,} bytes, over the limit of {MAX_UNPACKED_BYTES:,}")
+            member.seek(0)
+            return np.lib.format.read_array(member, allow_pickle=False)
+
+
+@contextlib.contextmanager
+def using(path: Path) -> Iterator[None]:
+    """Names the file in a refusal of its arrays, which is a ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        raise CommandError(f"cannot use {path}: {error}") from None
 
 
 def to_uint8_nchw(array: np.ndarray, name: object) -> np.ndarray:
@@ -101,7 +107,7 @@ def _reading(path: Path) -> Iterator[None]:
             raise ValueError("not a regular file")
         yield
     except (OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"cannot read {path}: {reason(error)}") from None
+        raise CommandError(f"cannot read {path}: {reason(error)}") from None
 
 
 def _declared_bytes(file: IO[bytes]) -> int:

@@ -1,5 +1,6 @@
 """Image files: finding them in a folder, and decoding one to a model's size and channels."""
 
+import contextlib
 import os
 import re
 import stat
@@ -10,10 +11,10 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 from PIL import TiffImagePlugin as tiff
 
-from .._errors import printable, reason
+from .._errors import CommandError, printable, reason
 
 MAX_PIXELS = 8192 * 8192
 MAX_FILE_BYTES = 2**30
@@ -31,16 +32,6 @@ NARROW = (
 )
 _TRANSPARENT = "is nearly white: its alpha channel makes all of it transparent"
 _NAMED_DOUBTS = 10
-_EXIF_ORIENTATION = 274
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 # Pillow knows a 16-bit TIFF whose 0 is white in only one of the two byte orders.
 tiff.OPEN_INFO.setdefault((tiff.MM, 0, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
 
@@ -105,13 +96,10 @@ def read_image(path: Path, size: tuple[int, int] | None, channels: int | None, d
 
     None keeps the image's own size, or gives 1 channel for a grey image and 3 for any other.
     """
-    _check_channels(channels)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata, and a size limit above ours
             image, doubt = _decode(path, size)
-    except UnreadableImage:
-        raise
     except Image.DecompressionBombError:
         raise UnreadableImage(f"over the limit of {MAX_PIXELS:,} pixels") from None
     except Exception as error:  # the decoders raise many types for a damaged file
@@ -123,7 +111,6 @@ def read_image(path: Path, size: tuple[int, int] | None, channels: int | None, d
 
 def fit(pixels: np.ndarray, size: tuple[int, int] | None, channels: int | None) -> np.ndarray:
     """What `read_image` gives for a file with these uint8 pixels, (1 or 3, height, width)."""
-    _check_channels(channels)
     return _fitted(Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)), size, channels)
 
 
@@ -135,11 +122,6 @@ def warn_if_dark(name: object, brightest: int) -> None:
             "white is 65,535 in 16 bits and 255 in other integers, so they may need scaling",
             stacklevel=1,
         )
-
-
-def _check_channels(channels: int | None) -> None:
-    if channels not in (None, 1, 3):
-        raise ValueError(f"images have 1 or 3 channels, got {channels}")
 
 
 def _decode(path: Path, size: tuple[int, int] | None) -> tuple[Image.Image, str | None]:
@@ -154,17 +136,17 @@ def _decode(path: Path, size: tuple[int, int] | None) -> tuple[Image.Image, str 
         image = _open(file)
         if size is not None:
             image.draft(None, (4 * max(size),) * 2)  # a large JPEG decodes at down to an eighth of its size
-        layout = str([tile[3] for tile in image.tile])  # all that tells 16-bit colour, which loads as 8 bits
+        # Only the decoder's arguments tell 16-bit colour, which loads as 8 bits.
+        deep = any(re.search(r";16[BLN]|, 65535\)", str(tile[3])) for tile in image.tile)
         image.load()
-        turn = _turn(image)  # after loading, which turns a TIFF by itself
-    doubt = None
-    if image.mode == "F" or image.mode.startswith("I"):
-        image, doubt = _eight_bit(image)
-    elif re.search(r";16[BLN]'|, 65535\)", layout) and np.max(image.convert("RGB").getextrema()) <= FAINT:
+        with contextlib.suppress(Exception):  # damaged metadata does not spoil the pixels
+            ImageOps.exif_transpose(image, in_place=True)
+    plain, doubt = _eight_bit(image) if image.mode == "F" or image.mode.startswith("I") else (image, None)
+    if deep and image.mode in ("RGB", "RGBA", "CMYK") and np.max(image.convert("RGB").getextrema()) <= FAINT:
         doubt = NARROW
     if "A" in image.getbands() and np.max(image.getchannel("A").getextrema()) <= FAINT:
         doubt = _TRANSPARENT
-    return _on_white(image if turn is None else image.transpose(turn)), doubt
+    return _on_white(plain), doubt
 
 
 def _open(file: IO[bytes]) -> ImageFile.ImageFile:
@@ -207,13 +189,6 @@ def _tiff_refusal(file: IO[bytes]) -> str:
     return f"this {order}{samples} TIFF{planes} is not supported; save it as PNG, or its pixels as .npy"
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
-    try:
-        return _UPRIGHT.get(image.getexif().get(_EXIF_ORIENTATION, 1))
-    except Exception:  # damaged metadata does not spoil the pixels
-        return None
-
-
 def _eight_bit(image: Image.Image) -> tuple[Image.Image, str | None]:
     """Pillow scales deep colour as it decodes, but would clip deep grey at 255, and ignore that its 0 is white."""
     values, tags = np.asarray(image), getattr(image, "tag_v2", {})
@@ -246,5 +221,7 @@ def _fitted(image: Image.Image, size: tuple[int, int] | None, channels: int | No
     if size is not None:
         image = image.resize((size[1], size[0]), Image.Resampling.BILINEAR, reducing_gap=4)
     if channels is not None:
+        if channels not in (1, 3):
+            raise CommandError(f"the network takes {channels} channels, and images have 1 or 3")
         image = image.convert("L" if channels == 1 else "RGB")
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy()

@@ -55,7 +55,6 @@ def normal(classes: Iterable[str]) -> list[str]:
 
 def _data_set(name: str, train: bool) -> Source:
     root = route_cache.folder().with_name("data")
-    root.mkdir(parents=True, exist_ok=True)
     try:
         from torchvision import datasets
     except (ImportError, RuntimeError) as error:  # a RuntimeError if it was built for another torch
@@ -115,12 +114,9 @@ def _check_layout(folder: Path, images: list[Path]) -> None:
 
 
 def _npz(path: Path, labelled: bool) -> Source:
-    try:
-        names = _arrays.array_names(path)
-        arrays = {name: _arrays.read_array(path, name) for name in ("images", "labels", "classes") if name in names}
-    except ValueError as error:
-        raise CommandError(str(error)) from None
-    try:
+    names = _arrays.array_names(path)
+    arrays = {name: _arrays.read_array(path, name) for name in ("images", "labels", "classes") if name in names}
+    with _arrays.using(path):
         for name in ("images", "labels")[: 1 + labelled]:
             if name not in arrays:
                 raise ValueError(f"it needs an array called {name!r}, and has {', '.join(names) or 'none'}")
@@ -128,8 +124,6 @@ def _npz(path: Path, labelled: bool) -> Source:
         if not labelled:
             return _by_name(images, np.array([], str))
         return _with_labels(images, arrays["labels"], arrays.get("classes"))
-    except ValueError as error:
-        raise CommandError(f"cannot use {path}: {error}") from None
 
 
 def _with_labels(images: np.ndarray, labels: np.ndarray, classes: np.ndarray | None) -> Source:

@@ -3,10 +3,9 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -65,6 +64,11 @@ class Splits:
             self._fingerprints[split] = getattr(self, split).fingerprint(self.classes)
         return {f"{split}_data": self._fingerprints[split] for split in splits}
 
+    def measured(self) -> dict[str, Images]:
+        """The splits that a network is not trained on, without the empty ones."""
+        splits = {"validation": self.validation, "test": self.test, "unfamiliar": self.unfamiliar}
+        return {name: images for name, images in splits.items() if len(images)}
+
     def describe(self) -> str:
         """One line, from which a user sees whether the data was read as meant."""
         names = ", ".join(self.classes[:_SHOWN_CLASSES]) + (", ..." if len(self.classes) > _SHOWN_CLASSES else "")
@@ -121,9 +125,8 @@ def load(
     if copies := sum(digest in seen for digest in test.digests()):
         message = f"{copies:,} of the {len(test):,} test images are also training or validation images"
         warnings.warn(f"{message}, which flatters the test figures", stacklevel=1)
-    return Splits(
-        name_of(data), source.classes, train, validation, test, load_unfamiliar(unfamiliar, shape), held_out=test_size
-    )
+    others = load_unfamiliar(unfamiliar, shape)
+    return Splits(name_of(data), source.classes, train, validation, test, others, held_out=test_size)
 
 
 def load_test(name: str, classes: Sequence[str], shape: Sequence[int]) -> Images:
@@ -144,11 +147,9 @@ def load_unfamiliar(name: str | None, shape: Sequence[int]) -> Images:
     return _images(images, np.zeros(len(images)))
 
 
-def is_training_data(images: Images, classes: Sequence[str], settings: Mapping[str, Any]) -> bool:
-    """Whether `load` split these images to train the network that has these settings."""
-    held_out = settings.get("test_size", 0) + settings.get("validation_size", 0)
-    train = images[_stratified_order(images.labels.numpy())[held_out:]]
-    return train.fingerprint(classes) == settings.get("train_data")
+def training_part(images: Images, held_out: int) -> Images:
+    """What `load` leaves of these images to train on."""
+    return images[_stratified_order(images.labels.numpy())[held_out:]]
 
 
 def empty(shape: Sequence[int]) -> Images:

@@ -10,7 +10,7 @@ _ASCII = " .:*#"
 
 def side_by_side(images: Tensor, captions: Sequence[Sequence[str]], *, encoding: str | None) -> str:
     """Images (N, H, W) from 0 to 1 in a row, above their lines of caption, in characters that `encoding` has."""
-    shades = _BLOCKS if _can_encode(_BLOCKS, encoding) else _ASCII
+    shades = _ASCII if b"?" in _BLOCKS.encode(encoding or "ascii", "replace") else _BLOCKS
     levels = (images * (len(shades) - 1)).round().long().tolist()
     # A character is about twice as high as it is wide.
     panels = [
@@ -19,11 +19,3 @@ def side_by_side(images: Tensor, captions: Sequence[Sequence[str]], *, encoding:
     ]
     width = max(len(line) for panel in panels for line in panel)
     return "\n".join("".join(f"  {line:{width}} " for line in lines).rstrip() for lines in zip(*panels, strict=True))
-
-
-def _can_encode(text: str, encoding: str | None) -> bool:
-    try:
-        text.encode(encoding or "ascii")
-    except (UnicodeEncodeError, LookupError):
-        return False
-    return True

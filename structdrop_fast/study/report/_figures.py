@@ -3,36 +3,17 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from ..storage import _formats
-from ..storage._results import ActiveCurve, Bin, Method, RateCurve, Results, Unfamiliar
-from . import _svg
+from ..storage._results import ActiveCurve, Bin, MembersCurve, Method, RateCurve, Unfamiliar
 from ._looks import Look, look
 from ._svg import Chart, Panel
 
 SPARSE_BIN = 30  # a point of a reliability diagram stands for at least so many images, if there are that many
-
-
-def chart(results: Results, name: str) -> Chart:
-    """The figure called `name`, one of `NAMES`. It has no panels if the results lack its section."""
-    if name not in _CHARTS:
-        raise ValueError(f"the figures are {', '.join(NAMES)}; got {name!r}")
-    return _CHARTS[name](results)
-
-
-def write_figure(results: Results, name: str, path: Path) -> None:
-    """Saves one figure, with its legend, as an SVG file."""
-    figure = chart(results, name)
-    if not figure.panels:
-        raise ValueError(f"these results have nothing for the figure {name!r}")
-    with _formats.atomic(Path(path)) as file:
-        file.write(_svg.document(figure).encode())
 
 
 class Point(NamedTuple):
@@ -72,10 +53,8 @@ def _point(bins: Sequence[Bin]) -> Point:
     return Point(n, 100 * confidence, gap, low, high)
 
 
-def _reliability(results: Results) -> Chart:
-    diagrams = [
-        (row, points) for row in results.get("methods", []) if (points := reliability_points(row["reliability"]))
-    ]
+def reliability(rows: list[Method]) -> Chart:
+    diagrams = [(row, points) for row in rows if (points := reliability_points(row["reliability"]))]
     every = [point for _, points in diagrams for point in points]
     return Chart([_reliability_panel(row, points, every) for row, points in diagrams], [], small=True)
 
@@ -98,11 +77,7 @@ def _reliability_panel(row: Method, points: list[Point], every: list[Point]) -> 
     return Panel(title, "Confidence (%)", "Accuracy \N{MINUS SIGN} confidence (%)", draw)
 
 
-def _members(results: Results) -> Chart:
-    curves = results.get("against_members", [])
-    if not curves:
-        return Chart([], [])
-
+def members(curves: list[MembersCurve]) -> Chart:
     def draw(values: list[list[float]], axes: Axes) -> None:
         for curve, fractions in zip(curves, values, strict=True):
             _line(axes, curve["members"], 100 * np.array(fractions), look(curve["method"]))
@@ -115,11 +90,7 @@ def _members(results: Results) -> Chart:
     return Chart(panels, [look(curve["method"]) for curve in curves])
 
 
-def _rates(results: Results) -> Chart:
-    curves = results.get("against_p", [])
-    if not curves:
-        return Chart([], [])
-
+def rates(curves: list[RateCurve]) -> Chart:
     def panel(title: str, label: str, scale: int, measure: Callable[[RateCurve], Sequence[float | None]]) -> Panel:
         def draw(axes: Axes) -> None:
             for curve in curves:
@@ -127,8 +98,8 @@ def _rates(results: Results) -> Chart:
                 _line(axes, curve["p"], values, style)
                 chosen = values[np.isclose(curve["p"], curve["chosen"])]
                 axes.plot([curve["chosen"]] * len(chosen), chosen, "o", color=style.colour, fillstyle="none", ms=12)
-            if len(rates := sorted({p for curve in curves for p in curve["p"]})) <= 7:
-                axes.set_xticks(rates, [f"{p:g}" for p in rates])
+            if len(ticks := sorted({p for curve in curves for p in curve["p"]})) <= 7:
+                axes.set_xticks(ticks, [f"{p:g}" for p in ticks])
             axes.margins(0.08)
 
         return Panel(title, "Dropout rate p", label, draw)
@@ -142,10 +113,7 @@ def _rates(results: Results) -> Chart:
     return Chart(panels, [look(curve["method"]) for curve in curves])
 
 
-def _unfamiliar(results: Results) -> Chart:
-    rows = results.get("unfamiliar", [])
-    if not rows:
-        return Chart([], [])
+def unfamiliar(rows: list[Unfamiliar]) -> Chart:
     panels = [
         Panel("Test (hollow) and unfamiliar (solid)", "Mean entropy (nats)", None, partial(_entropies, rows)),
         Panel("Telling them apart by entropy", "AUROC", None, partial(_aurocs, rows)),
@@ -180,11 +148,7 @@ def _name_rows(axes: Axes, rows: list[Unfamiliar]) -> None:
     axes.yaxis.grid(False)
 
 
-def active_chart(curves: list[ActiveCurve]) -> Chart:
-    """Of one run of active learning. Results may hold several, so it is not among `NAMES`."""
-    curves = [curve for curve in curves if np.size(curve["accuracy"])]
-    if not curves:
-        return Chart([], [])
+def learning(curves: list[ActiveCurve]) -> Chart:
     panels = [Panel("Test accuracy", "Labelled images", "Accuracy (%)", partial(_learning, curves))]
     random = next((curve for curve in curves if curve["acquisition"] == "random"), None)
     if random is not None and (gains := _gains(curves, random)):
@@ -195,13 +159,8 @@ def active_chart(curves: list[ActiveCurve]) -> Chart:
 def _gains(curves: list[ActiveCurve], random: ActiveCurve) -> list[ActiveCurve]:
     """Each repeat less random's mean. Random stays in, since its own spread is the yardstick."""
     mean = np.mean(random["accuracy"], 0)
-    gains = [
-        ActiveCurve(
-            acquisition=curve["acquisition"], labels=curve["labels"], accuracy=(curve["accuracy"] - mean).tolist()
-        )
-        for curve in curves
-        if curve["labels"] == random["labels"]
-    ]
+    alike = (curve for curve in curves if curve["labels"] == random["labels"])
+    gains: list[ActiveCurve] = [{**curve, "accuracy": (curve["accuracy"] - mean).tolist()} for curve in alike]
     return gains if len(gains) > 1 else []
 
 
@@ -216,7 +175,3 @@ def _learning(curves: list[ActiveCurve], axes: Axes) -> None:
 def _line(axes: Axes, x: Sequence[float], y: np.ndarray, style: Look) -> None:
     every = math.ceil(len(x) / 12) or 1
     axes.plot(x, y, color=style.colour, marker=style.marker, markevery=every, markersize=4.5, linewidth=1.4)
-
-
-_CHARTS = {"reliability": _reliability, "members": _members, "p": _rates, "unfamiliar": _unfamiliar}
-NAMES = tuple(_CHARTS)

@@ -12,6 +12,8 @@ from ... import metrics
 from ..storage import _results
 from ..training._outputs import Outputs
 
+_Sets = Mapping[str, Tensor]  # by "validation", "test" and "unfamiliar"
+
 _RATERS = 5
 _NEAR_FLOOR = 1.01
 _ORDERS = 5  # of the members, over which their curves are averaged
@@ -26,24 +28,19 @@ class Measures:
 
     def add_one_pass(self, method: str, outputs: Outputs) -> None:
         """The network with dropout off and, given validation images, that temperature-scaled."""
-        self._add_method(method, _softmax(outputs.logits))
+        self._add_method(method, _softmax(outputs["logits"]))
         if len(self._validation):
-            logs = outputs.logits["validation"].double().log_softmax(1)  # a few logits could pass for probabilities
+            logs = outputs["logits"]["validation"].double().log_softmax(1)  # a few logits could pass for probabilities
             temperature = metrics.fit_temperature(logs, self._validation)
-            self._add_method("temperature", _softmax(outputs.logits, temperature), temperature=temperature)
+            self._add_method("temperature", _softmax(outputs["logits"], temperature), temperature=temperature)
 
     def add_samples(self, method: str, p: float, outputs: Outputs) -> None:
-        assert outputs.members is not None
-        self._add_method(method, outputs.means, p=p, members=len(outputs.members))
-        self._add_ambiguity(method, p, outputs.members)
-        self._add_curve(method, p, outputs.members)
+        self._add_members(method, p, outputs["means"], outputs["members"])
 
     def add_ensemble(self, networks: Sequence[Outputs]) -> None:
-        each = [_softmax(outputs.logits) for outputs in networks]
+        each = [_softmax(outputs["logits"]) for outputs in networks]
         members = {name: torch.stack([probs[name] for probs in each]) for name in each[0]}
-        self._add_method("ensemble", {name: probs.mean(0) for name, probs in members.items()}, members=len(each))
-        self._add_ambiguity("ensemble", None, members["test"])
-        self._add_curve("ensemble", None, members["test"])
+        self._add_members("ensemble", None, {name: probs.mean(0) for name, probs in members.items()}, members["test"])
         self.add_agreement("ensemble", None, members["test"])
 
     def add_agreement(self, method: str, p: float | None, members: Tensor | None) -> None:
@@ -60,7 +57,7 @@ class Measures:
         }
         self.results.setdefault("agreement", []).append(row)
 
-    def add_search(self, method: str, means: Mapping[float, Mapping[str, Tensor]]) -> float:
+    def add_search(self, method: str, means: Mapping[float, _Sets]) -> float:
         """Returns the rate whose mean probabilities have the lowest validation NLL."""
         rates = sorted(means)
         validation = [metrics.Scores().update(means[p]["validation"], self._validation) for p in rates]
@@ -79,13 +76,7 @@ class Measures:
         return chosen
 
     def _add_method(
-        self,
-        method: str,
-        probs: Mapping[str, Tensor],
-        *,
-        p: float | None = None,
-        members: int = 1,
-        temperature: float | None = None,
+        self, method: str, probs: _Sets, *, p: float | None = None, members: int = 1, temperature: float | None = None
     ) -> None:
         estimates = metrics.bootstrap(probs["test"], self._test)
         calibration = metrics.calibration_decomposition(probs["test"], self._test)
@@ -112,7 +103,9 @@ class Measures:
             }
             self.results.setdefault("unfamiliar", []).append(entropies)
 
-    def _add_ambiguity(self, method: str, p: float | None, members: Tensor) -> None:
+    def _add_members(self, method: str, p: float | None, means: _Sets, members: Tensor | None) -> None:
+        assert members is not None
+        self._add_method(method, means, p=p, members=len(members))
         scores = metrics.EnsembleScores().update(members, self._test)
         parts, law = scores.ambiguity_decomposition(), scores.member_correlation()
         row: _results.Ambiguity = {
@@ -127,8 +120,6 @@ class Measures:
             "enough_members": law.members_for(_NEAR_FLOOR * law.floor),
         }
         self.results.setdefault("ambiguity", []).append(row)
-
-    def _add_curve(self, method: str, p: float | None, members: Tensor) -> None:
         curves = metrics.member_curves(members, self._test, orders=_ORDERS)
         assert curves.accuracy is not None
         assert curves.ece is not None
@@ -149,7 +140,7 @@ def auroc(negatives: Tensor, positives: Tensor) -> float:
     return (below + not_above).sum().item() / (2 * len(negatives) * len(positives))
 
 
-def _softmax(logits: Mapping[str, Tensor], temperature: float = 1.0) -> dict[str, Tensor]:
+def _softmax(logits: _Sets, temperature: float = 1.0) -> dict[str, Tensor]:
     return {name: metrics.apply_temperature(values, temperature) for name, values in logits.items()}
 
 

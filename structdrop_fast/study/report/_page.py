@@ -1,12 +1,16 @@
 """A study's results as one HTML file that needs no network and no script."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-from ..storage import _formats
+from ..._files import atomic
 from ..storage._results import Results
 from . import _figures, _svg
 from . import _tables as tables
+
+_Row = TypeVar("_Row")
 
 _CSS = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1c1c1c; background: #fff; max-width: 60rem; margin: 0 auto;
@@ -89,9 +93,8 @@ _ACTIVE = (
 
 def write_report(results: Results, path: Path) -> None:
     """Writes the report on whichever sections `results` has. The same results give the same bytes."""
-    page = _page(results)
-    with _formats.atomic(Path(path)) as file:
-        file.write(page.encode())
+    with atomic(path) as file:
+        file.write(_page(results).encode())
 
 
 def _page(results: Results) -> str:
@@ -122,19 +125,20 @@ def _sections(results: Results) -> list[tuple[str, str, str]]:
     """Each one's heading, its content, and how to read it."""
     sections = [
         ("Test results", tables.measures(results.get("methods", [])), _MEASURES),
-        ("Reliability", _chart(results, "reliability"), _RELIABILITY),
+        ("Reliability", _figure(_figures.reliability, results.get("methods"), "reliability"), _RELIABILITY),
         ("Calibration error", tables.calibration(results.get("methods", [])), _CALIBRATION),
         ("Agreement", tables.agreement(results.get("agreement", [])), _AGREEMENT),
         ("Gain from averaging", tables.ambiguity(results.get("ambiguity", [])), _AMBIGUITY),
-        ("Number of members", _chart(results, "members"), _MEMBERS),
-        ("Dropout rate", _chart(results, "p"), _rates_note(results)),
-        ("Unfamiliar inputs", _chart(results, "unfamiliar"), _UNFAMILIAR),
+        ("Number of members", _figure(_figures.members, results.get("against_members"), "members"), _MEMBERS),
+        ("Dropout rate", _figure(_figures.rates, results.get("against_p"), "p"), _rates_note(results)),
+        ("Unfamiliar inputs", _figure(_figures.unfamiliar, results.get("unfamiliar"), "unfamiliar"), _UNFAMILIAR),
     ]
     settings = [("Settings", tables.settings(results.get("settings", {}), results.get("data")), "")]
     for active in results.get("active", []):
         which = tables.escape(f", {active['settings']['dropout']} dropout {active['settings']['p']}")
-        figure = _figure(_figures.active_chart(active["curves"]), _anchor(f"active{which}"))
-        sections.append((f"Labels acquired{which}", figure + tables.acquisitions(active["curves"]), _ACTIVE))
+        curves = [curve for curve in active["curves"] if any(curve["accuracy"])]
+        figure = _figure(_figures.learning, curves, _anchor(f"active{which}"))
+        sections.append((f"Labels acquired{which}", figure + tables.acquisitions(curves), _ACTIVE))
         settings.append((f"Active learning settings{which}", tables.settings(active["settings"], active["data"]), ""))
     return sections + settings
 
@@ -146,12 +150,8 @@ def _rates_note(results: Results) -> str:
     return _RATES if searched else f"{_RATES} Only one rate was tried for each method."
 
 
-def _chart(results: Results, name: str) -> str:
-    return _figure(_figures.chart(results, name), name)
-
-
-def _figure(chart: _svg.Chart, name: str) -> str:
-    if not chart.panels:
+def _figure(make: Callable[[list[_Row]], _svg.Chart], rows: list[_Row] | None, name: str) -> str:
+    if not rows or not (chart := make(rows)).panels:
         return ""
     legend = f"<div class=legend>{''.join(map(tables.name, chart.legend))}</div>\n" if chart.legend else ""
     return f'{legend}<div class="panels{" small" if chart.small else ""}">\n{"".join(_svg.inline(chart, name))}</div>'

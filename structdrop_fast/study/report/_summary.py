@@ -69,6 +69,5 @@ def _number(value: float | None, style: str) -> str:
 
 
 def _estimate(estimate: Estimate, scale: int, style: str) -> str:
-    parts = estimate["value"], estimate["standard_error"]
-    value, error = (None if part is None else scale * part for part in parts)
-    return _number(value, style) if error is None else f"{_number(value, style)} +- {_number(error, style)}"
+    value, error = (None if x is None else scale * x for x in (estimate["value"], estimate["standard_error"]))
+    return _number(value, style) + ("" if error is None else f" +- {error:{style}}")

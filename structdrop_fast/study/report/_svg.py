@@ -1,4 +1,4 @@
-"""Panels as SVG: one at a time for a page that reflows them, or together as a file. The bytes are repeatable."""
+"""Panels as SVG, one at a time, for a page that reflows them. The bytes are repeatable."""
 
 import contextlib
 import html
@@ -7,13 +7,12 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.markers import MarkerStyle
 from matplotlib.transforms import Affine2D
 
@@ -35,9 +34,9 @@ class Chart(NamedTuple):
 
 # In inches. Fixed margins line the panels up, and draw several times faster than a layout engine.
 _SIZE, _SMALL_SIZE = (4.4, 3.1), (3.1, 2.7)
-_LEFT, _LEFT_OF_NAMES, _RIGHT, _BOTTOM, _TOP, _LEGEND_ROW = 0.68, 1.05, 0.17, 0.52, 0.32, 0.3
+_LEFT, _LEFT_OF_NAMES, _RIGHT, _BOTTOM, _TOP = 0.68, 1.05, 0.17, 0.52, 0.32
 
-_STYLE: dict[str, Any] = {
+_STYLE: dict[str, object] = {
     "svg.fonttype": "none",
     "text.parse_math": False,
     "font.size": 9.5,
@@ -62,28 +61,13 @@ def inline(chart: Chart, name: str) -> list[str]:
     """An <svg> element for each panel. `name` keeps their ids apart from those of other charts on the page."""
     elements = []
     for index, panel in enumerate(chart.panels):
-        with _style(f"{name}-{index}"):
-            text = _text(_figure([panel], chart.small, columns=1, below=0))
+        with styled(f"{name}-{index}"):
+            text = svg_text(lay_out([panel], chart.small))
         head, _, body = text.partition(">")
         box = head.partition('viewBox="')[2].partition('"')[0]
         body = re.sub(r'<g id="[^"]*"', "<g", body)  # the same names in every figure, and never referred to
         elements.append(f'<svg viewBox="{box}" role="img" aria-label="{html.escape(panel.title)}">{body}')
     return elements
-
-
-def document(chart: Chart) -> str:
-    """All the panels and the legend, as the text of an SVG file."""
-    count = len(chart.panels)
-    columns = math.ceil(count / math.ceil(count / (4 if chart.small else 2)))
-    entries = 3 * columns
-    with _style("figure"):
-        below = _LEGEND_ROW * math.ceil(len(chart.legend) / entries)
-        figure = _figure(chart.panels, chart.small, columns=columns, below=below)
-        if chart.legend:
-            lines = [Line2D([], [], color=item.colour, marker=item.marker, markersize=5) for item in chart.legend]
-            labels = [item.label for item in chart.legend]
-            figure.legend(lines, labels, loc="lower center", ncols=entries, frameon=False, borderaxespad=0.1)
-        return _text(figure)
 
 
 def swatch(style: Look) -> str:
@@ -96,14 +80,14 @@ def swatch(style: Look) -> str:
 
 
 @contextlib.contextmanager
-def _style(salt: str) -> Iterator[None]:
+def styled(salt: str) -> Iterator[None]:
     """Sets the user's matplotlibrc aside. Without a salt, ids would be random."""
     with matplotlib.style.context(["default", {**_STYLE, "svg.hashsalt": salt}]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
         yield
 
 
-def _figure(panels: list[Panel], small: bool, *, columns: int, below: float) -> Figure:
+def lay_out(panels: list[Panel], small: bool, *, columns: int = 1, below: float = 0) -> Figure:
     width, height = _SMALL_SIZE if small else _SIZE
     rows = math.ceil(len(panels) / columns)
     across, up = columns * width, rows * height + below
@@ -120,7 +104,7 @@ def _figure(panels: list[Panel], small: bool, *, columns: int, below: float) -> 
     return figure
 
 
-def _text(figure: Figure) -> str:
+def svg_text(figure: Figure) -> str:
     buffer = io.StringIO()
     figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
     text = buffer.getvalue()

@@ -10,7 +10,7 @@ from ..storage._results import ActiveCurve, Agreement, Ambiguity, Data, Estimate
 from ._looks import Look, look
 from ._svg import swatch
 
-_UNDEFINED = "\N{EN DASH}"
+_UNDEFINED, _MINUS = "\N{EN DASH}", "\N{MINUS SIGN}"
 _SHOWN_CLASSES = 20
 
 
@@ -39,46 +39,38 @@ def calibration(rows: Sequence[Method]) -> str:
         parts = row["calibration"]
         terms = (parts["squared_error"], parts["resolution"], parts["label_variance"], parts["within_bins"])
         cells.append([name(look(row["method"])), *(_number(x, 1, 4) for x in (parts["calibration_error"], *terms))])
-    minus = "\N{MINUS SIGN}"
-    terms_header = ["= Squared error", "+ Resolution", f"{minus} Label variance", f"{minus} Within bins"]
+    terms_header = ["= Squared error", "+ Resolution", f"{_MINUS} Label variance", f"{_MINUS} Within bins"]
     return _table(["Method", "Calibration error", *terms_header], cells)
 
 
 def ambiguity(rows: Sequence[Ambiguity]) -> str:
     cells = (
         [
-            name(look(row["method"])) + _small([*_rate(row["p"]), f"{row['members']} members"]),
+            _group(row),
             *(_number(x, 1, 4) for x in (row["member_error"], row["ambiguity"], row["ensemble_error"], row["floor"])),
             _number(row["enough_members"], 1, 0),
         ]
         for row in rows
     )
-    return _table(
-        ["Method", "One member", "\N{MINUS SIGN} Ambiguity", "= Their mean", "Floor", "Enough members"], cells
-    )
+    return _table(["Method", "One member", f"{_MINUS} Ambiguity", "= Their mean", "Floor", "Enough members"], cells)
 
 
 def agreement(rows: Sequence[Agreement]) -> str:
-    cells = (
-        [
-            name(look(row["method"])) + _small([*_rate(row["p"]), f"{row['members']} members"]),
-            _number(row["kappa"], 1, 3),
-            _number(row["correlation"], 1, 3),
-            _number(row["member_accuracy"], 100, 2),
-        ]
-        for row in rows
-    )
+    cells = []
+    for row in rows:
+        likeness = (_number(x, 1, 3) for x in (row["kappa"], row["correlation"]))
+        cells.append([_group(row), *likeness, _number(row["member_accuracy"], 100, 2)])
     return _table(["Method", "Kappa", "Error correlation", "Member accuracy (%)"], cells)
 
 
 def acquisitions(curves: Sequence[ActiveCurve]) -> str:
     rows = []
     for curve in curves:
-        if not (repeats := [repeat for repeat in curve["accuracy"] if repeat]):
-            continue
+        repeats = curve["accuracy"]
         first, last = [repeat[0] for repeat in repeats], [repeat[-1] for repeat in repeats]
         rises = [end / start - 1 for start, end in zip(first, last, strict=True)] if all(first) else []
-        details = [f"{curve['labels'][0]:,} to {curve['labels'][-1]:,} labels", _count(len(repeats), "repeat")]
+        count = f"{len(repeats)} repeat{'s' * (len(repeats) > 1)}"
+        details = [f"{curve['labels'][0]:,} to {curve['labels'][-1]:,} labels", count]
         rows.append([name(look(curve["acquisition"])) + _small(details), *map(_mean, (first, last, rises))])
     return _table(["Acquisition", "First round (%)", "Last round (%)", "Relative rise (%)"], rows)
 
@@ -128,8 +120,8 @@ def _rate(p: float | None) -> list[str]:
     return [] if p is None else [f"p = {p:g}"]
 
 
-def _count(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+def _group(row: Agreement | Ambiguity) -> str:
+    return name(look(row["method"])) + _small([*_rate(row["p"]), f"{row['members']} members"])
 
 
 def _small(parts: Sequence[str]) -> str:

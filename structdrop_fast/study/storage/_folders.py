@@ -2,33 +2,38 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from .._errors import CommandError
-from . import _formats, _locks
+from . import _locks
+from ._formats import Format
+from ._results import Setting, Settings
+
+
+class _Saved(TypedDict):
+    command: str
+    settings: Settings
+
 
 SETTINGS = "settings.json"
+_FORMAT = Format[_Saved]("settings")
 
 
-def claim(folder: Path, command: str, settings: Mapping[str, Any], *, adopt: Collection[str] = ()) -> None:
+def claim(folder: Path, command: str, settings: Settings, *, adopt: Collection[str] = ()) -> None:
     """Makes the folder, or checks that it was made in the same way. A new one may hold the entries in `adopt`."""
     check(folder, command, settings, adopt=adopt)
     if not (folder / SETTINGS).exists():
-        folder.mkdir(parents=True, exist_ok=True)
         with _locks.lock(folder):
             record(folder, command, settings, adopt=adopt)
 
 
 @contextlib.contextmanager
-def hold(folder: Path, command: str, settings: Mapping[str, Any]) -> Iterator[None]:
+def hold(folder: Path, command: str, settings: Settings) -> Iterator[None]:
     """`claim`, for one process alone. If that ends with nothing saved, the folder is free for other settings."""
     check(folder, command, settings)
-    folder.mkdir(parents=True, exist_ok=True)
-    with _locks.lock(folder, wait=False) as held:
-        if not held:
-            raise CommandError(f"another process is working on {folder}")
+    with _locks.lock(folder, wait=False):
         record(folder, command, settings)
         try:
             yield
@@ -37,14 +42,14 @@ def hold(folder: Path, command: str, settings: Mapping[str, Any]) -> Iterator[No
                 (folder / SETTINGS).unlink()
 
 
-def record(folder: Path, command: str, settings: Mapping[str, Any], *, adopt: Collection[str] = ()) -> None:
+def record(folder: Path, command: str, settings: Settings, *, adopt: Collection[str] = ()) -> None:
     """`claim`, for a caller that holds the folder's lock."""
     check(folder, command, settings, adopt=adopt)
     if not (folder / SETTINGS).exists():
-        _formats.save_json(folder / SETTINGS, "settings", {"command": command, "settings": settings})
+        _FORMAT.save(folder / SETTINGS, {"command": command, "settings": settings})
 
 
-def check(folder: Path, command: str, settings: Mapping[str, Any], *, adopt: Collection[str] = ()) -> None:
+def check(folder: Path, command: str, settings: Settings, *, adopt: Collection[str] = ()) -> None:
     """Raises if `claim` would, and writes nothing."""
     if not folder.exists():
         return
@@ -67,9 +72,9 @@ def check(folder: Path, command: str, settings: Mapping[str, Any], *, adopt: Col
         raise CommandError(f"{folder} was made with other settings: {'; '.join(differences)}. Use another --out{keep}")
 
 
-def settings_of(folder: Path, command: str) -> dict[str, Any]:
-    content = _formats.load_json(folder / SETTINGS, "settings")
-    with _formats.reading(folder / SETTINGS, "settings"):
+def settings_of(folder: Path, command: str) -> Settings:
+    content = _FORMAT.load(folder / SETTINGS)
+    with _FORMAT.reading(folder / SETTINGS):
         if content["command"] != command:
             raise CommandError(f"{folder} belongs to structdrop {content['command']}, not to structdrop {command}")
         return dict(content["settings"])
@@ -79,7 +84,7 @@ def _entries(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
 
 
-def _show(value: Any) -> str:
+def _show(value: Setting) -> str:
     if isinstance(value, list):
         return " ".join(map(str, value)) or "none"
     return "none" if value is None else str(value)

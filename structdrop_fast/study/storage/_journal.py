@@ -1,16 +1,18 @@
-"""A log of finished steps, from which a killed run carries on: a line that names the job, then JSON lines."""
+"""The log from which a killed `predict` carries on: a line that names the job, then a line of JSON for each step."""
 
 import contextlib
-import fcntl
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from .._errors import CommandError
+from ._locks import lock_file
 
 _MARK = b"structdrop_fast.journal 1 "
+
+# For one image: its class's index, confidence, entropy and mutual information, or why it is unreadable.
+Outcome = list[float] | str
 
 
 class Journal:
@@ -25,7 +27,7 @@ class Journal:
             file.flush()
         self._start = len(header)
 
-    def replay(self) -> Iterator[Any]:
+    def replay(self) -> Iterator[list[Outcome]]:
         """The steps so far. A line that a kill or a power cut left unfinished is cut off, with all after it."""
         end = self._file.seek(self._start)
         for line in iter(self._file.readline, b""):
@@ -37,7 +39,7 @@ class Journal:
             yield step
         self._file.truncate(end)
 
-    def append(self, step: Any) -> None:
+    def append(self, step: list[Outcome]) -> None:
         self._file.write(f"{json.dumps(step)}\n".encode())
         self._file.flush()
 
@@ -45,14 +47,9 @@ class Journal:
 @contextlib.contextmanager
 def journal(path: Path, job: str) -> Iterator[Journal]:
     """The journal of `job`, a digest of all that decides its steps. It is removed unless the block raises."""
-    with path.open("a+b") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            busy = os.fstat(file.fileno()).st_nlink == 0  # its holder finished since it was opened
-        except BlockingIOError:
-            busy = True
-        if busy:
-            raise CommandError(f"another process is writing {path}")
+    lock = path.with_name(f".{path.name}.lock")
+    with lock_file(lock, path, wait=False), contextlib.ExitStack() as stack, path.open("a+b") as file:
+        stack.callback(lock.unlink, missing_ok=True)
         file.seek(0)
         if not _MARK.startswith(file.read(len(_MARK)).rstrip(b"\0")):
             raise CommandError(f"{path} is in the way, and is not from this release of structdrop; move or delete it")

@@ -1,29 +1,31 @@
 """Locks on folders. The system releases one when its process dies, so none is ever stale."""
 
 import contextlib
-import fcntl
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
-from ._formats import is_partial
+import filelock
 
-FILE_NAME = ".lock"
+from ..._files import PARTIAL_FILES
+from .._errors import BusyError
 
 
 @contextlib.contextmanager
-def lock(folder: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Yields whether the lock is held. Only its holder writes there, so partial files are debris, and are removed."""
-    with (folder / FILE_NAME).open("ab") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            held = True
-        except BlockingIOError:
-            held = False
-        if held:
-            for path in filter(is_partial, folder.iterdir()):
-                path.unlink()
-        yield held
+def lock(folder: Path, *, wait: bool = True) -> Iterator[None]:
+    """Makes the folder if need be. Only the holder writes there, so partial files are debris, and are removed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with lock_file(folder / ".lock", folder, wait=wait):
+        for path in list(folder.glob(PARTIAL_FILES)):
+            path.unlink()
+        yield
+
+
+def lock_file(path: Path, guarded: Path, *, wait: bool) -> contextlib.AbstractContextManager[object]:
+    try:
+        return filelock.FileLock(path).acquire(blocking=wait)
+    except filelock.Timeout:
+        raise BusyError(f"another process is working on {guarded}") from None
 
 
 def share(jobs: Mapping[Path, Callable[[], None]]) -> None:
@@ -33,12 +35,11 @@ def share(jobs: Mapping[Path, Callable[[], None]]) -> None:
     """
     busy = []
     for folder, job in jobs.items():
-        folder.mkdir(parents=True, exist_ok=True)
-        with lock(folder, wait=False) as held:
-            if held:
+        try:
+            with lock(folder, wait=False):
                 job()
-            else:
-                busy.append(folder)
+        except BusyError:
+            busy.append(folder)
     for folder in busy:
         print(f"waiting for the process that works on {folder}", file=sys.stderr)
         with lock(folder):

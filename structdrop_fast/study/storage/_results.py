@@ -7,6 +7,7 @@ A method is "deterministic", "temperature" (that network, temperature-scaled), "
 or "ensemble". `structdrop evaluate` calls a dropout network's pass with dropout off "one pass".
 """
 
+from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
 
@@ -123,7 +124,8 @@ class Data(TypedDict):
 
 
 # By the name of the flag, with underscores: "depth", "width", "epochs", "batch_size", "p", "samples", "seed", ...
-Settings = dict[str, str | int | float | list[float] | list[str] | None]
+Setting = str | float | Sequence[float] | Sequence[str] | None
+Settings = Mapping[str, Setting]
 
 
 class Active(TypedDict):

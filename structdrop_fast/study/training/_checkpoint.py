@@ -3,20 +3,20 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TypedDict, cast
 
 import torch
 from torch import Tensor, nn
 
 from ...models import preact_resnet
 from .._errors import CommandError
-from ..storage import _formats
+from ..storage._formats import Format
+from ..storage._results import Settings
 
 FILE_NAME = "model.pt"  # in a folder of `structdrop train`
 
 
-@dataclasses.dataclass(frozen=True)
-class Architecture:
+class Architecture(NamedTuple):
     """Arguments of `preact_resnet`. A deterministic network has `dropout` None and `p` 0."""
 
     depth: int
@@ -25,9 +25,7 @@ class Architecture:
     p: float
 
     def build(self, classes: int, channels: int) -> nn.Module:
-        model = preact_resnet(
-            self.depth, classes, dropout=self.dropout, p=self.p, width=self.width, in_channels=channels
-        )
+        model = preact_resnet(num_classes=classes, in_channels=channels, **self._asdict())
         return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
@@ -38,13 +36,18 @@ class Checkpoint:
     mean: Tensor  # (channels, height, width), float32: each pixel's mean over the training images, from 0 to 1
     state_dict: Mapping[str, Tensor]
     epoch: int = 0  # how many epochs these weights were trained for
-    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # of the training, as in settings.json
+    settings: Settings = dataclasses.field(default_factory=dict)  # of the training, as in settings.json
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
         """Channels, height and width."""
         channels, height, width = self.mean.shape
         return channels, height, width
+
+    @property
+    def held_out(self) -> tuple[int, int]:
+        """How many images of its training data were kept for testing, and for validation."""
+        return cast(int, self.settings.get("test_size", 0)), cast(int, self.settings.get("validation_size", 0))
 
     def model(self, device: torch.device | str = "cpu") -> nn.Module:
         """The network, channels-last and in eval mode. It takes the result of `preprocess`."""
@@ -57,21 +60,33 @@ class Checkpoint:
         return centre(images, self.mean.to(images.device))
 
 
+class _Saved(TypedDict):
+    architecture: Settings
+    classes: list[str]
+    mean: Tensor
+    state_dict: dict[str, Tensor]
+    epoch: int
+    settings: Settings
+
+
+_FORMAT = Format[_Saved]("checkpoint", tensors=True)
+
+
 def centre(images: Tensor, mean: Tensor) -> Tensor:
     scaled = images / 255 if images.dtype == torch.uint8 else images.float()
     return (scaled - mean).contiguous(memory_format=torch.channels_last)
 
 
 def save(checkpoint: Checkpoint, path: Path) -> None:
-    content = {
-        "architecture": dataclasses.asdict(checkpoint.architecture),
+    content: _Saved = {
+        "architecture": checkpoint.architecture._asdict(),
         "classes": list(checkpoint.classes),
         "mean": checkpoint.mean.cpu(),
         "state_dict": {name: value.cpu() for name, value in checkpoint.state_dict.items()},
         "epoch": checkpoint.epoch,
         "settings": dict(checkpoint.settings),
     }
-    _formats.save_tensors(path, "checkpoint", content)
+    _FORMAT.save(path, content)
 
 
 def file_of(path: Path) -> Path:
@@ -84,10 +99,10 @@ def file_of(path: Path) -> Path:
 def load(path: Path) -> Checkpoint:
     """Reads a checkpoint, or the one in a network's folder. A missing or unusable file raises `CommandError`."""
     path = file_of(path)
-    content = _formats.load_tensors(path, "checkpoint")
-    with _formats.reading(path, "checkpoint"):
+    content = _FORMAT.load(path)
+    with _FORMAT.reading(path):
         checkpoint = Checkpoint(
-            Architecture(**content["architecture"]),
+            Architecture._make(content["architecture"][name] for name in Architecture._fields),
             tuple(map(str, content["classes"])),
             content["mean"].float(),
             dict(content["state_dict"]),
@@ -96,12 +111,9 @@ def load(path: Path) -> Checkpoint:
         )
         with torch.device("meta"):  # so that a wrong width allocates nothing
             due = checkpoint.architecture.build(len(checkpoint.classes), checkpoint.image_shape[0]).state_dict()
-        if _shapes(checkpoint.state_dict) != _shapes(due):
+        shapes = {name: value.shape for name, value in checkpoint.state_dict.items()}
+        if shapes != {name: value.shape for name, value in due.items()}:
             raise ValueError("its weights do not fit its architecture")
         if not all(value.isfinite().all() for value in (checkpoint.mean, *checkpoint.state_dict.values())):
             raise ValueError("its weights are not finite")
     return checkpoint
-
-
-def _shapes(state_dict: Mapping[str, Tensor]) -> dict[str, torch.Size]:
-    return {name: value.shape for name, value in state_dict.items()}

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -25,16 +25,16 @@ class Ranks:
         """Runs `job` on rank 0 alone. Every rank gets its result, or the error that the user is to see."""
         if self.count == 1:
             return job()
-        outcome: list[Any] = [None, None]
+        outcome: list[_T | Exception | None] = [None]
         if self.rank == 0:
             try:
-                outcome[0] = job()
+                outcome = [job()]
             except (CommandError, OSError) as error:
-                outcome[1] = error
+                outcome = [error]
         dist.broadcast_object_list(outcome)
-        if outcome[1] is not None:
-            raise outcome[1]
-        return outcome[0]
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return cast(_T, outcome[0])
 
     def agree(self, value: object) -> bool:
         values = [value] * self.count

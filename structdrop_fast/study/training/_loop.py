@@ -6,7 +6,7 @@ import math
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import NoReturn, TypedDict
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ from tqdm import tqdm
 from .._errors import CommandError, DivergedError
 from .._presets import Recipe
 from ..data._splits import Images
-from ..storage import _formats
+from ..storage._formats import Format
 from . import _checkpoint
 from ._augment import augment
 from ._checkpoint import Architecture, Checkpoint
@@ -36,6 +36,23 @@ class Job:
     classes: tuple[str, ...]
     train: Images
     validation: Images  # if it is empty, the last epoch is kept
+
+
+class _Best(TypedDict):
+    epoch: int
+    score: list[float]  # validation accuracy, and minus the NLL
+    state_dict: dict[str, Tensor]
+
+
+class _State(TypedDict):
+    epoch: int
+    ranks: int
+    best: _Best | None
+    state_dict: dict[str, Tensor]
+    optimizer: dict[str, object]
+
+
+_FORMAT = Format[_State]("state", tensors=True)
 
 
 def derive_seed(*parts: object) -> int:
@@ -79,9 +96,9 @@ class _Run:
         # Batches are equally large, give or take one image, so that BatchNorm never sees a remnant.
         self.steps = min(math.ceil(len(job.train) / job.recipe.batch_size), len(job.train) // (2 * ranks.count))
         self.epoch = 0
-        self.best: dict[str, Any] | None = None  # its "epoch", "score" and "state_dict"; rank 0 keeps it up
+        self.best: _Best | None = None  # rank 0 keeps it up
 
-    def train_epoch(self, bar: "tqdm[Any]") -> float:
+    def train_epoch(self, bar: "tqdm[NoReturn]") -> float:
         """Returns the mean loss."""
         job, ranks, device = self.job, self.ranks, self.ranks.device
         shuffle = torch.Generator().manual_seed(derive_seed(job.seed, "order", self.epoch))
@@ -119,15 +136,16 @@ class _Run:
             remark = f", validation accuracy {accuracy:.1%} and NLL {nll:.3f}"
             if math.isfinite(nll) and (self.best is None or [accuracy, -nll] > self.best["score"]):
                 self.best = {"epoch": self.epoch, "score": [accuracy, -nll], "state_dict": self._weights()}
-        state = {"epoch": self.epoch, "ranks": self.ranks.count, "best": self.best, "state_dict": self._weights()}
-        _formats.save_tensors(path, "state", {**state, "optimizer": self.optimizer.state_dict()})
+        ranks, weights, optimizer = self.ranks.count, self._weights(), self.optimizer.state_dict()
+        state = _State(epoch=self.epoch, ranks=ranks, best=self.best, state_dict=weights, optimizer=optimizer)
+        _FORMAT.save(path, state)
         return remark
 
     def restore(self, path: Path) -> None:
-        state = self.ranks.lead(lambda: _formats.load_tensors(path, "state") if path.exists() else None)
+        state = self.ranks.lead(lambda: _FORMAT.load(path) if path.exists() else None)
         if state is None:
             return
-        with _formats.reading(path, "state"):
+        with _FORMAT.reading(path):
             if state["ranks"] != self.ranks.count:
                 raise CommandError(
                     f"{path.parent} was started with {state['ranks']} ranks, and cannot go on with {self.ranks.count}"
@@ -137,7 +155,7 @@ class _Run:
             self.epoch, self.best = int(state["epoch"]), state["best"]
 
     def checkpoint(self) -> Checkpoint:
-        kept = self.best or {"epoch": self.epoch, "state_dict": self._weights()}
+        kept = self.best or _Best(epoch=self.epoch, score=[], state_dict=self._weights())
         return Checkpoint(self.job.architecture, self.job.classes, self.mean, kept["state_dict"], kept["epoch"])
 
     def _weights(self) -> dict[str, Tensor]:
@@ -150,12 +168,8 @@ def _unstride_narrow_shortcuts(model: nn.Module) -> None:
     oneDNN's channels-last backward of a strided 1x1 convolution overruns a buffer when there are fewer input channels
     than a vector holds: 8 under AVX2, and 16 under AVX-512 (github.com/uxlfoundation/oneDNN/issues/6035).
     """
-    for conv in model.modules():
-        if (
-            isinstance(conv, nn.Conv2d)
-            and (conv.kernel_size, conv.stride) == ((1, 1), (2, 2))
-            and conv.in_channels < 16
-        ):
+    for conv in (module for module in model.modules() if isinstance(module, nn.Conv2d)):
+        if (conv.kernel_size, conv.stride) == ((1, 1), (2, 2)) and conv.in_channels < 16:
             conv.stride = (1, 1)
             conv.register_forward_pre_hook(lambda _, inputs: inputs[0][..., ::2, ::2])
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
 
 from .._presets import Recipe
 from ..data._splits import Splits
+from ..storage._results import Settings
 from . import _checkpoint, _loop
 from ._checkpoint import Architecture
 from ._devices import Ranks
@@ -19,11 +19,11 @@ class Network:
         architecture = Architecture(recipe.depth, recipe.width, dropout, p)
         self.job = _loop.Job(architecture, recipe, seed, data.classes, data.train, data.validation)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Settings:
         """All that the weights depend on."""
         return {
             **self.job.recipe.settings(),
-            **dataclasses.asdict(self.job.architecture),
+            **self.job.architecture._asdict(),
             "seed": self.job.seed,
             "validation_size": len(self.data.validation),
             "test_size": self.data.held_out,

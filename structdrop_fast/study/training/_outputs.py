@@ -1,8 +1,8 @@
 """All that one network predicts. It is computed once, and every measure is taken from it."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -10,15 +10,15 @@ from torch import Tensor
 from ...mc import MonteCarlo
 from .._errors import DivergedError
 from ..data._splits import Images
-from ..storage import _formats
+from ..storage._formats import Format
+from ..storage._results import Settings
 from . import _inference
 from ._checkpoint import Checkpoint
 
 FILE_NAME = "predictions.pt"
 
 
-@dataclasses.dataclass(frozen=True)
-class Outputs:
+class Outputs(TypedDict):
     """Keys are "validation", "test" and "unfamiliar". A set without images is left out."""
 
     logits: dict[str, Tensor]  # (N, classes), of one pass with dropout off
@@ -26,12 +26,18 @@ class Outputs:
     members: Tensor | None  # (T, N, classes), each sample's probabilities on the test set
 
 
+class _Saved(Outputs):
+    origin: Settings  # what the outputs depend on
+
+
+FORMAT = Format[_Saved]("predictions", tensors=True)
+
+
 def compute(
     checkpoint: Checkpoint, sets: Mapping[str, Images], device: torch.device, *, samples: int, seed: int, title: str
 ) -> Outputs:
     """A deterministic network is not sampled, nor is any with `samples` 0."""
     model = checkpoint.model(device)
-    sets = {name: images for name, images in sets.items() if len(images)}
     logits = {name: _inference.one_pass(model, checkpoint.mean, images) for name, images in sets.items()}
     means, members = {}, None
     if samples and checkpoint.architecture.dropout is not None:
@@ -41,19 +47,10 @@ def compute(
             means[name], members = (probs.mean(0), probs) if name == "test" else (probs, members)
     if not all(values.isfinite().all() for values in (*logits.values(), *means.values())):
         raise DivergedError(f"{title} has diverged: its predictions are not finite")
-    return Outputs(logits, means, members)
+    return {"logits": logits, "means": means, "members": members}
 
 
-def save(outputs: Outputs, path: Path, origin: Mapping[str, object]) -> None:
-    """`origin` is what the outputs depend on."""
-    _formats.save_tensors(path, "predictions", {"origin": dict(origin), **vars(outputs)})
-
-
-def is_current(path: Path, origin: Mapping[str, object]) -> bool:
-    return path.exists() and _formats.load_tensors(path, "predictions").get("origin") == origin
-
-
-def load(path: Path) -> Outputs:
-    content = _formats.load_tensors(path, "predictions")
-    with _formats.reading(path, "predictions"):
-        return Outputs(content["logits"], content["means"], content["members"])
+def load(folder: Path) -> Outputs:
+    saved = FORMAT.load(folder / FILE_NAME)
+    with FORMAT.reading(folder / FILE_NAME):
+        return {"logits": saved["logits"], "means": saved["means"], "members": saved["members"]}

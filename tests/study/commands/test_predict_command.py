@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import fcntl
 import io
 import os
 import shutil
@@ -192,11 +191,14 @@ def test_a_journal_is_not_shared_and_overwrites_nothing(tmp_path):
     path.write_text("my notes")
     with pytest.raises(CommandError, match="in the way"), journal(path, "job"):
         pass
-    with path.open() as holder:
-        fcntl.flock(holder, fcntl.LOCK_EX)
-        with pytest.raises(CommandError, match="another process"), journal(path, "job"):
-            pass
     assert path.read_text() == "my notes"
+    path.unlink()
+    with journal(path, "job") as log:
+        log.append(["unreadable"])
+        with pytest.raises(CommandError, match="another process"), journal(path, "other job"):
+            pass
+        assert list(log.replay()) == [["unreadable"]]
+    assert not os.listdir(tmp_path)
 
 
 def test_refusals(deterministic, folder, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 
+from structdrop_fast.study._errors import CommandError
 from structdrop_fast.study.data import _arrays
 from structdrop_fast.study.data._arrays import array_names, read_array
 
@@ -91,12 +92,11 @@ def test_refused_files(tmp_path):
     for file, name, message in [
         ("objects.npy", None, "never unpickled"),
         ("objects.npz", "x", "never unpickled"),
-        ("objects.npz", "y", "no array called 'y'"),
         ("short.npy", None, "cannot read"),
         ("pipe.npy", None, "not a regular file"),
         ("text", None, "not a NumPy array"),
         ("text", "x", "not a zip file"),
         ("huge.npz", "x", "over the limit"),
     ]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(CommandError, match=message):
             read_array(tmp_path / file, name)

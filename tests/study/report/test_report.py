@@ -1,13 +1,12 @@
 """The report is whole, self-contained and repeatable, and its figures show the numbers that they are given."""
 
 import re
-import xml.etree.ElementTree as ElementTree
 
 import matplotlib
 import pytest
 from matplotlib.figure import Figure
 
-from structdrop_fast.study.report._figures import NAMES, active_chart, chart, reliability_points, write_figure
+from structdrop_fast.study.report._figures import learning, members, rates, reliability_points
 from structdrop_fast.study.report._page import write_report
 
 ODD = '<script>"$\\bad{$&\udce9\0\u732b'
@@ -96,7 +95,6 @@ def test_absent_and_empty_sections_are_left_out(tmp_path):
     empty = {"methods": [], "against_p": [], "active": [RESULTS["active"][0] | {"curves": []}]}
     assert "There are no results" in report({}, tmp_path)
     assert re.findall("<h2>(.*)</h2>", report(empty, tmp_path)) == ["Active learning settings, block dropout 0.1"]
-    assert not any(chart(empty, name).panels for name in NAMES)
 
 
 def test_sparse_bins_are_pooled_and_no_image_is_lost():
@@ -108,18 +106,15 @@ def test_sparse_bins_are_pooled_and_no_image_is_lost():
 
 
 @pytest.mark.parametrize(
-    ("name", "panel", "expected"),
-    [("members", 0, [80, 90]), ("members", 1, [10, 5]), ("p", 2, [50, 60]), ("active", 1, [50, 15])],
+    ("chart", "panel", "expected"),
+    [
+        (members(RESULTS["against_members"]), 0, [80, 90]),
+        (members(RESULTS["against_members"]), 1, [10, 5]),
+        (rates(RESULTS["against_p"]), 2, [50, 60]),
+        (learning(CURVES), 1, [50, 15]),
+    ],
 )
-def test_curves(name, panel, expected):
+def test_curves(chart, panel, expected):
     axes = Figure().add_subplot()
-    (active_chart(CURVES) if name == "active" else chart(RESULTS, name)).panels[panel].draw(axes)
+    chart.panels[panel].draw(axes)
     assert list(axes.lines[0].get_ydata()) == pytest.approx(expected)
-
-
-def test_a_figure_is_an_svg_file_with_its_legend(tmp_path):
-    write_figure(RESULTS, "members", tmp_path / "x.svg")
-    assert '<script>"$\\bad{$&' in "".join(ElementTree.parse(tmp_path / "x.svg").getroot().itertext())
-    for results, name in ((RESULTS, "pie"), ({}, "members")):
-        with pytest.raises(ValueError, match=name):
-            write_figure(results, name, tmp_path / "x.svg")
