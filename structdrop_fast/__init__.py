@@ -23,6 +23,7 @@ from .nn import (
     StochasticDepth,
     add_dropout,
     convert,
+    remove_dropout,
     sampling,
 )
 
@@ -54,6 +55,7 @@ __all__ = [
     "metrics",
     "models",
     "reference",
+    "remove_dropout",
     "sampling",
     "use_backend",
     "use_route",

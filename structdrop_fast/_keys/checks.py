@@ -4,8 +4,12 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 
 def check_probability(p: Any) -> float:
+    if isinstance(p, Tensor) and p.dim() == 0:  # such as an item of torch.linspace
+        p = p.item()
     if isinstance(p, bool) or not isinstance(p, (float, int, numbers.Real)):
         raise TypeError(f"p must be a number from 0 to 1, got {p!r}")
     if not 0 <= float(p) <= 1:

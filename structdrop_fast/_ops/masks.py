@@ -22,6 +22,9 @@ MASK_SCHEMA = (
 
 def rate_tensor(p: float) -> Tensor:
     """The rate as an op takes it: a tensor, so that a new value does not recompile, and on the host."""
+    if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # a layer keeps the tensor, and autograd cannot save one made in that mode
+            return rate_tensor(p)
     return torch.tensor(p, dtype=torch.float64, device="cpu")
 
 

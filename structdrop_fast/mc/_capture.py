@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from .._keys import MaskSpec, check_probability
 from .._keys.key import site_word
 from ..nn import DropConv2d, _attach
-from ..nn._masks import MaskLayer
+from ..nn._masks import DropFeatures, MaskLayer
 from ..nn._sites import masking_of, stochastic_layers
 from ..nn._structure import structural_copy
 from ..nn._tracing import Tracer
@@ -74,16 +74,14 @@ def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
-def _take_hooks(model: nn.Module) -> dict[nn.Module, list[Any]]:
-    """Take `add_dropout`'s hooks off the modules, for the tracer to apply. Any other hook rules a plan out."""
+def _take_hooks(model: nn.Module) -> dict[nn.Module, dict[str, bool]]:
+    """Take `add_dropout`'s layers out of the modules' passes, for the tracer to apply. A hook rules a plan out."""
     attached = {}
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         raise Unplannable("a global forward hook has to see every pass")
     for name, module in model.named_modules():
-        attached[module] = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-        module._forward_pre_hooks.clear()
-        module._forward_hooks.clear()
-        if any(hook not in _attach.HOOKS for hook in attached[module]):
+        attached[module] = _attach.unmask(module)
+        if module._forward_pre_hooks or module._forward_hooks:
             raise Unplannable(f"a forward hook on {name or 'the model'} has to see every pass")
         if isinstance(module, torch.jit.ScriptModule):
             raise Unplannable(f"{name} is a TorchScript module")
@@ -143,7 +141,7 @@ class _Tracer(Tracer):
 
     proxy_buffer_attributes = True
 
-    def __init__(self, model: nn.Module, attached: dict[nn.Module, list[Any]]) -> None:
+    def __init__(self, model: nn.Module, attached: dict[nn.Module, dict[str, bool]]) -> None:
         super().__init__()
         self._attached = attached
         self._sites = {id(layer): site for site, layer in enumerate(stochastic_layers(model))}
@@ -157,11 +155,11 @@ class _Tracer(Tracer):
     def record(self, m: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         outer, self._path = self._path, self.path_of_module(m).removeprefix("model").removeprefix(".")
         try:
-            hooks = self._attached.get(m, [])
-            if _attach.mask_input in hooks:
+            slots = self._attached.get(m, {})
+            if _attach.INPUT in slots:
                 args, kwargs = _attach.mask_input(m, args, kwargs)
             output = self._call(m, forward, args, kwargs)
-            return _attach.mask_output(m, args, output) if _attach.mask_output in hooks else output
+            return _attach.mask_output(m, args, output) if slots.get(_attach.OUTPUT) else output
         finally:
             self._path = outer
 
@@ -171,6 +169,8 @@ class _Tracer(Tracer):
             (x,) = (*args, *kwargs.values())
             if id(m) in self._sites and (method is MaskLayer.forward or not isinstance(m, MaskLayer)):
                 return self._mask(m, x, getattr(m, "inplace", False))
+            if method is DropFeatures.forward:
+                return self._mask(m, x.movedim(-1, 1), False).movedim(1, -1)
             if method is DropConv2d.forward:
                 return nn.Conv2d.forward(m, x if m.dropout is None else self._mask(m.dropout, x, False))
             if method in (_BatchNorm.forward, nn.SyncBatchNorm.forward) and m._buffers["running_mean"] is not None:

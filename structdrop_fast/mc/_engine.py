@@ -12,6 +12,7 @@ from torch.utils import _pytree
 from .._keys import Key
 from .._ops.workspace import BufferPool, Workspace
 from .._warn import warn
+from ..nn._checks import check_dropout, check_gathered
 from ..nn._sites import is_named, unknown_layers
 from ..nn._structure import fingerprint
 from . import _tree
@@ -170,8 +171,8 @@ class Engine:
     def _find_route(self, model: nn.Module, inputs: Any, extra_layers: tuple[Any, ...]) -> Route:
         marks = [fingerprint(model), extra_layers]
         if marks != self._fingerprint:
-            _check_layers(model, extra_layers)
-            self._fingerprint, self._routes = marks, []
+            _check_layers(model, extra_layers)  # it may upgrade an old pickle
+            self._fingerprint, self._routes = [fingerprint(model), extra_layers], []
         signature = _signature(inputs)
         for route in self._routes:
             if route.signature == signature:
@@ -235,6 +236,8 @@ class Engine:
 
 
 def _check_layers(model: nn.Module, extra_layers: tuple[Any, ...]) -> None:
+    check_dropout(model)
+    check_gathered(model)
     if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
         raise ValueError("the model has lazy parameters that are not initialised yet; run it once first")
     for extra in extra_layers:

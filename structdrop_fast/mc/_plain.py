@@ -13,6 +13,7 @@ from .._keys import Key
 from .._keys.key import site_word
 from .._keys.state import current
 from ..nn import sampling
+from ..nn._modes import has_own_switch
 from ..nn._structure import is_self_contained, structural_copy
 from . import _tree
 
@@ -23,14 +24,14 @@ class PlainPasses:
     """Runs a copy of the model, with buffers of its own.
 
     Hooks and closures refer to the model's own modules, where a copy would miss them. A model that has any runs itself,
-    unless it has been `traced`, which shows that they do not.
+    unless it has been `traced`, which shows that they do not. So does one that overrides `train`.
     """
 
     def __init__(
         self, model: nn.Module, inputs: Any, key: Key, extra_layers: tuple[Any, ...] = (), traced: bool = False
     ) -> None:
         copies: dict[int, nn.Module] = {}
-        self._copied = traced or is_self_contained(model)
+        self._copied = not any(map(has_own_switch, model.modules())) if traced else is_self_contained(model)
         self._model = structural_copy(model, copies, own_buffers=True) if self._copied else model
         self._extra_layers = [copies.get(id(layer), layer) for layer in extra_layers]
         self._inputs = inputs

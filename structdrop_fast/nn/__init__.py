@@ -1,6 +1,6 @@
 """Drop-in layers. Import them from the top of the package."""
 
-from ._add_dropout import add_dropout
+from ._add_dropout import add_dropout, remove_dropout
 from ._composite import DropConv2d, DropLayer
 from ._convert import convert
 from ._masks import (
@@ -35,5 +35,6 @@ __all__ = [
     "StochasticDepth",
     "add_dropout",
     "convert",
+    "remove_dropout",
     "sampling",
 ]

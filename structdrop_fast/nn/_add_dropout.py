@@ -1,9 +1,8 @@
-"""Adds dropout to a model that has none."""
+"""Adds dropout to a model that has none, and takes it out again."""
 
 import fnmatch
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 from torch import nn
 
@@ -12,12 +11,15 @@ from .._keys.spec import KINDS
 from .._warn import warn
 from . import _masks
 from ._anatomy import CONVOLUTIONS, anatomy_of
-from ._attach import attach_after, attach_before
+from ._attach import attach, detach, upgrade
+from ._checks import check_model, some
 from ._convert import Model
-from ._sampling import check_model
 from ._sites import masking_of
+from ._swaps import record_places
 
-Where = Callable[[str, nn.Module], bool] | str | Sequence[str]
+Test = Callable[[str, nn.Module], bool]
+Where = Test | str | Sequence[str]
+Places = tuple[list[str], dict[str, bool]]  # the names that were chosen; from each place to whether it downsamples
 
 _SHORTCUT_NAME = re.compile(r"(^|\.)(shortcut|skip|downsample)(\.|$)")
 
@@ -36,7 +38,7 @@ def add_dropout(
         p: the rate, or (first, last) for one that changes evenly from the first place to the last.
         where: the places, as glob patterns for module names or as a test of (name, module). A place is a convolution,
             or the module that ends a branch. By default: every branch, or every convolution but the stem and the
-            shortcuts.
+            shortcuts. A pattern that matches no convolution may name linear layers; a test sees none.
         block_size: the side of a block, for "block".
     """
     check_model(model)
@@ -45,33 +47,68 @@ def add_dropout(
     if isinstance(p, (tuple, list)) and len(p) != 2:
         raise ValueError(f"p must be a rate or a pair (first, last), got {p!r}")
     first, last = map(check_probability, p if isinstance(p, (tuple, list)) else (p, p))
-    modules: dict[str, Any] = dict(model.named_modules())
-    chosen = None if where is None else _matcher(where)
+    modules = dict(model.named_modules())
+    patterns = _patterns(where)
+    chosen = where if where is None or callable(where) else lambda name, _: bool(_matches([name], patterns))
 
-    places = _branch_ends(model, chosen) if kind == "layer" else _convolutions(model, chosen)
+    matched, places = _branch_ends(model, chosen) if kind == "layer" else _inputs(model, chosen, patterns)
+    if idle := [pattern for pattern in patterns if not _matches(matched, [pattern])]:
+        what = "end of a residual branch" if kind == "layer" else "convolution or linear layer"
+        warn(f"add_dropout found no {what} that matches {', '.join(map(repr, idle))} in `where`")
+    for module in modules.values():
+        upgrade(module)
     for index, (name, downsamples) in enumerate(places.items()):
         share = index / (len(places) - 1) if len(places) > 1 else 1.0
         rate = last if share == 1 else first + (last - first) * share
-        if kind == "layer":
-            _drop_branch(modules[name], rate, sample_at_test=not downsamples)
+        module, masking = modules[name], masking_of(modules[name])
+        if masking is not None and masking.spec.kind == "layer":  # the model has its own layer for this
+            vars(module).setdefault("_own_rate", masking.p)
+            _set_rate(module, rate)
         else:
-            attach_before(modules[name], _mask_layer(kind, len(modules[name].kernel_size), rate, block_size))
+            layer = _mask_layer(kind, module, rate, block_size).train(module.training)
+            attach(module, layer, on_output=kind == "layer", sample_at_test=not downsamples)
+    record_places(model)
     return model
 
 
-def _matcher(where: Where) -> Callable[[str, nn.Module], bool]:
-    if callable(where):
-        return where
+def remove_dropout(model: Model) -> Model:
+    """Undo every `add_dropout` on `model`, in place, and return it. The model's own dropout gets its rates back."""
+    check_model(model)
+    for module in list(model.modules()):
+        upgrade(module)
+        detach(module)
+        if "_own_rate" in vars(module):
+            _set_rate(module, vars(module).pop("_own_rate"))
+    record_places(model)
+    return model
+
+
+def _set_rate(layer: nn.Module, p: float) -> None:
+    setattr(layer, "drop_prob" if hasattr(layer, "drop_prob") else "p", p)
+
+
+def _patterns(where: Where | None) -> Sequence[str]:
+    if where is None or callable(where):
+        return ()
     patterns = [where] if isinstance(where, str) else where
     if not isinstance(patterns, Sequence) or not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"where must be glob patterns or a function of (name, module), got {where!r}")
-    return lambda name, _: any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+    return patterns
 
 
-def _convolutions(model: nn.Module, chosen: Callable[[str, nn.Module], bool] | None) -> dict[str, bool]:
-    convolutions = {name: module for name, module in model.named_modules() if isinstance(module, CONVOLUTIONS)}
+def _matches(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
+    return [name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def _inputs(model: nn.Module, chosen: Test | None, patterns: Sequence[str]) -> Places:
+    modules = dict(model.named_modules())
+    convolutions = {name: module for name, module in modules.items() if isinstance(module, CONVOLUTIONS)}
+    # nn.MultiheadAttention reads the weights of its `out_proj`, and never calls it.
+    uncalled = {module.out_proj for module in modules.values() if type(module) is nn.MultiheadAttention}
+    linears = [name for name, module in modules.items() if isinstance(module, nn.Linear) and module not in uncalled]
     if chosen is not None:
-        names = [name for name, module in convolutions.items() if chosen(name, module)]
+        named = _matches(linears, [pattern for pattern in patterns if not _matches(convolutions, [pattern])])
+        names = [name for name in modules if name in named or (name in convolutions and chosen(name, modules[name]))]
     else:
         anatomy = anatomy_of(model)
         traced = anatomy.first_convolution is not None
@@ -79,32 +116,36 @@ def _convolutions(model: nn.Module, chosen: Callable[[str, nn.Module], bool] | N
         names = [name for name in convolutions if name not in left_out and (traced or not _SHORTCUT_NAME.search(name))]
     if not names:
         if not convolutions:
-            raise ValueError("the model has no convolution to mask; use kind='layer', or insert sd.Dropout yourself")
+            raise ValueError(
+                "the model has no convolution to mask; use kind='layer', or let patterns in `where` name linear "
+                f"layers, of which it has {some(linears)}"
+            )
         which = "matches `where`" if chosen else "is left beside the stem and the shortcuts, which `where` can name"
-        raise ValueError(f"no convolution {which}; the model has {_some(list(convolutions))}")
-    return dict.fromkeys(names, False)
+        raise ValueError(f"no convolution {which}; the model has {some(list(convolutions))}")
+    return names, dict.fromkeys(names, False)
 
 
-def _branch_ends(model: nn.Module, chosen: Callable[[str, nn.Module], bool] | None) -> dict[str, bool]:
+def _branch_ends(model: nn.Module, chosen: Test | None) -> Places:
     anatomy = anatomy_of(model)
     ends = anatomy.branch_ends
     modules = dict(model.named_modules())
     if ends or chosen is None:
-        places = {name: ends[name] for name in modules if name in ends and (not chosen or chosen(name, modules[name]))}
+        names = [name for name in modules if name in ends and (not chosen or chosen(name, modules[name]))]
+        places = {name: ends[name] for name in names}
     else:  # nothing could be traced, so take the user's word, down to the last layer of a Sequential
         names = [name for name, module in modules.items() if chosen(name, module)]
         outermost = [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
         places = {_last_layer(name, modules[name]): False for name in outermost}
     if not places and ends:
-        raise ValueError(f"no residual branch matches `where`; the model's end in {_some(list(ends))}")
+        raise ValueError(f"no residual branch matches `where`; the model's end in {some(list(ends))}")
     if not places:
-        found = f" that ends in a module of its own (those of {_some(anatomy.unreachable)} do not)" * bool(
+        found = f" that ends in a module of its own (those of {some(anatomy.unreachable)} do not)" * bool(
             anatomy.unreachable
         )
         raise ValueError(f"no residual branch was found{found}; name the modules whose output is a branch with `where`")
     if anatomy.unreachable and chosen is None:
-        warn(f"add_dropout left out the branches of {_some(anatomy.unreachable)}: none ends in a module of its own")
-    return places
+        warn(f"add_dropout left out the branches of {some(anatomy.unreachable)}: none ends in a module of its own")
+    return names, places
 
 
 def _last_layer(name: str, module: nn.Module) -> str:
@@ -114,21 +155,12 @@ def _last_layer(name: str, module: nn.Module) -> str:
     return name
 
 
-def _drop_branch(end: Any, p: float, sample_at_test: bool) -> None:
-    masking = masking_of(end)
-    if masking is not None and masking.spec.kind == "layer":  # the model has its own layer for this
-        setattr(end, "drop_prob" if hasattr(end, "drop_prob") else "p", p)
-    else:
-        attach_after(end, _masks.StochasticDepth(p), sample_at_test)
-
-
-def _mask_layer(kind: str, dims: int, p: float, block_size: int) -> _masks.MaskLayer:
-    if kind == "element":
-        return _masks.Dropout(p)
+def _mask_layer(kind: str, module: nn.Module, p: float, block_size: int) -> _masks.MaskLayer:
+    if kind in ("element", "layer"):
+        return _masks.Dropout(p) if kind == "element" else _masks.StochasticDepth(p)
+    if not isinstance(module, CONVOLUTIONS):
+        return _masks.DropFeatures(p, block_size if kind == "block" else None)
+    dims = len(module.kernel_size)
     if kind == "channel":
         return (_masks.DropChannel1d, _masks.DropChannel2d, _masks.DropChannel3d)[dims - 1](p)
     return (_masks.DropBlock1d, _masks.DropBlock2d, _masks.DropBlock3d)[dims - 1](p, block_size)
-
-
-def _some(names: list[str]) -> str:
-    return (", ".join(map(repr, names[:4])) or "none") + (f" and {len(names) - 4} more" if len(names) > 4 else "")

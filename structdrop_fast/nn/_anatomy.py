@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from ._attach import unmask
 from ._sites import masking_of
 from ._structure import structural_copy
 from ._tracing import Tracer
@@ -32,8 +33,10 @@ class Anatomy:
 
 
 def anatomy_of(model: nn.Module) -> Anatomy:
-    found = Anatomy()
-    _examine(structural_copy(model), "", found)
+    found, copy = Anatomy(), structural_copy(model)
+    for module in copy.modules():
+        unmask(module)
+    _examine(copy, "", found)
     return found
 
 
@@ -56,7 +59,7 @@ class _Caller(nn.Module):
         super().__init__()
         self.module = module
 
-    def forward(self, x: Any) -> None:
+    def forward(self, x: fx.Proxy) -> None:
         parameters = inspect.signature(self.module.forward).parameters.values()
         required = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
         self.module(*[x] * max(1, len(required)))

@@ -1,16 +1,146 @@
 """Puts a mask layer on a module's input or output without wrapping the module, so its names and keys stay.
 
-The layer becomes a child of the module, and a hook calls it. Pickled models refer to these hooks by name.
+The layer becomes a child of the module, whose class becomes a subclass that calls it. torch.compile guards on a
+module's class, and not on its hooks.
 """
 
-from typing import Any
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from ._composite import DropConv2d
-from ._masks import MaskLayer
+from ._masks import MaskLayer, fx_leaf, is_fx_leaf
 
-INPUT, OUTPUT = "input_dropout", "output_dropout"
+INPUT, OUTPUT, FUSED = "input_dropout", "output_dropout", "dropout"  # the last is DropConv2d's own
+
+
+def slots(module: nn.Module) -> dict[str, bool]:
+    """From the name of each child that `attach` gave `module` to whether it samples at test time too."""
+    found = vars(module).get("_slots")  # a tool may have copied it to a module of a class that calls no layer
+    return found if found and (is_masked(type(module)) or isinstance(module, DropConv2d)) else {}
+
+
+def is_masked(cls: type) -> bool:
+    return hasattr(cls, "_unmasked")
+
+
+def attach(module: nn.Module, layer: nn.Module | None, on_output: bool, sample_at_test: bool = True) -> None:
+    """Mask the module's input or output, in place of any layer attached there before."""
+    base, name, state = base_class(module), OUTPUT if on_output else INPUT, vars(module)
+    attributes = {*state, *module._modules}
+    plain = base is nn.Conv2d and attributes.isdisjoint(("forward", "_own_forward", "parametrizations", INPUT))
+    if not on_output and isinstance(layer, MaskLayer | None) and (plain or isinstance(module, DropConv2d)):
+        name, base = FUSED, DropConv2d if plain else base
+        if not plain and FUSED not in slots(module):
+            state["_own_dropout"] = module.dropout
+    if isinstance(layer, MaskLayer):
+        layer._added = True
+    state.pop(name, None)
+    module._modules[name] = layer
+    state["_slots"] = slots(module) | {name: sample_at_test}
+    _set_class(module, base, masked=name != FUSED or is_masked(type(module)))
+
+
+def detach(module: nn.Module) -> None:
+    """Undo every `attach` to `module`."""
+    base, state = base_class(module), vars(module)
+    for name in slots(module):
+        if isinstance(layer := module._modules.get(name), MaskLayer):
+            layer._added = False
+        if name == FUSED and "_own_dropout" in state:
+            own = state.pop("_own_dropout")
+            module._modules[name] = None if own is None else own.train(module.training)
+        else:
+            module._modules.pop(name, None)
+            base = nn.Conv2d if name == FUSED else base
+    if slots(module):
+        del state["_slots"]
+        _set_class(module, base, masked=False)
+
+
+def unmask(module: nn.Module) -> dict[str, bool]:
+    """Stop `module` from calling the layers on its input and output, which stay its children. Returns its `slots`."""
+    found = slots(module)
+    _set_class(module, base_class(module), masked=False)
+    return found
+
+
+def base_class(module: nn.Module) -> type[nn.Module]:
+    """The module's class, apart from what `attach` and parametrizations derive from it."""
+    cls = parametrize.type_before_parametrizations(module)
+    return vars(cls).get("_unmasked", cls)
+
+
+def _set_class(module: nn.Module, base: type[nn.Module], masked: bool) -> None:
+    old, state = parametrize.type_before_parametrizations(module), vars(module)
+    new = _masked_class(base) if masked and not is_masked(base) else base  # type: ignore[arg-type]
+    if new is old:
+        return
+    # A forward set on the instance would hide the subclass's.
+    source, target = ("forward", "_own_forward") if masked else ("_own_forward", "forward")
+    if source in state and is_masked(old) != masked:
+        state[target] = state.pop(source)
+    if old is not type(module):  # the parametrized class has to stay outermost, and copies of the module share it
+        new = type(f"Parametrized{new.__name__}", (new,), dict(vars(type(module))))
+    module.__class__ = new
+
+
+@functools.cache
+def _masked_class(base: type[nn.Module]) -> type[nn.Module]:
+    """It keeps the name of `base`, by which torch.fx and weight initialisers know a layer."""
+    is_ours = base.forward in (MaskLayer.forward, DropConv2d.forward)
+
+    @functools.wraps(base.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_ours and args and is_fx_leaf(self, args[0], forward):
+            return fx_leaf(self, args[0])
+        if INPUT in self._slots:
+            args, kwargs = mask_input(self, args, kwargs)
+        own = self._own_forward
+        output = base.forward(self, *args, **kwargs) if own is None else own(*args, **kwargs)
+        if OUTPUT in self._slots and (self.training or self._slots[OUTPUT]):
+            return self.output_dropout(output)
+        return output
+
+    def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
+        return _new_masked, (base,), self.__getstate__()
+
+    members: dict[str, object] = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    members |= {"_unmasked": base, "_slots": {}, "_own_forward": None, "forward": forward, "__reduce_ex__": reduce}
+    if initialised := getattr(base, "cls_to_become", None):  # a lazy module
+        members["cls_to_become"] = _masked_class(initialised)
+    masked = type(base.__name__, (base,), members)
+    _refuse_fusing(base, masked)
+    return masked
+
+
+def _new_masked(base: type[nn.Module]) -> nn.Module:
+    """Pickles name this function."""
+    return object.__new__(_masked_class(base))  # type: ignore[arg-type]
+
+
+def _refuse_fusing(base: type[nn.Module], derived: type[nn.Module]) -> None:
+    """`fuse_modules` looks exact classes up in a table of the deprecated torch.ao, and would only find no entry."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise TypeError(
+            "fuse_modules cannot fuse a module that holds dropout. Call structdrop_fast.remove_dropout(model) first, "
+            "and replace any DropConv2d of the model's own with an nn.Conv2d"
+        )
+
+    mappings = sys.modules.get("torch.ao.quantization.fuser_method_mappings")
+    table: dict[tuple[type, ...], Callable[..., object]] = getattr(mappings, "_DEFAULT_OP_LIST_TO_FUSER_METHOD", {})
+    table |= {tuple(derived if cls is base else cls for cls in row): refuse for row in table if base in row}
+
+
+_refuse_fusing(nn.Conv2d, DropConv2d)
+
+
+# Earlier releases attached layers by these three hooks, which their pickles name.
 
 
 def mask_input(module: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
@@ -28,24 +158,16 @@ def mask_output_in_training(module: Any, args: tuple, output: Tensor) -> Tensor:
     return module.output_dropout(output) if module.training else output
 
 
-HOOKS = (mask_input, mask_output, mask_output_in_training)
-
-
-def attach_before(module: nn.Module, layer: MaskLayer) -> None:
-    """Mask the module's input, in place of any layer attached there before."""
-    layer.train(module.training)
-    if type(module) is nn.Conv2d:
-        module.__class__ = DropConv2d  # the same object, so optimisers and hooks keep their hold on it
-    if isinstance(module, DropConv2d):
-        module.dropout = layer
+def upgrade(module: nn.Module) -> None:
+    """Attach in today's way what a pickle of an earlier release holds."""
+    if INPUT not in module._modules and OUTPUT not in module._modules and FUSED not in module._modules:
         return
-    if INPUT not in module._modules:
-        module.register_forward_pre_hook(mask_input, with_kwargs=True)
-    module.add_module(INPUT, layer)
-
-
-def attach_after(module: nn.Module, layer: MaskLayer, sample_at_test: bool) -> None:
-    """Mask the module's output, in place of any layer attached there before."""
-    if OUTPUT not in module._modules:
-        module.register_forward_hook(mask_output if sample_at_test else mask_output_in_training)
-    module.add_module(OUTPUT, layer.train(module.training))
+    fused = module._modules.get(FUSED)
+    if isinstance(fused, MaskLayer) and fused._added is None and base_class(module) is DropConv2d:
+        fused._added = True  # nothing tells whether the model was written with it
+        vars(module)["_slots"] = slots(module) | {FUSED: True}
+    for name, hooks in ((INPUT, module._forward_pre_hooks), (OUTPUT, module._forward_hooks)):
+        for key in [key for key in hooks if hooks[key] in (mask_input, mask_output, mask_output_in_training)]:
+            if name == INPUT:
+                del module._forward_pre_hooks_with_kwargs[key]
+            attach(module, module._modules[name], name == OUTPUT, hooks.pop(key) is not mask_output_in_training)

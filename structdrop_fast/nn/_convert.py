@@ -8,8 +8,9 @@ from torch import nn
 from .._keys import MaskSpec, check_choice
 from .._warn import warn
 from . import _masks
+from ._attach import OUTPUT, attach, base_class, slots, upgrade
+from ._checks import check_model
 from ._masks import MaskLayer
-from ._sampling import check_model
 from ._sites import masking_of, unknown_layers
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -43,6 +44,14 @@ class TimmDropPath(_Timm, _masks.StochasticDepth):
 class TimmDropBlock2d(_Timm, _masks.DropBlock2d):
     """Blocks centred on any cell, and cut off at the map's edges."""
 
+    @property
+    def gamma_scale(self) -> float:
+        return self._gain
+
+    @gamma_scale.setter
+    def gamma_scale(self, value: float) -> None:
+        self._gain, self.p = value, self.p
+
     def _spec(self) -> MaskSpec:
         return super()._spec()._replace(centred=True, rescale=self.scale_by_keep)
 
@@ -62,6 +71,8 @@ def convert(model: Model, *, normalize: str = "expected") -> Model:
     """
     check_model(model)
     check_choice("normalize", normalize, ("expected", "batch"))
+    for module in model.modules():
+        upgrade(module)
     # Every replacement is made before the first is put in, so an error leaves the model whole.
     ours = {old: new for old in model.modules() if (new := _replacement(old, normalize)) is not None}
     for parent in list(model.modules()):
@@ -75,7 +86,7 @@ def convert(model: Model, *, normalize: str = "expected") -> Model:
 def _replacement(old: Any, normalize: str) -> MaskLayer | None:
     masking = masking_of(old)
     # A subclass that adds state or methods would lose them. It samples without being converted.
-    if masking is None or isinstance(old, MaskLayer) or "forward" not in vars(type(old)):
+    if masking is None or isinstance(old, MaskLayer) or "forward" not in vars(base_class(old)):
         return None
     spec, p = masking
     inplace, from_timm = getattr(old, "inplace", False), hasattr(old, "drop_prob")
@@ -89,9 +100,13 @@ def _replacement(old: Any, normalize: str) -> MaskLayer | None:
     else:
         block = TimmDropBlock2d if from_timm else _masks.DropBlock2d if spec.dims == 2 else _masks.DropBlock3d
         new = block(p, spec.block_size, inplace, spec.eps, normalize=normalize, couple_channels=spec.couple_channels)
+    if isinstance(new, TimmDropBlock2d):
+        new.gamma_scale, new.p = old.gamma_scale, old.drop_prob
     if isinstance(new, _Timm):
         new.scale_by_keep = spec.rescale
     # Sharing the dicts keeps the handles of the hooks working.
-    vars(new).update({name: value for name, value in vars(old).items() if "_hook" in name})
-    new._modules.update(old._modules)  # what add_dropout attached
+    vars(new).update({name: value for name, value in vars(old).items() if "_hook" in name or name == "_own_rate"})
+    new._modules.update(old._modules)
+    for name, sample_at_test in slots(old).items():
+        attach(new, old._modules[name], name == OUTPUT, sample_at_test)
     return new.train(old.training)

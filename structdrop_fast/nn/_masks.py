@@ -1,7 +1,9 @@
 """The mask layers."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from torch.nn.modules.dropout import _DropoutNd
 
@@ -10,7 +12,7 @@ from .._keys import Draw, MaskSpec, check_probability
 from .._keys.state import sampling_of
 
 
-def is_fx_leaf(module: nn.Module, input: Any, forward: Any) -> bool:
+def is_fx_leaf(module: nn.Module, input: object, forward: object) -> bool:
     """Whether torch.fx is tracing this `forward`. The layer then stays one node, as torch's own do."""
     return isinstance(input, fx.Proxy) and type(module).forward is forward and module is not _tracer(input).root
 
@@ -23,6 +25,16 @@ def _tracer(proxy: Any) -> fx.Tracer:
     return proxy.tracer
 
 
+def drop_nested(x: Tensor, drop: Callable[[Tensor], Tensor]) -> Tensor:
+    """Give each example of a nested tensor the mask that `drop` gives it in a padded batch."""
+    factors = torch.ones_like(x.detach())
+    parts = factors.unbind()
+    size = [max(sizes) for sizes in zip(*[part.shape for part in parts], strict=True)]
+    for part, row in zip(parts, drop(parts[0].new_ones(len(parts), *size)), strict=True):
+        part.copy_(row[tuple(map(slice, part.shape))])
+    return x * factors
+
+
 class MaskLayer(_DropoutNd):
     """Masks its input in training mode and under `sampling`; otherwise returns it.
 
@@ -30,8 +42,19 @@ class MaskLayer(_DropoutNd):
     replaces with its own plain dropout.
     """
 
+    _added: bool | None = None  # whether add_dropout attached it; None in a pickle of an earlier release
+    _gain = 1.0  # the mask's rate is p times this
+    _ramping = False  # a scheduler has yet to raise p
+    _stalled = False  # and this is a copy, which that scheduler does not know
+
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__(check_probability(p), inplace)
+        self._added = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._rate = _ops.rate_tensor(self._mask_rate())  # loading may have moved it, or made it in inference mode
+        self._stalled = self._ramping
 
     @property  # type: ignore[override]
     def p(self) -> float:
@@ -41,8 +64,12 @@ class MaskLayer(_DropoutNd):
     def p(self, value: float) -> None:
         # forward reads only _rate and _drops, so a compiled model follows a changing p without recompiling.
         self._p = check_probability(value)
-        self._rate = _ops.rate_tensor(self._p)
-        self._drops = self._p > 0
+        self._rate = _ops.rate_tensor(self._mask_rate())
+        self._drops = self._mask_rate() > 0
+        self._ramping = self._stalled = False
+
+    def _mask_rate(self) -> float:
+        return min(1.0, self._p * self._gain)
 
     def _spec(self) -> MaskSpec:
         raise NotImplementedError
@@ -52,7 +79,7 @@ class MaskLayer(_DropoutNd):
         if not self._drops:
             return None
         sampling = sampling_of(self)
-        if sampling is None and not self.training:
+        if not (self.training if sampling is None else self._p):
             return None
         spec = self._spec()
         spec.check_input(x)
@@ -61,6 +88,10 @@ class MaskLayer(_DropoutNd):
     def forward(self, input: Tensor) -> Tensor:
         if is_fx_leaf(self, input, MaskLayer.forward):
             return fx_leaf(self, input)
+        if isinstance(input, Tensor) and input.is_nested and self._spec().kind == "element":
+            if sampling_of(self) is None:
+                return nn.functional.dropout(input, self.p, self.training)
+            return drop_nested(input, lambda ones: MaskLayer.forward(self, ones))
         draw = self._draw(input)
         return input if draw is None else _ops.drop(input, self._spec(), self._rate, draw, self.inplace)
 
@@ -162,6 +193,31 @@ class DropBlock3d(_DropBlock):
     """`DropBlock2d` for (N, C, D, H, W) or (C, D, H, W)."""
 
     _dims = 3
+
+
+class DropFeatures(MaskLayer):
+    """Channel dropout or, with a `block_size`, DropBlock for (N, *positions, features), as a linear layer takes it."""
+
+    def __init__(self, p: float, block_size: int | None = None) -> None:
+        super().__init__(p)
+        self.block_size = block_size
+
+    def _spec(self) -> MaskSpec:
+        if self.block_size is None:
+            return MaskSpec("channel")
+        return MaskSpec.block(0, self.block_size, 1e-6, False, "expected", False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if is_fx_leaf(self, input, DropFeatures.forward):
+            return fx_leaf(self, input)
+        if not (self.training or sampling_of(self)):
+            return input
+        if input.dim() == 1:
+            return super().forward(input[None])[0]
+        return super().forward(input.movedim(-1, 1)).movedim(1, -1)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}, block_size={self.block_size}"
 
 
 class StochasticDepth(MaskLayer):

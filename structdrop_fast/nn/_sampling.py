@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +10,10 @@ from torch import Tensor, nn
 from .. import _ops
 from .._keys import Key, check_probability
 from .._keys.state import Sampling, current, open_contexts, sampling_of
-from ._masks import MaskLayer
-from ._sites import is_named, masking_of, stochastic_layers
+from ._checks import check_dropout, check_model
+from ._masks import MaskLayer, drop_nested
+from ._modes import eval_mode
+from ._sites import ExtraLayers, is_named, masking_of, stochastic_layers
 
 _lock = threading.Lock()
 _stance = contextlib.ExitStack()
@@ -33,7 +34,8 @@ def sampling(
     """Within this context, `model` is in eval mode and its stochastic layers sample.
 
     With a seed, every call of `model` gives sample number `sample`, as `MonteCarlo(model, seed=seed).sample` does.
-    Without one, every call draws new masks from torch's generator. The training flags are restored on exit.
+    Without one, every call draws new masks from torch's generator. The model's own `eval` and `train` are
+    called on entry and exit, and every module gets its training flag back.
 
     Args:
         model: the module that will be called.
@@ -60,50 +62,43 @@ def sampling(
         if seed is None:
             raise ValueError("stratified=True needs a seed, the same for all samples, got seed=None")
         check_stratifiable(model, extras)
-    layers = stochastic_layers(model)
+    check_dropout(model)
+    modules, layers = list(model.modules()), stochastic_layers(model)
     sites = {id(layer): site for site, layer in enumerate(layers)}
     state = Sampling(sites, None if seed is None else key, masks == "shared", current.get())
 
-    def start_pass(*_: Any) -> None:
+    def start_pass(*_: object) -> None:
         if layers and sampling_of(layers[0]) is state:
             state.calls.clear()
 
-    def mask_output(layer: Any, _: Any, output: Tensor) -> Tensor:
+    def mask_output(layer: nn.Module, _: object, output: Tensor) -> Tensor:
         """In eval mode another library's layer returns its input, so mask that."""
         masking = None if isinstance(layer, MaskLayer) else masking_of(layer)
         if masking is None or masking.p == 0 or sampling_of(layer) is not state or layer.training:
             return output
+        if isinstance(output, Tensor) and output.is_nested and masking.spec.kind == "element":
+            return drop_nested(output, lambda ones: mask_output(layer, _, ones))
         masking.spec.check_input(output)
         rate, draw = _ops.rate_tensor(check_probability(masking.p)), state.draw(layer, masking.spec, output)
         return _ops.drop(output, masking.spec, rate, draw, getattr(layer, "inplace", False))
 
-    def change(module: nn.Module, name: str, value: bool) -> None:
-        if getattr(module, name, value) != value:
-            stack.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, value)
-
     with contextlib.ExitStack() as stack:
+        named = [module for module in modules if extras and id(module) not in sites and is_named(module, extras)]
+        stack.enter_context(eval_mode(model, training=named))
         stack.enter_context(_opened(state))
         stack.callback(current.reset, current.set(state))
         stack.enter_context(model.register_forward_pre_hook(start_pass, prepend=True))
         # On our own layers the hook only keeps torch's transformer layers off their fast path, which has no dropout.
         for layer in layers:
             stack.enter_context(layer.register_forward_hook(mask_output, prepend=True))
-        for module in model.modules():
-            change(module, "training", id(module) not in sites and is_named(module, extras))
-            if isinstance(module, nn.TransformerEncoder):
-                change(module, "use_nested_tensor", False)
+        for module in modules:
+            if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
+                stack.callback(setattr, module, "use_nested_tensor", True)
+                module.use_nested_tensor = False
         yield
 
 
-def check_model(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
-    if isinstance(model, torch.jit.ScriptModule):
-        raise TypeError("model is a TorchScript module, whose layers cannot be sampled; pass the Python module")
-
-
-def check_extra_layers(layers: Any) -> tuple[Any, ...]:
+def check_extra_layers(layers: object) -> ExtraLayers:
     found = (layers,) if isinstance(layers, nn.Module) or not isinstance(layers, Iterable) else tuple(layers)
     for layer in found:
         if not (isinstance(layer, nn.Module) or (isinstance(layer, type) and issubclass(layer, nn.Module))):
@@ -111,7 +106,7 @@ def check_extra_layers(layers: Any) -> tuple[Any, ...]:
     return found
 
 
-def check_stratifiable(model: nn.Module, extras: tuple[Any, ...]) -> None:
+def check_stratifiable(model: nn.Module, extras: ExtraLayers) -> None:
     for name, module in model.named_modules():
         if is_named(module, extras) and masking_of(module) is None:
             raise ValueError(

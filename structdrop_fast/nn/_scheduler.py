@@ -5,8 +5,8 @@ from typing import Any
 from torch import nn
 
 from .._keys import check_int, check_probability
+from ._checks import check_model
 from ._masks import MaskLayer
-from ._sampling import check_model
 
 
 class DropoutScheduler:
@@ -32,7 +32,8 @@ class DropoutScheduler:
             self._apply()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": 1, "steps": self._steps, "done": self._done, "rates": list(self._rates)}
+        rates = [min(1.0, rate * layer._gain) for layer, rate in zip(self._layers, self._rates, strict=True)]
+        return {"version": 1, "steps": self._steps, "done": self._done, "rates": rates}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state.get("version") != 1:
@@ -42,6 +43,7 @@ class DropoutScheduler:
                 f"the state is for {len(state['rates'])} dropout layers, the model has {len(self._layers)}"
             )
         steps, rates = check_int("steps", state["steps"], 1), [check_probability(p) for p in state["rates"]]
+        rates = [min(1.0, rate / (layer._gain or 1)) for layer, rate in zip(self._layers, rates, strict=True)]
         self._steps, self._rates, self._done = steps, rates, check_int("done", state["done"], 0, steps)
         self._apply()
 
@@ -49,3 +51,4 @@ class DropoutScheduler:
         for layer, rate in zip(self._layers, self._rates, strict=True):
             layer.p = rate * (self._done / self._steps)
             layer._drops = rate > 0  # on from the start: compiled code would be rebuilt when it came on
+            layer._ramping = layer.p < rate

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from .._keys import MaskSpec
+from ._attach import is_masked
 from ._masks import MaskLayer
+
+ExtraLayers = tuple[type[nn.Module] | nn.Module, ...]
 
 
 class Masking(NamedTuple):
@@ -47,28 +50,33 @@ _FOREIGN: dict[str, Callable[[Any], Masking | None]] = {
 }
 
 _STOCHASTIC_NAME = re.compile("drop|stochasticdepth|rrelu", re.IGNORECASE)
+_DROPOUT_FUNCTIONS = frozenset(("dropout", "dropout1d", "dropout2d", "dropout3d"))
 _RATE_NAMES = ("p", "drop_prob", "prob", "drop_rate", "rate", "dropout")
 
 
 def masking_of(module: nn.Module) -> Masking | None:
     """What `module` does, or None if it is not a known stochastic layer."""
     if isinstance(module, MaskLayer):
-        return Masking(module._spec(), module.p)
-    owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+        return Masking(module._spec(), module._mask_rate())
+    owner = _forward_owner(module)
     read = _FOREIGN.get(f"{owner.__module__}.{owner.__qualname__}")
     return None if read is None else read(module)
 
 
-def stochastic_layers(model: nn.Module) -> list[Any]:
+def _forward_owner(module: nn.Module) -> type[nn.Module]:
+    return next(cls for cls in type(module).__mro__ if "forward" in vars(cls) and not is_masked(cls))
+
+
+def stochastic_layers(model: nn.Module) -> list[nn.Module]:
     """The model's stochastic layers, those with p = 0 too. A layer's index in this list is its site."""
     return [module for module in model.modules() if masking_of(module) is not None]
 
 
-def is_named(module: nn.Module, extra_layers: tuple[Any, ...]) -> bool:
+def is_named(module: nn.Module, extra_layers: ExtraLayers) -> bool:
     return any(module is extra or (isinstance(extra, type) and isinstance(module, extra)) for extra in extra_layers)
 
 
-def unknown_layers(model: nn.Module, extra_layers: tuple[Any, ...] = ()) -> str:
+def unknown_layers(model: nn.Module, extra_layers: ExtraLayers = ()) -> str:
     """The layers that look stochastic but that we have no mask for, as text; empty if there are none."""
     found: dict[str, list[str]] = {}
     for name, module in model.named_modules():
@@ -82,5 +90,9 @@ def unknown_layers(model: nn.Module, extra_layers: tuple[Any, ...] = ()) -> str:
 def _looks_stochastic(module: nn.Module) -> bool:
     by_name = _STOCHASTIC_NAME.search(type(module).__name__) and not module._modules and not module._parameters
     if not (by_name or isinstance(module, (nn.MultiheadAttention, nn.RNNBase))):
+        return False
+    # A layer that hands torch's dropout function no training flag, as baal's do, is always on.
+    names = getattr(getattr(_forward_owner(module).forward, "__code__", None), "co_names", ())
+    if "training" not in names and not _DROPOUT_FUNCTIONS.isdisjoint(names) and {"F", "functional"} & {*names}:
         return False
     return next((vars(module)[name] for name in _RATE_NAMES if name in vars(module)), True) not in (0, None)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _attach
+from ._modes import has_own_switch
 
 _SIMPLE = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, enum.Enum)
 _CONTAINERS = (list, tuple, set, dict, OrderedDict)
@@ -61,10 +61,13 @@ def structural_copy(
 
 
 def is_self_contained(model: nn.Module) -> bool:
-    """Whether a structural copy is sure to run its own modules: there is no hook, closure or helper object."""
+    """Whether a structural copy is sure to run its own modules: there is no hook, closure or helper object.
+
+    Nor is there an override of `train`, which on a copy could change the weights that it shares.
+    """
 
     def plain(value: Any) -> bool:
-        if isinstance(value, (*_SIMPLE, Tensor, nn.Module, type)) or any(value is hook for hook in _attach.HOOKS):
+        if isinstance(value, (*_SIMPLE, Tensor, nn.Module, type)):
             return True
         if type(value) in _CONTAINERS:
             return all(map(plain, list(value.values() if isinstance(value, dict) else value)))
@@ -73,7 +76,8 @@ def is_self_contained(model: nn.Module) -> bool:
         return not hasattr(value, "__dict__") and not isinstance(value, types.MethodType)
 
     attributes = (item for module in model.modules() for item in list(vars(module).items()))
-    return all(plain(value) for name, value in attributes if name not in _BOOKKEEPING)
+    own_switch = any(map(has_own_switch, model.modules()))
+    return not own_switch and all(plain(value) for name, value in attributes if name not in _BOOKKEEPING)
 
 
 class Identity:

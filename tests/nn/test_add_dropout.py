@@ -8,7 +8,7 @@ import timm
 import torch
 import torch.nn.functional as F
 import torchvision
-from support import LAYERS, assert_matches_plain_passes, assert_same, randomise_norms
+from support import LAYERS, assert_matches_plain_passes, assert_same, plain_pass, randomise_norms
 from torch import nn
 
 import structdrop_fast as sd
@@ -66,6 +66,44 @@ def test_branches_that_downsample_drop_in_training_only(resnet):
 )
 def test_where(resnet, where):
     assert list(rates(sd.add_dropout(resnet, "block", where=where))) == ["layer4.0.conv1", "layer4.0.conv2"]
+
+
+@pytest.mark.parametrize("kind", ["channel", "layer"])
+def test_each_pattern_that_matches_nothing_is_named(resnet, kind):
+    expected = rates(sd.add_dropout(copy.deepcopy(resnet), kind, where="layer4.*"))
+    with pytest.warns(UserWarning, match=r"matches 'layr3\.\*', 'layer2' in"):
+        sd.add_dropout(resnet, kind, where=["layer4.*", "layr3.*", "layer2"])
+    assert rates(resnet) == expected
+
+
+def test_only_a_pattern_without_convolutions_names_linear_layers(resnet):
+    for where in ("*", lambda *_: True):
+        assert "fc" not in rates(sd.add_dropout(resnet, "block", where=where))
+    sd.add_dropout(sd.remove_dropout(resnet), "block", where=["fc", "layer4.*.conv2"])
+    assert list(rates(resnet)) == ["layer4.0.conv2", "fc"]
+    assert assert_matches_plain_passes(resnet, torch.randn(2, 3, 32, 32)).count("block mask") == 2
+
+
+def test_attentions_output_projection_is_no_place():
+    with pytest.warns(UserWarning, match="out_proj"):  # nn.MultiheadAttention does not call it
+        model = sd.add_dropout(nn.TransformerEncoderLayer(4, 2, 4), "channel", where=["linear2", "*.out_proj"])
+    assert list(rates(model)) == ["linear2"]
+
+
+@pytest.mark.parametrize("shape", [(40,), (5, 40), (5, 9, 40), (5, 7, 6, 40)])
+@pytest.mark.parametrize("kind", ["channel", "block"])
+def test_before_a_linear_layer_the_features_are_the_channels(kind, shape):
+    model, x = nn.Sequential(nn.Linear(40, 40, bias=False)), torch.randn(shape)
+    nn.init.eye_(model[0].weight)
+    sd.add_dropout(model, kind, 0.3, where="0")
+    first = torch.atleast_2d(x).movedim(-1, 1)
+    first = first if first.dim() > 2 else first[..., None]
+    drop = getattr(sd.reference, f"drop_{kind}{first.dim() - 2}d")
+    expected = drop(first, 0.3, *[3] * (kind == "block"), key=sd.Key(0)).movedim(1, -1).reshape(shape)
+    assert_same(plain_pass(model, x, sample=0), expected)
+    assert_matches_plain_passes(model, x, planned=len(shape) > 1)
+    assert not torch.equal(model(x), model(x))
+    assert_same(model.eval()(x), x)
 
 
 @pytest.mark.parametrize("kind", ["element", "layer"])
@@ -133,7 +171,7 @@ def test_branches_can_be_named_where_none_is_found():
         ({"p": (0.1,)}, "pair"),
         ({"block_size": 0}, "block_size .*0"),
         ({"where": 3}, "where .*3"),
-        ({"where": "fc"}, "no convolution matches"),
+        ({"where": "bn1"}, "no convolution matches"),
         ({"kind": "layer", "where": "fc"}, "no residual branch matches.*layer1.0.bn2"),
     ],
 )

@@ -81,6 +81,57 @@ def test_convert_keeps_flags_sharing_hooks_and_keys():
     assert len(seen) == 2
 
 
+def test_timms_gamma_scale_stays_apart_from_the_rate():
+    theirs, x = DropBlock2d(0.1, 3, gamma_scale=2), torch.ones(4000, 1, 8, 8)
+    ours = sd.convert(theirs)
+    assert (ours.p, ours.drop_prob, ours.gamma_scale) == (0.1, 0.1, 2)
+    for name, value in (("drop_prob", 0.1), ("drop_prob", 0.2), ("gamma_scale", 0.5)):
+        for layer in (ours, theirs):
+            setattr(layer, name, value)
+        assert_mean(((ours(x) == 0).double() - (theirs(x) == 0).double()).mean((1, 2, 3)), 0)
+    scheduler = sd.DropoutScheduler(ours, 1)
+    assert scheduler.state_dict()["rates"] == [0.1]  # stored states have always held the product
+    scheduler.load_state_dict(scheduler.state_dict())
+    scheduler.step()
+    assert ours.p == 0.2
+
+
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_nested_tensors(layout):
+    parts = [torch.randn(length, 8, requires_grad=True) for length in (3, 7, 5)]
+    padded = nn.utils.rnn.pad_sequence(parts, batch_first=True).detach()
+    keyed = sd.reference.dropout(padded, 0.3, key=sd.Key(0))
+
+    def run(layer):
+        torch.manual_seed(1)
+        x = torch.nested.as_nested_tensor(parts, layout=layout)
+        y = (layer(x) + 0 * x).to_padded_tensor(0.0)
+        return y.detach(), torch.autograd.grad(y.sum(), parts)
+
+    theirs = nn.Dropout(0.3)
+    assert_same(run(sd.convert(theirs)), run(theirs))
+    for layer in (theirs, sd.convert(theirs)):
+        with sd.sampling(layer, seed=0):
+            assert_same(run(layer)[0], keyed)
+        assert_same(run(layer.eval())[0], padded)
+
+
+class AlwaysOnDropout(nn.modules.dropout._DropoutNd):
+    """As baal's."""
+
+    def forward(self, x):
+        return nn.functional.dropout(x, self.p, True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_dropout_that_is_always_on_samples_without_a_warning():
+    mc = sd.MonteCarlo(nn.Sequential(nn.Linear(8, 8), AlwaysOnDropout()), 2)
+    for _ in range(2):
+        assert not torch.equal(*mc.sample(torch.ones(4, 8)))
+    assert "not sampled" not in mc.explain(torch.ones(4, 8))
+
+
 class MyDropPath(nn.Module):
     def forward(self, x):
         return x * torch.rand(len(x), 1) if self.training else x

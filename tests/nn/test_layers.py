@@ -118,6 +118,33 @@ def test_errors_name_the_argument_and_its_value(call, error, message):
         call()
 
 
+def set_rate(layer):
+    layer.p = 0.25
+    return layer
+
+
+@pytest.mark.parametrize(
+    "make", [set_rate, copy.deepcopy, lambda layer: pickle.loads(pickle.dumps(layer)), lambda _: sd.Dropout(0.25)]
+)
+def test_a_layer_made_or_changed_in_inference_mode_trains(make):
+    layer, x = sd.Dropout(0.25), torch.ones(99, requires_grad=True)
+    with torch.inference_mode():
+        layer = make(layer)
+    y = layer(x)
+    assert_same(torch.autograd.grad(y.sum(), x)[0], y.detach())
+    assert_same(y.detach().unique(), torch.tensor([0, 4 / 3]))
+
+
+def test_a_rate_can_be_a_tensor_without_axes():
+    p, x, layer = torch.linspace(0, 1, 5)[1], torch.ones(99), sd.Dropout()
+    layer.p = p
+    layers = layer, sd.DropBlock2d(p, 3), sd.convert(nn.Dropout(p)), sd.DropLayer(nn.Tanh(), p)
+    assert [(type(each.p), each.p) for each in layers] == [(float, 0.25)] * 4
+    assert_same(*(sd.functional.dropout(x, rate, key=sd.Key(0)) for rate in (p, 0.25)))
+    with pytest.raises(TypeError, match=r"p .*tensor\(\["):
+        sd.Dropout(torch.zeros(2))
+
+
 @pytest.mark.parametrize("shortcut", [None, nn.Tanh()])
 def test_drop_layer_adds_the_dropped_branch_to_the_shortcut(shortcut):
     layer, x = sd.DropLayer(nn.Linear(4, 4), 0.25, shortcut=shortcut), torch.randn(50, 4)
