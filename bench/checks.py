@@ -14,7 +14,7 @@ _STANDARD_ERRORS = 5
 def planned(mc: sd.MonteCarlo, x: Tensor, backend: str) -> str:
     """Raise unless `mc` runs `x` by a plan on `backend`. Returns the plan in a line."""
     plan = mc.explain(x)
-    if f"backend: {backend} " not in plan or "plain passes" in plan:
+    if f"backend: {backend} " not in plan or "opaque:" in plan:
         raise AssertionError(f"ours did not run by a plan on the {backend} backend:\n{plan}")
     fused, others = plan.count("[fused convolution"), plan.count("[PyTorch's convolution")
     lines = [line for line in plan.splitlines() if "in each pass" in line or line.startswith("CUDA graph")]

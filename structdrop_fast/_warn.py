@@ -6,6 +6,11 @@ import warnings
 
 def warn(message: str) -> None:
     frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("structdrop_fast", "torch"):
+    passed = ("structdrop_fast", "torch", "contextlib")
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in passed:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"

@@ -8,7 +8,7 @@ import structdrop_fast as sd
 from structdrop_fast._kernels import Activation, ConvGeometry
 from structdrop_fast._kernels.descriptions import INPUT_GRADIENT, WEIGHT_GRADIENT
 from structdrop_fast._keys import Draw, Mask, MaskSpec
-from structdrop_fast.mc import _moments
+from structdrop_fast.mc._reduce import moments as _moments
 
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 CPU = torch.device("cpu")
@@ -58,6 +58,16 @@ def randomise_norms(model):
     return model
 
 
+def calibrated(model, *args, **kwargs):
+    """Takes BatchNorm's statistics from an input. Otherwise an untrained network's signal dies, and hides any fault."""
+    for module in randomise_norms(model).modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model.train()(*args, **kwargs)
+    return model.eval()
+
+
 def plain_pass(model, *args, sample, seed=0, first_example=0, masks="independent", strata=None, **kwargs):
     key = {"seed": seed, "sample": sample, "first_example": first_example, "masks": masks}
     key |= {"stratified": strata is not None, "samples": strata}
@@ -66,7 +76,7 @@ def plain_pass(model, *args, sample, seed=0, first_example=0, masks="independent
 
 
 def assert_matches_plain_passes(model, x, samples=3, planned=True, **options):
-    """Checks the engine's contract, and that it was met by a plan, or by plain passes if not `planned`."""
+    """Checks the engine's contract, and that a whole plan met it or, if not `planned`, one with opaque parts."""
     mc = sd.MonteCarlo(model, samples, seed=0, **options)
     before = x.clone()
     result = mc.sample(x)
@@ -75,7 +85,7 @@ def assert_matches_plain_passes(model, x, samples=3, planned=True, **options):
         expected = plain_pass(model, x, sample=t, masks=mc.masks, strata=samples if mc.stratified else None)
         assert relative_error(result[t], expected) < 1e-4
     explanation = mc.explain(x)
-    assert ("plain passes" not in explanation) == planned, explanation
+    assert ("opaque:" not in explanation) == planned, explanation
     return explanation
 
 

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.utils import data
 
+from .. import _tree
 from .._keys import check_choice, check_int
-from . import _tree
-from ._batches import Batches, Selector
+from .._tree import Tree
+from ._dataset.batches import Batches, Selector
+from ._dataset.ranks import Ranks
 from ._deep_ensemble import DeepEnsemble
-from ._monte_carlo import MonteCarlo, _unwrap
+from ._monte_carlo import MonteCarlo, unwrap
 from ._prediction import Prediction
-from ._ranks import Ranks
-from ._tasks import children
-from ._tree import Tree
+from ._reduce.tasks import children
 
 _FIELDS = {"entropy": "entropy", "bald": "mutual_information", "variation_ratio": "variation_ratio"}
 
@@ -59,7 +59,7 @@ def acquire(
     best = _Best(check_int("k", k, 1), exclude)
     if size is not None:
         best.check(size)
-    model = _unwrap(predictor.model) if isinstance(predictor, MonteCarlo) else predictor._as_one()
+    model = unwrap(predictor.model) if isinstance(predictor, MonteCarlo) else predictor._as_one()
     ranks = Ranks(shard, next((weight.device for weight in model.parameters()), None))
 
     if score == "random":

@@ -1,6 +1,5 @@
 """Separately trained networks, read as samples: the baseline that Monte Carlo dropout is compared with."""
 
-import contextlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator
@@ -8,15 +7,15 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
+from .. import _tree
+from .._compiler import loan
+from .._tree import Tree
 from ..nn._modes import eval_mode
-from ..nn._structure import is_self_contained, structural_copy
-from . import _tasks, _tree
-from ._batches import Inputs, Selector
-from ._diagnose import diagnose
-from ._monte_carlo import _unwrap
-from ._plain import _original
-from ._predict import Callback, Job
-from ._tree import Tree
+from ._dataset.batches import Inputs, Selector
+from ._dataset.predict import Callback, Job
+from ._monte_carlo import unwrap
+from ._reduce import tasks
+from ._reduce.diagnose import diagnose
 
 
 class DeepEnsemble:
@@ -30,16 +29,16 @@ class DeepEnsemble:
         task, class_axis, outputs: what they return, as for `MonteCarlo`.
     """
 
-    class_axis: _tasks.Axes = 1  # for pickles that lack them
-    outputs: _tasks.Names = "logits"
+    class_axis: tasks.Axes = 1  # for pickles that lack them
+    outputs: tasks.Names = "logits"
 
     def __init__(
         self,
         models: Iterable[nn.Module],
         *,
-        task: _tasks.Names = "classification",
-        class_axis: _tasks.Axes = 1,
-        outputs: _tasks.Names = "logits",
+        task: tasks.Names = "classification",
+        class_axis: tasks.Axes = 1,
+        outputs: tasks.Names = "logits",
     ) -> None:
         if not isinstance(models, Iterable) or (isinstance(models, nn.Module) and type(models) is not nn.ModuleList):
             raise TypeError(f"models must be a list of modules, got one {type(models).__name__}")
@@ -79,8 +78,8 @@ class DeepEnsemble:
     def __repr__(self) -> str:
         return f"DeepEnsemble({len(self.models)} models, task={self.task!r})"
 
-    def _task(self, joined: bool = False) -> _tasks.Task:
-        return _tasks.Task(self.task, self.class_axis, self.outputs, joined)
+    def _task(self, joined: bool = False) -> tasks.Task:
+        return tasks.Task(self.task, self.class_axis, self.outputs, joined)
 
     @torch.no_grad()
     def _reduce(self, inputs: Inputs, joined: bool = False) -> Tree:
@@ -88,7 +87,7 @@ class DeepEnsemble:
         for member, output in zip(self._members(), self._outputs(inputs), strict=True):
             diagnose(self, member, task, inputs, output)
             if reducers is None:
-                first, reducers = output, _tasks.reducers(task, output)
+                first, reducers = output, tasks.reducers(task, output)
             for reducer, tensor in zip(reducers, _tree.leaves(output, Tensor), strict=True):
                 if reducer is not None:
                     reducer.add(tensor)
@@ -103,7 +102,7 @@ class DeepEnsemble:
                 raise TypeError(f"models[{number}] must be an nn.Module, got {type(model).__name__}")
             if isinstance(model, torch.jit.ScriptModule):
                 raise TypeError(f"models[{number}] is a TorchScript module; pass the Python module")
-        return [_unwrap(model) for model in self.models]
+        return [unwrap(model) for model in self.models]
 
     def _as_one(self) -> nn.Module:
         """All the weights, for ranks to compare, behind the signature from which a batch's inputs are found."""
@@ -124,8 +123,8 @@ class DeepEnsemble:
             args, kwargs = _tree.replace(
                 inputs, Tensor, [x.to(device, copy=True) for x in _tree.leaves(inputs, Tensor)]
             )
-            with _in_eval_mode(member) as model:
-                output = model(*args, **kwargs)
+            with loan.lock, eval_mode(member):
+                output = member(*args, **kwargs)
             tensors = _tree.leaves(output, Tensor)
             if not tensors:
                 raise TypeError(f"models[{number}] must return tensors, or containers of them, got {type(output)}")
@@ -135,13 +134,3 @@ class DeepEnsemble:
             if outline != expected:
                 raise ValueError(f"models[{number}] returns the shapes {outline}, but models[0] returns {expected}")
             yield _tree.replace(output, Tensor, [y.to(home).unsqueeze(0) for y in tensors])
-
-
-@contextlib.contextmanager
-def _in_eval_mode(model: nn.Module) -> Iterator[nn.Module]:
-    """A copy in eval mode, or the model itself where hooks, closures or its own `train` would miss a copy."""
-    if is_self_contained(model):
-        yield structural_copy(model) if any(module.training for module in model.modules()) else model
-        return
-    with _original, eval_mode(model):
-        yield model

@@ -4,24 +4,25 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Iterator
+from operator import is_
 
 import torch
 from torch import Tensor, nn
 
-from .._kernels import backends
+from .. import _tree
 from .._keys import Key, check_int
 from .._keys.key import SAMPLES
+from .._tree import Tree
 from ..nn._sampling import check_extra_layers, check_model, check_stratifiable
-from . import _tasks, _tree
-from ._batches import Inputs, Selector
-from ._diagnose import diagnose
+from ._dataset.batches import Inputs, Selector
+from ._dataset.predict import Callback, Job
 from ._engine import Engine
 from ._explain import explain
-from ._predict import Callback, Job
-from ._reduce import Chunks, one_by_one, predictions, stacks
-from ._route import Settings
-from ._stopping import check_tolerance, rounds
-from ._tree import Tree
+from ._reduce import tasks
+from ._reduce.diagnose import diagnose
+from ._runtime.read import Chunks, one_by_one, predictions, stacks
+from ._runtime.settings import Options, Settings
+from ._runtime.stopping import check_tolerance
 
 
 class MonteCarlo:
@@ -48,8 +49,8 @@ class MonteCarlo:
         cuda_graphs: replay a CUDA graph when a shape repeats.
     """
 
-    class_axis: _tasks.Axes = 1  # for pickles that lack them
-    outputs: _tasks.Names = "logits"
+    class_axis: tasks.Axes = 1  # for pickles that lack them
+    outputs: tasks.Names = "logits"
 
     def __init__(
         self,
@@ -59,9 +60,9 @@ class MonteCarlo:
         seed: int | None = None,
         masks: str = "independent",
         stratified: bool = False,
-        task: _tasks.Names = "classification",
-        class_axis: _tasks.Axes = 1,
-        outputs: _tasks.Names = "logits",
+        task: tasks.Names = "classification",
+        class_axis: tasks.Axes = 1,
+        outputs: tasks.Names = "logits",
         tolerance: float | None = None,
         chunk_size: int | None = None,
         memory_budget: int | None = None,
@@ -82,7 +83,7 @@ class MonteCarlo:
         self.extra_layers = check_extra_layers(extra_layers)
         self.cuda_graphs = cuda_graphs
         self._engine = Engine()
-        self._check()
+        self._options()
 
     def __call__(self, *args: object, first_example: int = 0, **kwargs: object) -> Tree:
         """The `Prediction` for `model(*args, **kwargs)`; if the model returns several tensors, one in each place."""
@@ -97,7 +98,7 @@ class MonteCarlo:
 
     def iter_samples(self, *args: object, first_example: int = 0, **kwargs: object) -> Iterator[Tree]:
         """Yields the samples of `model(*args, **kwargs)` in turn, whatever their shapes, such as a detector's boxes."""
-        settings = dataclasses.replace(self._check(), tolerance=None)
+        settings = dataclasses.replace(self._options().settings, tolerance=None)
         # Copies, since the caller may overwrite its input between two samples.
         inputs = _tree.tree_map(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, (args, kwargs))
         return one_by_one(self._chunks(inputs, self.seed, first_example, settings), settings.samples)
@@ -125,22 +126,21 @@ class MonteCarlo:
         """
 
         def settings() -> dict[str, object]:
-            checked = self._check()
+            _, _, checked, task = self._options()
             seed = None if self.seed is None else int(self.seed)
-            drawn = self._engine.new_seed() if seed is None else seed
+            drawn = new_seed() if seed is None else seed
             counts = {"samples": checked.samples, "tolerance": checked.tolerance}
             masks = {"masks": self.masks, "stratified": self.stratified}
-            return {**counts, "seed": seed, "drawn_seed": drawn, **masks, **self._task().as_text()}
+            return {**counts, "seed": seed, "drawn_seed": drawn, **masks, **task.as_text()}
 
         check_model(self.model)
-        job = Job(_unwrap(self.model), self._reduce, inputs, callback, directory)
+        job = Job(unwrap(self.model), self._reduce, inputs, callback, directory)
         return job.run(loader, settings, progress, shard)
 
     @torch.no_grad()
     def explain(self, *args: object, **kwargs: object) -> str:
         """The plan for this input: what is shared, fused and skipped, on which backend, and why not."""
-        settings = self._check()
-        return explain(self._engine, _unwrap(self.model), (args, kwargs), self._key(0), settings, self._task())
+        return explain(self._engine, self._options(), (args, kwargs))
 
     def __repr__(self) -> str:
         options = f"samples={self.samples}, seed={self.seed}, masks={self.masks!r}"
@@ -148,55 +148,63 @@ class MonteCarlo:
         tolerance = "" if self.tolerance is None else f", tolerance={self.tolerance}"
         return f"MonteCarlo({type(self.model).__name__}, {options}{tolerance})"
 
-    def _key(self, seed: int, first_example: int = 0) -> Key:
-        samples = self.samples if self.stratified else None
-        return Key(seed, first_example=first_example, masks=self.masks, stratified=self.stratified, samples=samples)
-
-    def _task(self, joined: bool = False) -> _tasks.Task:
-        stops = len(rounds(self.samples, self.tolerance)) > 1
-        return _tasks.Task(self.task, self.class_axis, self.outputs, joined or stops)
-
-    def _check(self) -> Settings:
+    def _options(self) -> Options:
+        """The attributes may be set at any time. They are checked again only if one has been."""
+        attributes, known = list(vars(self).values()), self._engine.options
+        if known is not None and len(known[0]) == len(attributes) and all(map(is_, known[0], attributes)):
+            return known[1]
         check_model(self.model)
-        self._key(0 if self.seed is None else self.seed)
+        extra_layers = check_extra_layers(self.extra_layers)
+        masks: Tree = {"masks": self.masks, "stratified": self.stratified}
+        key = Key(0 if self.seed is None else self.seed, samples=self.samples if self.stratified else None, **masks)
         if self.stratified:
-            check_stratifiable(self.model, check_extra_layers(self.extra_layers))
+            check_stratifiable(self.model, extra_layers)
             if self.tolerance is not None:
                 raise ValueError(
                     f"tolerance={self.tolerance} cannot be used with stratified=True: the masks are balanced only over "
                     "all the samples, and the standard error overstates their error"
                 )
-        _tasks.Task(self.task, self.class_axis, self.outputs)
-        return Settings(
+        settings = Settings(
             check_int("samples", self.samples, 1, SAMPLES),
             None if self.chunk_size is None else check_int("chunk_size", self.chunk_size, 1),
             None if self.memory_budget is None else check_int("memory_budget", self.memory_budget, 1),
-            check_extra_layers(self.extra_layers),
+            extra_layers,
             bool(self.cuda_graphs),
             check_tolerance(self.tolerance),
         )
+        task = tasks.Task(self.task, self.class_axis, self.outputs, len(settings.rounds) > 1)
+        self._engine.options = attributes, (options := Options(unwrap(self.model), key, settings, task))
+        return options
 
     def _chunks(self, inputs: Inputs, seed: int | None, first_example: int, settings: Settings) -> Chunks:
-        if any(x.is_cuda and backends.capturing(x.device) for x in _tree.leaves(inputs, Tensor)):
+        model, key, *_ = self._options()
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             _check_capturable(seed, settings)
-        key = self._key(self._engine.new_seed() if seed is None else seed, first_example)
-        return functools.partial(self._engine.chunks, _unwrap(self.model), inputs, key, settings)
+        if seed != key.seed or type(first_example) is not int or first_example:
+            key = dataclasses.replace(key, seed=new_seed() if seed is None else seed, first_example=first_example)
+        return functools.partial(self._engine.chunks, model, inputs, key, settings)
 
-    @torch.no_grad()
     def _reduce(self, inputs: Inputs, seed: int | None, first: int, joined: bool = False, raw: bool = False) -> Tree:
-        settings = dataclasses.replace(self._check(), tolerance=None) if raw else self._check()
-        chunks, task = self._chunks(inputs, seed, first, settings), self._task(joined)
-        inspect = functools.partial(diagnose, self, _unwrap(self.model), task, inputs)
+        model, _, settings, task = self._options()
+        settings = dataclasses.replace(settings, tolerance=None) if raw else settings
+        task = dataclasses.replace(task, by_example=True) if joined else task
+        chunks = self._chunks(inputs, seed, first, settings)
+        inspect = functools.partial(diagnose, self, model, task, inputs)
 
         def attempt() -> Tree:
             return stacks(chunks, settings.samples) if raw else predictions(chunks, settings, task, inspect)
 
-        try:
+        with torch.set_grad_enabled(False):
+            try:
+                return attempt()
+            except torch.OutOfMemoryError:
+                if not self._engine.graphs.forget():
+                    raise
             return attempt()
-        except torch.OutOfMemoryError:
-            if not self._engine.release_graphs():
-                raise
-        return attempt()
+
+
+def new_seed() -> int:
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
 
 
 def _check_capturable(seed: int | None, settings: Settings) -> None:
@@ -206,9 +214,9 @@ def _check_capturable(seed: int | None, settings: Settings) -> None:
         raise RuntimeError("tolerance reads results while it samples, which a CUDA graph cannot; pass tolerance=None")
 
 
-def _unwrap(model: nn.Module) -> nn.Module:
+def unwrap(model: nn.Module) -> nn.Module:
     """The model inside data-parallel and compiled wrappers. DistributedDataParallel would wait for other ranks."""
     if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
-        return _unwrap(model.module)
+        return unwrap(model.module)
     inner = vars(model).get("_modules", {}).get("_orig_mod")
-    return model if inner is None else _unwrap(inner)
+    return model if inner is None else unwrap(inner)

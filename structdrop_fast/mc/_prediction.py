@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from . import _tree
+from .. import _tree
 
 
 @dataclasses.dataclass(unsafe_hash=True)  # not frozen: Lightning maps over a dataclass by setting a copy's fields

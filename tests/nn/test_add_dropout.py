@@ -101,7 +101,7 @@ def test_before_a_linear_layer_the_features_are_the_channels(kind, shape):
     drop = getattr(sd.reference, f"drop_{kind}{first.dim() - 2}d")
     expected = drop(first, 0.3, *[3] * (kind == "block"), key=sd.Key(0)).movedim(1, -1).reshape(shape)
     assert_same(plain_pass(model, x, sample=0), expected)
-    assert_matches_plain_passes(model, x, planned=len(shape) > 1)
+    assert_matches_plain_passes(model, x)
     assert not torch.equal(model(x), model(x))
     assert_same(model.eval()(x), x)
 

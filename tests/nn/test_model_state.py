@@ -16,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 import structdrop_fast as sd
 from structdrop_fast.nn._checks import check_gathered
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:most of the work")
 
 X = torch.linspace(-1, 1, 24).view(6, 4)
 

@@ -5,7 +5,7 @@ import torch
 from support import check_reduction
 
 import structdrop_fast as sd
-from structdrop_fast.mc import _moments
+from structdrop_fast.mc._reduce import moments as _moments
 
 
 @pytest.mark.parametrize("shape", [(3, 1, 2, 1), (7, 3, 21, 151), (30, 2, 129, 9)])

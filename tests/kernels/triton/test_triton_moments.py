@@ -16,7 +16,7 @@ from triton_cases import DEVICE, SENTINEL, guarded, needs_backend
 
 import structdrop_fast as sd
 from structdrop_fast._kernels.triton.moments.moment_kernels import moments_kernel
-from structdrop_fast.mc import _moments
+from structdrop_fast.mc._reduce import moments as _moments
 
 LINKS = ["softmax", "sigmoid", "identity"]
 CAPABILITIES = ["80", "90", "100"]

@@ -9,7 +9,7 @@ import triton
 from triton.runtime.jit import JITFunction
 from triton_compile import Driver, inspect
 
-from structdrop_fast.mc import _moments
+from structdrop_fast.mc._reduce import moments as _moments
 
 # The link, (rows, classes, cells), the dtype, and whether the classes come last in memory.
 VARIANTS = {

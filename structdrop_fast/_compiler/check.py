@@ -1,0 +1,78 @@
+"""Compares a new plan's sample 0 with the pass that it was recorded from: a net under what recording cannot see."""
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .. import _tree
+from .._kernels import backends
+from .._keys import Key
+from .._tree import Tree
+from .loan import Loan, copied
+from .plan import Plan
+from .record.trace import without_cached_casts
+
+_BOUND = 1e-4  # of the largest value
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def disagreement(chunk: Tree, plain: Tree, plan: Plan, inputs: Tree, key: Key) -> str | None:
+    """How the chunk's first sample differs from the plain pass by more than rounding, or None if it does not."""
+    ours, theirs = [y[0] for y in _tree.leaves(chunk, Tensor)], _tree.leaves(plain, Tensor)
+    if [(y.shape, y.dtype) for y in ours] != [(y.shape, y.dtype) for y in theirs]:
+        return "its plan gives other shapes or dtypes than a plain pass"
+    if any(y.is_meta or (y.is_cuda and backends.capturing(y.device)) for y in ours):
+        return None
+    errors = list(map(_error, ours, theirs))
+    if max(errors, default=0) <= _BOUND:
+        return None
+    types = [value.type for node in plan.trace.nodes for value in node.outputs]
+    halves = {of.dtype for of in types}.intersection(_HALVES)
+    if halves or any(of.device.type == "cuda" for of in types):  # where convolutions default to TF32
+        # A plain pass rounds as coarsely, and fused kernels round less often. So both are held against a finer pass.
+        eps = max(torch.finfo(dtype).eps for dtype in halves or [torch.float16])
+        if max(errors) <= 2 * eps:
+            return None
+        exact = _tree.leaves(_finer_pass(plan, inputs, key, torch.float32 if halves else torch.float64), Tensor)
+        own = zip(map(_error, ours, exact), map(_error, theirs, exact), strict=True)
+        if all(planned <= 4 * max(plain, eps) for planned, plain in own):
+            return None
+    return (
+        f"its plan gives another result than a plain pass, by {max(errors):.0e} of the largest value: "
+        "it amplifies rounding, or computes out of PyTorch's sight"
+    )
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
+        return 0.0  # rounding can move an index by any amount
+    expected = expected.as_subclass(Tensor)
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    difference = (actual - expected).abs().masked_fill(same, 0).nan_to_num(torch.inf).max()
+    return float(difference) / (float(expected.abs().nan_to_num(0, 0, 0).max()) or 1e-30)
+
+
+def _finer_pass(plan: Plan, inputs: Tree, key: Key, dtype: torch.dtype) -> Tree:
+    loan, finer = Loan(plan.subject, key), _Finer(dtype)
+    with without_cached_casts(), loan.lent(list(plan.trace.overwritten)), loan.sampling():
+        args, kwargs = _tree.tree_map(finer.raised, copied(inputs))
+        with finer:
+            return plan.subject.model(*args, **kwargs)
+
+
+class _Finer(TorchDispatchMode):
+    """Computes every op in at least this floating-point type, whatever the model or autocast casts to."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def raised(self, x: Tree) -> Tree:
+        dtype = x.dtype if isinstance(x, Tensor) else x
+        if isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype.itemsize < self._dtype.itemsize:
+            return x.to(self._dtype) if isinstance(x, Tensor) else self._dtype
+        return x
+
+    def __torch_dispatch__(self, func: Tree, types: Tree, args: Tree = (), kwargs: Tree = None) -> Tree:
+        args, kwargs = _tree.tree_map(self.raised, (args, kwargs or {}))
+        return _tree.tree_map(self.raised, func(*args, **kwargs))

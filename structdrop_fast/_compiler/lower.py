@@ -1,0 +1,134 @@
+"""Turns nodes into prepared launches, for one number of samples. Every decision about a kernel is made here, once."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _kernels
+from .._kernels import Conv, ConvGeometry, Drop, Epilogue, Mask, Norm, Operands, Prologue, TensorType
+from .._kernels.workspace import LEAST_POOLED
+from .._keys import Key
+from .._keys.strata import check_strata
+from .._tree import Tree
+from .batch import batched, bind
+from .graph import Guard, Node, Opaque, Site, Value
+from .opaque import launch_opaque
+from .passes.fuse import Fused
+from .program import Program, Run, Step
+from .traits import aten
+
+
+class GuardFailed(Exception):
+    """Python would have read another value than when the graph was recorded."""
+
+
+def lower(nodes: Sequence[Node], kept: Collection[Value], sampled: set[Value], key: Key, count: int) -> Program:
+    """Of `key`, only the kind of masks counts."""
+    steps = []
+    for node in nodes:
+        varies = [value in sampled for value in node.inputs]
+        if isinstance(node.op, Fused):
+            steps.append(_Kernel(node, sampled, key, count).step())
+        elif isinstance(node.op, Guard):
+            steps.append(_guard(node))
+        elif isinstance(node.op, Opaque):
+            steps.append(Step(node, launch_opaque(node, varies), node.op.escape.reason))
+        else:
+            steps.append(_linear(node, sampled, count) or Step(node, batched(node, varies, count)))
+    return Program(steps, kept)
+
+
+def _guard(node: Node) -> Step:
+    read = bind(dataclasses.replace(node, op=node.op.read))
+
+    def launch(run: Run, *tensors: Tensor) -> None:
+        if run.first_pass is None and repr(read(*tensors)) != node.op.expected:
+            raise GuardFailed
+
+    return Step(node, launch)
+
+
+def _channels_last(like: TensorType, rows: int) -> TensorType:
+    _, channels, *space = like.shape
+    steps = [math.prod(space[axis + 1 :]) * channels for axis in range(len(space))]
+    return like._replace(shape=(rows, channels, *space), strides=(math.prod(like.shape[1:]), 1, *steps))
+
+
+class _Kernel:
+    def __init__(self, node: Node, sampled: set[Value], key: Key, count: int) -> None:
+        self._node, self._sampled, self._key, self._count = node, sampled, key, count
+        self._rows = (count, node.outputs[0].shape[0]) if node.outputs[0] in sampled else None
+
+    def step(self) -> Step:
+        op, (x, norm, *_) = self._node.op, self._node.args
+        prologue = Prologue(Norm.BATCH if norm else Norm.NONE, op.activation, self._mask(op.mask, x))
+        return self._drop(prologue) if op.geometry is None else self._conv(prologue)
+
+    def _mask(self, site: Site | None, of: Value) -> Mask | None:
+        key = self._key
+        stream = key.masks == "shared", check_strata(key.stratified, key.samples)
+        return site and Mask.of(site.spec, site.p, of.shape, self._count, site.word, *stream)
+
+    def _type(self, value: Value) -> TensorType:
+        return _channels_last(value.type, value.shape[0] * (self._count if value in self._sampled else 1))
+
+    def _drop(self, prologue: Prologue) -> Step:
+        x, rows = self._node.args[0], self._rows
+        drop = Drop(self._type(x), prologue)
+        kernel, shape, varies = _kernels.prepare(drop), drop.shape, x in self._sampled
+
+        def launch(run: Run, x: Tensor, *norm: Tensor) -> Tensor:
+            x = x.flatten(0, 1) if varies else x
+            out = run.workspace.empty(shape, x, not x.is_contiguous() and x.stride(1) == 1)
+            kernel(x, out, prologue.mask and run.state(x.device), *norm)
+            return out if rows is None else out.unflatten(0, rows)
+
+        return Step(self._node, launch, kernel.note, kernel.fused)
+
+    def _conv(self, prologue: Prologue) -> Step:
+        node, op, rows = self._node, self._node.op, self._rows
+        (x, _, _, weight, scale, shift, residual), (y,) = node.args, node.outputs
+        ends = self._mask(op.row_mask, y), residual and self._type(residual), op.last_activation
+        epilogue, needed = Epilogue(scale is not None, shift is not None, *ends), self._mask(op.needed_rows, y)
+        kernel = _kernels.prepare(Conv(self._type(x), weight.type, op.geometry, prologue, epilogue, needed))
+        masked, varies, adds_samples = bool(op.sites or needed), x in self._sampled, residual in self._sampled
+        count = iter(range(len(node.inputs)))
+        places = [None if value is None else next(count) for value in node.args]
+
+        def launch(run: Run, *tensors: Tree) -> Tensor:
+            given: Tree = [None if at is None else tensors[at] for at in places]
+            x, in_scale, in_shift, weight, scale, shift, residual = given
+            state = run.state(x.device) if masked else None
+            operands = Operands(
+                state, in_scale, in_shift, scale, shift, residual.flatten(0, 1) if adds_samples else residual
+            )
+            y = kernel(x.flatten(0, 1) if varies else x, weight, operands, run.workspace)
+            return y if rows is None else y.unflatten(0, rows)
+
+        return Step(node, launch, kernel.note, kernel.fused)
+
+
+def _linear(node: Node, sampled: set[Value], count: int) -> Step | None:
+    """On the CPU, a large linear layer is a 1x1 convolution of one line of pixels."""
+    if node.op not in (aten.addmm.default, aten.mm.default) or node.kwargs:
+        return None
+    *bias, x, weight = node.inputs
+    rows, (features, width) = x.shape[0], weight.shape
+    plain = all(value.type[2:] == (torch.float32, torch.device("cpu")) and value.numel for value in node.inputs)
+    fixed = sampled.isdisjoint([weight, *bias]) and all(value.shape == (width,) for value in bias)
+    if not (plain and fixed and x in sampled and 4 * count * x.numel >= LEAST_POOLED):
+        return None
+    line = _channels_last(x.type._replace(shape=(1, features, 1, count * rows)), 1)
+    taps = weight.type._replace(shape=(width, features, 1, 1), strides=(*weight.type.strides[::-1], 1, 1))
+    kernel = _kernels.prepare(Conv(line, taps, ConvGeometry(), epilogue=Epilogue(shift=bool(bias))))
+
+    def launch(run: Run, *tensors: Tensor) -> Tensor:
+        *bias, x, weight = tensors
+        pixels, operands = x.reshape(1, 1, -1, features).movedim(3, 1), Operands(shift=bias[0] if bias else None)
+        y = kernel(pixels, weight.t()[:, :, None, None], operands, run.workspace)
+        return y.movedim(1, 3).view(count, rows, width)
+
+    return Step(node, launch, kernel.note, True) if kernel.fused else None

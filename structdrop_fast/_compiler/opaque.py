@@ -1,0 +1,157 @@
+"""Launches an opaque part: the model's own Python, once for each sample."""
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Sequence
+from operator import is_
+
+import torch
+from torch import Tensor, nn
+
+from .. import _tree
+from .._tree import Tree
+from . import functions
+from .graph import Call, Node, Opaque, Value
+from .loan import copied, intercepted
+from .program import Launch, Run
+from .record.memory import is_plain
+
+
+class Mismatch(Exception):
+    """An opaque part has done what the rest of the plan was not made for, so it has to take in its caller."""
+
+    def __init__(self, part: Opaque) -> None:
+        self.part = part
+
+
+class ModelError(Exception):
+    """Carries an error of the model's own, as its cause. Running again would only repeat it."""
+
+
+def launch_opaque(node: Node, sampled: Sequence[bool]) -> Launch:
+    part: Opaque = node.op
+    call, expected = part.call, _outline(part.call.result)
+    answered = [value for queue in part.answers.values() for a in filter(None, queue) for value in _values(a[0])]
+    strides = {value: functions.dense_strides(value.type) for value in [*part.inputs, *answered]}
+
+    def launch(run: Run, *tensors: Tensor) -> list[Tensor]:
+        stacks = [functions.allocate(v.type, [run.count], functions.dense_strides(v.type)) for v in node.outputs]
+        queues: dict[nn.Module, deque[Tree]] = {}
+        own: dict[Value, Tensor] = {}
+        given: dict[Value, Tensor] = {}
+
+        def copy_of(leaf: Tree) -> Tree:
+            """Code may keep or overwrite it. A value that is not given is one that nothing will read."""
+            if type(leaf) is Value and leaf not in own:
+                own[leaf] = functions.allocate(leaf.type, (), strides[leaf])
+                own[leaf].copy_(given[leaf]) if leaf in given else None
+            return own[leaf] if type(leaf) is Value else leaf
+
+        def answer(module: nn.Module, /, *args: Tree, **kwargs: Tree) -> Tree:
+            if not queues[module] or (found := queues[module].popleft()) is None:
+                return module._call_impl(*args, **kwargs)
+            assert run.loan is not None
+            run.loan.state.calls.update(found[1])
+            own.clear()
+            return _tree.tree_map(copy_of, found[0].result)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(intercepted({module: functools.partial(answer, module) for module in part.answers}))
+            for kind, dtype in call.autocast:
+                stack.enter_context(torch.autocast(kind, dtype))
+            for t in range(run.count):
+                if run.first + t == 0 and run.first_pass is not None and call in run.first_pass:
+                    result, overwritten = run.first_pass[call]
+                else:
+                    given = {v: x[t] if s else x for v, x, s in zip(part.inputs, tensors, sampled, strict=True)}
+                    own, queues = {}, {module: deque(queue) for module, queue in part.answers.items()}
+                    arguments = copied(run.inputs) if call.parent is None else _tree.tree_map(copy_of, call.arguments)
+                    result, overwritten = _call(part, run, run.first + t, arguments, dict(own))
+                if call.parent is None:
+                    run.outputs.append(_tree.tree_map(_bare_copy, result))
+                elif _outline(result) != expected or [y.shape for y in overwritten] != _shapes(call):
+                    raise Mismatch(part)
+                for place, y in zip(stacks, _tree.leaves((result, overwritten), Tensor) if stacks else (), strict=True):
+                    place[t] = y
+        return stacks
+
+    return launch
+
+
+def _call(part: Opaque, run: Run, sample: int, arguments: Tree, own: dict[Value, Tensor]) -> tuple[Tree, list[Tensor]]:
+    """The result, and the arguments that the call overwrites."""
+    call, (args, kwargs), loan = part.call, arguments, run.loan
+    target = call.target._call_impl if call.kind == "module" else call.target  # type: ignore[attr-defined]
+    if loan is not None:
+        loan.resume(sample, part.calls_before)
+    if call.parent is None and run.before_sample is not None:
+        run.before_sample()
+    before = _tree.leaves(arguments)
+    versions = {value: x._version for value, x in own.items() if value not in call.overwritten}
+    try:
+        result = target(*args, **kwargs)
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        if call.kind in ("model", "hook"):
+            raise ModelError from error
+        raise Mismatch(part) from error  # its caller may catch it
+    if call.parent is not None:
+        after = _tree.leaves(arguments)
+        kept = len(after) == len(before) and all(map(is_, after, before))
+        in_step = loan is None or all(loan.state.calls[site] == n for site, n in part.calls_after.items())
+        if not (
+            kept
+            and in_step
+            and _keeps_aliases(call, before, result)
+            and all(own[value]._version == version for value, version in versions.items())
+        ):
+            raise Mismatch(part)
+    return result, [own[value] for value in call.overwritten]
+
+
+def _keeps_aliases(call: Call, arguments: list[Tree], result: Tree) -> bool:
+    """False if tensors share memory that did not in the trace, where the model goes on to write to one of them."""
+    lives = [value.life for value in _tree.leaves((call.arguments, call.result), Value)]
+    if all(life.written < call.stop for life in lives):
+        return True
+    places = [x.untyped_storage()._cdata for x in _tree.leaves((arguments, result), Tensor) if is_plain(x)]
+    return len(set(places)) == len(set(zip(places, lives, strict=False)))
+
+
+def _values(call: Call) -> list[Value]:
+    return _tree.leaves(call.result, Value)
+
+
+def _shapes(call: Call) -> list[tuple[int, ...]]:
+    return [value.shape for value in call.overwritten.values()]
+
+
+def _bare_copy(y: Tree) -> Tree:
+    """The model may return its own memory, and a subclass such as MetaTensor has no meaning for a stack of samples."""
+    return (y.as_subclass(Tensor) if is_plain(y) else y).clone() if isinstance(y, Tensor) else y
+
+
+def _outline(tree: Tree) -> object:
+    """All of a tree but the values in its tensors."""
+
+    def describe(x: Tree) -> object:
+        x = x.type if type(x) is Value else x
+        if isinstance(x, Tensor) and not is_plain(x):
+            return object()
+        if hasattr(x, "shape") and hasattr(x, "device") and isinstance(x.dtype, torch.dtype):
+            return tuple(x.shape), x.dtype, x.device
+        return repr(x) if isinstance(x, (int, float, str, type(None), torch.Size)) else id(x)
+
+    leaves: list[Tree] = []
+    return _tree.flatten(tree, leaves), list(map(describe, leaves))
+
+
+def as_chunks(outputs: list[Tree]) -> list[tuple[Tree, int]]:
+    """Single samples' outputs as one chunk, or as one each if they differ in more than their tensors' values."""
+    first = _outline(outputs[0])
+    if len(outputs) > 1 and all(_outline(output) == first for output in outputs[1:]):
+        places = zip(*[_tree.leaves(output, Tensor) for output in outputs], strict=True)
+        return [(_tree.replace(outputs[0], Tensor, map(torch.stack, places)), len(outputs))]
+    return [(_tree.tree_map(lambda y: y.unsqueeze(0) if isinstance(y, Tensor) else y, output), 1) for output in outputs]

@@ -1,0 +1,1 @@
+"""Rewrites of a graph, in the order that `plan.Plan` applies them."""

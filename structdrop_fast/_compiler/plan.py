@@ -1,0 +1,189 @@
+"""A trace, rewritten into nodes that run once for a call and nodes that run for each chunk of samples."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _tree
+from .._kernels import TensorType, Workspace
+from .._keys import Key
+from .._keys.key import SAMPLES, check_examples
+from .._tree import Tree
+from .graph import Call, Escape, Guard, Node, Opaque, Trace, Value
+from .loan import Loan, Snapshot, Subject, autocast_state
+from .lower import lower
+from .opaque import Mismatch, as_chunks
+from .passes.cut import cut
+from .passes.fuse import Fused, fuse
+from .passes.narrow import Narrowing, Watched, Whole
+from .passes.share import reached, share
+from .passes.simplify import simplify
+from .passes.skip import skip
+from .program import Program, Run, last_uses
+
+_MOST_PROGRAMS = 32
+
+
+class Plan:
+    """It serves one kind of input: one structure, and one type of each tensor."""
+
+    def __init__(self, subject: Subject, trace: Trace, key: Key, escapes: Sequence[Escape] = ()) -> None:
+        self.subject, self.trace, self._key, self._escapes = subject, trace, key, [*escapes, *trace.escapes]
+        nodes, outputs = simplify(*_cheapest_cut(trace, self._escapes))
+        self._outputs, self._varying = outputs, reached(nodes)
+        nodes = skip(fuse(nodes, outputs, self._varying), outputs, self._varying)
+        self.shared, self.sampled = share(nodes, self._varying)
+
+        self.opaque: list[Opaque] = [node.op for node in nodes if isinstance(node.op, Opaque)]
+        self.guards: list[Guard] = [node.op for node in nodes if isinstance(node.op, Guard)]
+        self.is_plain = any(part.call is trace.root and not part.answers for part in self.opaque)
+        self.devices = {value.type.device for value in trace.inputs}
+        read = [*outputs, *[value for node in nodes for value in node.inputs]]
+        self.stored = {value: value.stored for value in read if value.stored is not None}
+        masked = [node.outputs[0] for node in nodes if isinstance(node.op, Fused) and node.op.sites]
+        self.masked_rows = max((value.shape[0] for value in masked), default=0)
+        self.sample_bytes = self._count_bytes()
+        self.most_samples = SAMPLES if trace.complete else 1  # lowered where memory runs out
+
+        self._narrowings: dict[Watched, Narrowing | str] = {}
+        self._programs: dict[object, Tree] = {}
+
+    @staticmethod
+    def unrecorded(subject: Subject, key: Key, reason: str) -> "Plan":
+        root = Call(subject.model, "model", "the model", None, 0, autocast_state())
+        return Plan(subject, Trace(root, writes=True, complete=False), key, [Escape(root, 0, reason)])
+
+    def as_plain_passes(self, reason: str) -> "Plan":
+        return Plan(self.subject, self.trace, self._key, [Escape(self.trace.root, 0, reason)])
+
+    def widened(self, mismatch: Mismatch) -> "Plan":
+        call, (_, time, reason) = mismatch.part.call, mismatch.part.escape
+        reason = f"{reason}, and what {call.name} returns or changes varies with the sample"
+        return Plan(self.subject, self.trace, self._key, [Escape(call.parent or call, time, reason), *self._escapes])
+
+    def start(self, inputs: Tree, key: Key, workspace: Workspace, first_pass: dict[Call, Tree] | None = None) -> Run:
+        """Compute what is the same in every sample. Raises `GuardFailed`."""
+        check_examples(key.first_example, self.masked_rows)
+        run = Run(dict(self.stored), key, workspace, inputs, first_pass=first_pass)
+        with torch._C._DisableAutocast():  # the graph has its casts
+            for value, x in zip(self.trace.inputs, () if self.is_plain else _tree.leaves(inputs, Tensor), strict=False):
+                run.values[value] = x if type(x) is Tensor else x.as_subclass(Tensor)
+            self.shared_program(run)
+        return run
+
+    def chunks(self, start: Run, first: int, count: int) -> list[tuple[Tree, int]]:
+        """The model's output for `count` samples from `first` on, each tensor as (samples, *shape), and how many.
+
+        That is one chunk, unless the samples differ in more than the values in their tensors.
+        """
+        with torch._C._DisableAutocast(), self._lent(start) if self.opaque else contextlib.nullcontext():
+            # In what order two parts with effects run can show, so those keep the order of plain passes.
+            if count == 1 or sum(part.call.has_effects for part in self.opaque) < 2:
+                return self._chunks(start, first, count)
+            singles = [self._chunks(start, sample, 1)[0][0] for sample in range(first, first + count)]
+        return as_chunks([_tree.tree_map(lambda y: y[0] if isinstance(y, Tensor) else y, y) for y in singles])
+
+    def why_whole(self, watched: Watched) -> str | None:
+        """Why examples cannot leave the batch, or None if they can."""
+        if self.opaque:
+            return f"{'plain passes' if self.is_plain else 'opaque parts'} take the whole batch"
+        if watched not in self._narrowings:
+            try:
+                self._narrowings[watched] = Narrowing(self.sampled, self._outputs, self._varying, watched)
+            except Whole as reason:
+                self._narrowings[watched] = str(reason)
+        return found if isinstance(found := self._narrowings[watched], str) else None
+
+    def narrowed(self, start: Run, rows: Tensor, watched: Watched) -> Run:
+        """A start for these examples alone, from the shared values of all."""
+
+        def rewrite() -> Tree:
+            numbers, narrowing = Value(TensorType.of(rows)), self._narrowings[watched]
+            assert isinstance(narrowing, Narrowing)
+            cuts, nodes, outputs = narrowing.rewrite(numbers)
+            return numbers, lower(cuts, {node.outputs[0] for node in cuts}, set(), self._key, 1), (nodes, outputs)
+
+        run = start.chunk(0, 1)
+        numbers, program, run.graph = self._remembered((watched, len(rows)), rewrite)
+        run.values[numbers] = run.rows = rows
+        program(run)
+        return run
+
+    @functools.cached_property
+    def shared_program(self) -> Program:
+        kept = {*self._outputs, *[value for node in self.sampled for value in node.inputs]}
+        return lower(self.shared, kept, set(), self._key, 1)
+
+    def program(self, count: int, graph: tuple[list[Node], list[Value]] | None = None) -> Program:
+        """The sampled nodes, or those of a narrowed `graph`, for chunks of this size."""
+        nodes, outputs = graph or (self.sampled, self._outputs)
+
+        def make() -> Tree:  # the entry holds the nodes, so that their id stays theirs
+            return lower(nodes, set(outputs), {y for node in nodes for y in node.outputs}, self._key, count), nodes
+
+        return self._remembered((id(nodes), count), make)[0]
+
+    def _remembered(self, name: object, make: Tree) -> Tree:
+        if (found := self._programs.get(name)) is None:
+            found = make()
+            self._programs = dict([*self._programs.items(), (name, found)][-_MOST_PROGRAMS:])
+        return found
+
+    def _chunks(self, start: Run, first: int, count: int) -> list[tuple[Tree, int]]:
+        run = start.chunk(first, count)
+        if run.before_sample is not None and self.opaque[0].call is not self.trace.root:
+            run.before_sample()
+        self.program(count, run.graph)(run)
+        if run.outputs:
+            return as_chunks(run.outputs)
+        values = self._outputs if run.graph is None else run.graph[1]
+        tensors = [(value, run.values[value] if value.stored is None else value.stored) for value in values]
+        stacks = [y.expand(count, *value.shape) if y.dim() == len(value.shape) else y for value, y in tensors]
+        return [(_tree.replace(self.trace.root.result, Value, stacks), count)]
+
+    @contextlib.contextmanager
+    def _lent(self, start: Run) -> Iterator[None]:
+        """The model, for opaque parts that are more than an op."""
+        trace, loan = self.trace, Loan(self.subject, start.key)
+        if all(part.call.kind == "op" for part in self.opaque):
+            with torch.inference_mode(False), torch.no_grad():
+                yield
+            return
+        generator = None if trace.complete else torch.get_rng_state()
+        with loan.lent(list(trace.overwritten)), loan.sampling():
+            written = Snapshot(self.subject, [*trace.overwritten, *loan.buffers]) if trace.writes else None
+            start.loan, start.before_sample = loan, written.restore if written else None
+            yield
+            start.loan = start.before_sample = None
+        if generator is not None:
+            trace.draws = [(0, site) for site in loan.state.calls]
+            trace.random |= not torch.equal(generator, torch.get_rng_state())
+
+    def _count_bytes(self) -> int:
+        """The most that one more sample in a chunk takes."""
+        # Reducing an output takes a few copies of it, in up to float64.
+        most = max(1, 24 * sum(value.numel for value in _tree.leaves(self.trace.root.result, Value)))
+        alive, dead = 0, last_uses(self.sampled, self._outputs)
+        for node in self.sampled:
+            alive += sum(value.bytes for value in node.outputs)
+            # A node that is not fused holds one more tensor, of about its input's or its result's size.
+            spare = max((value.bytes for value in (*node.inputs, *node.outputs) if value in self._varying), default=0)
+            most, alive = max(most, alive + spare), alive - sum(value.bytes for value in dead[node])
+        return most
+
+
+def _cheapest_cut(trace: Trace, escapes: Sequence[Escape]) -> tuple[list[Node], list[Value]]:
+    """A guard on a float from the input means recording every call. If it costs next to nothing, its part is opaque."""
+
+    def sampled_work(nodes: list[Node]) -> int:
+        return sum(node.work for node in share(nodes, reached(nodes))[1])
+
+    guarded = cut(trace, escapes, continuous_reads=False)
+    if not any(isinstance(node.op, Guard) and node.op.continuous for node in guarded[0]):
+        return guarded
+    opaque = cut(trace, escapes, continuous_reads=True)
+    cheap = 30 * (sampled_work(opaque[0]) - sampled_work(guarded[0])) < sum(node.work for node in trace.nodes)
+    return opaque if cheap else guarded

@@ -1,0 +1,1 @@
+"""Runs the model once, and writes down all that it does."""

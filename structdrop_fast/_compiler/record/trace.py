@@ -1,0 +1,90 @@
+"""Records sample 0, as a plain pass of the model itself."""
+
+import contextlib
+import random
+import threading
+from collections.abc import Iterator
+
+import numpy
+import torch
+from torch import Tensor
+
+from ... import _tree
+from ..._keys import Key
+from ..._tree import Tree
+from ...nn._sites import is_named, masking_of
+from ..graph import Escape, Trace, Value, needed
+from ..loan import Loan, Snapshot, Subject, copied
+from ..watch import CONSTANTS, state_of
+from .calls import Calls
+from .memory import is_plain
+from .ops import Ops, Reads
+
+
+def record(subject: Subject, inputs: Tree, key: Key) -> tuple[Trace, Tree]:
+    """The trace, and the pass's output."""
+    loan, generators = Loan(subject, key), _global_generators()
+    with without_cached_casts(), loan.lent():
+        calls, (args, kwargs) = Calls(loan), copied(inputs)
+        trace, ops = calls.trace, Ops(calls)
+        with torch._C.DisableTorchFunction():
+            for x in _tree.leaves((args, kwargs), Tensor):
+                trace.inputs.append(calls.memory.define(x, 0) if is_plain(x) else Value.of(torch.empty(0)))
+        # The model's own `eval()` is recorded too, since it may merge weights.
+        with calls.following(), ops, Reads(calls, ops), loan.sampling():
+            before, attributes = subject.watch.renewed(), Snapshot(subject)
+            output = subject.model(*args, **kwargs)
+            with calls.unobserved():
+                output = copied(_finish(calls, output))
+                trace.changed = attributes.restore()
+                trace.writes |= bool(trace.changed)
+                clean = before.holds()
+            trace.root.stop, end = calls.time + 1, len(trace.nodes)
+        del trace.nodes[end:], args, kwargs
+
+    for value, reference in calls.memory.strangers:
+        value.stored = reference()
+    _add_late_escapes(calls, ops, subject)
+    if threading.active_count() == 1 and not trace.random and generators != _global_generators():
+        trace.random = True
+        calls.escape_whole("it draws random numbers of its own")
+    if trace.escapes and (trace.changed or not clean):  # an opaque part may pass something on that way
+        trace.escapes.append(Escape(trace.root, *min(escape[1:] for escape in trace.escapes)))
+    return trace, output
+
+
+def _finish(calls: Calls, output: Tree) -> Tree:
+    calls.finish(calls.trace.root, [], output)
+    for leaf in _tree.leaves(calls.trace.root.result):
+        if not isinstance(leaf, (Value, torch.Size, *CONSTANTS)):
+            calls.escape(f"its output holds a {type(leaf).__name__}, which only its own code can make")
+    return output
+
+
+def _add_late_escapes(calls: Calls, ops: Ops, subject: Subject) -> None:
+    trace, model = calls.trace, subject.model
+    outputs = _tree.leaves(trace.root.result, Value)
+    read = {*outputs, *[value for node in needed(trace.nodes, outputs) for value in node.inputs]}
+    if any(value in read and value.stored is None for value, _ in calls.memory.strangers):
+        calls.escape_whole("it computes with a tensor that was made out of PyTorch's sight, as in another thread")
+    for value, name in ops.uninitialised:
+        if value in read and value.numel and value.life.written < 0:
+            calls.escape_whole(f"{name} fills a tensor out of PyTorch's sight")
+    if subject.watch.unseeded or (is_named(model, subject.extra_layers) and masking_of(model) is None):
+        trace.random = True
+        calls.escape_whole("it draws random numbers of its own")
+
+
+def _global_generators() -> list[object]:
+    return [random.getstate(), state_of(numpy.random.mtrand._rand)]
+
+
+@contextlib.contextmanager
+def without_cached_casts() -> Iterator[None]:
+    """A weight that autocast has cast before would look like a constant."""
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)

@@ -1,0 +1,282 @@
+"""All the Python state that a pass may read, flattened once, so that a later call compares it at C speed."""
+
+import argparse
+import collections
+import copy
+import enum
+import functools
+import gc
+import random
+import re
+import sys
+import types
+from collections.abc import Iterable
+from itertools import chain
+from operator import is_
+
+import numpy
+import numpy.random
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo.guards import dict_version
+
+from .._tree import Tree
+
+CONSTANTS = (int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, torch.memory_format)
+_END = (object(),)  # after the items of each container, so that one more or fewer shows
+_CONTAINERS = (dict, list, set, collections.deque)
+_GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
+_MAKES_GENERATORS = frozenset(["default_rng", "RandomState", "Random", "SystemRandom", "urandom"])
+_LIBRARIES = frozenset([*sys.stdlib_module_names, "torch", "numpy", "structdrop_fast"]) - {"test"}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
+# What Python calls without naming it.
+_IMPLIED = "forward train eval __call__ __getattr__ __getattribute__ __getitem__ __get__ __iter__ __bool__ __enter__"
+
+
+class Watch:
+    """Starts at the model, and follows attributes, containers, classes, closures and the globals that its code names.
+
+    Classes, globals, trainers and data sets reach far, so there it follows only the names that occur in that code.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.names: set[str] = set()  # that the model's code may read
+        self.tensors: list[Tensor] = []
+        self.generators: list[object] = []  # Python's and NumPy's
+        self.unseeded = False  # the code makes generators of its own
+        self.held: list[tuple[Tree, nn.Module]] = []  # the modules' attributes, and containers among them
+        self._seen: dict[object, object] = {}
+        self._waiting: dict[str, list[tuple[Tree, str]]] = collections.defaultdict(list)
+        self._dicts: list[Tree] = []
+        self._views: list[tuple[Iterable[object], ...]] = []  # of the dicts that are watched whole
+        self._named_in: list[Tree] = []  # and of the others, each entry's dict and name
+        self._named: list[str] = []
+        self._sequences: list[Iterable[object]] = []
+        self._modules: list[nn.Module] = []
+        self._fields: tuple[list[object], list[str], list[None]] = [], [], []  # slots and cells, as getattr takes them
+        self._watch(nn.modules.module._global_forward_hooks)
+        self._watch(nn.modules.module._global_forward_pre_hooks)
+        self._arrays: list[numpy.ndarray] = []
+        self._pending: list[tuple[object, nn.Module | None, bool]] = [(model, None, False)]
+        self._name(_IMPLIED.split())
+        while self._pending:
+            self._visit(*self._pending.pop())
+        self._waiting.clear()
+        self._dicts = list({id(entries): entries for entries in self._dicts}.values())
+        self._mark()
+
+    def holds(self) -> bool:
+        """Whether every reference still leads to the same object."""
+        try:
+            # A dict's version is far cheaper to read than its entries, but also moves if a change is undone.
+            versions = list(map(dict_version, self._dicts))
+            if versions != self._versions and not _same(self._entries_now(), self._entry_marks):
+                return False
+            self._versions = versions
+            return _same(self._others_now(), self._other_marks) and self._array_bytes() == self._bytes
+        except (RuntimeError, ValueError):  # a container changes under us, or a cell has been emptied
+            return False
+
+    def renewed(self) -> "Watch":
+        """A watch on the same places, as they are now."""
+        other = copy.copy(self)
+        other._mark()
+        return other
+
+    def _entries_now(self) -> Iterable[object]:
+        named = map(dict.get, self._named_in, self._named)
+        return chain(chain.from_iterable(chain.from_iterable(self._views)), named, _END)
+
+    def _others_now(self) -> Iterable[object]:
+        return chain(chain.from_iterable(self._sequences), map(type, self._modules), map(getattr, *self._fields), _END)
+
+    def _array_bytes(self) -> list[bytes]:
+        return [array.tobytes() for array in self._arrays]
+
+    def _mark(self) -> None:
+        self._versions, self._bytes = list(map(dict_version, self._dicts)), self._array_bytes()
+        self._entry_marks, self._other_marks = list(self._entries_now()), list(self._others_now())
+
+    def _visit(self, value: Tree, owner: nn.Module | None, by_name: bool) -> None:
+        self._seen[id(value)] = value
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, nn.Module):
+            self._module(value)
+        elif isinstance(value, _GENERATORS):
+            self.generators.append(value)
+        elif isinstance(value, numpy.ndarray):
+            self._arrays += [value] * (not isinstance(value, numpy.memmap))
+        elif isinstance(value, types.FunctionType):
+            self._function(value)
+        elif isinstance(value, type):
+            self._class(value)
+        elif isinstance(value, types.ModuleType):
+            if not _is_library(value.__name__):
+                self._entries(vars(value))
+        else:
+            self._object(value, owner, by_name)
+
+    def _follow(self, values: Iterable[object], owner: nn.Module | None = None, by_name: bool = True) -> None:
+        for value in list(values):
+            if isinstance(value, str):  # it may be a name for getattr
+                self._name(value.split(".") if len(value) < 200 else ())
+            elif not isinstance(value, CONSTANTS) and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._pending.append((value, owner, by_name))
+
+    def _module(self, module: nn.Module) -> None:
+        attributes = vars(module)
+        self._watch(attributes)
+        self.held.append((attributes, module))
+        for name in _HOOKS:  # a user's hook runs for each sample, so what it refers to does not matter
+            self._follow(hook for hook in attributes[name].values() if not is_users(hook))
+            self._watch(attributes[name])
+            self.held.append((attributes[name], module))
+        self._modules.append(module)
+        self._follow([type(module), *[v for name, v in attributes.items() if name not in _BOOKKEEPING]], module, False)
+        self._slots(module)
+
+    def _object(self, value: Tree, owner: nn.Module | None, by_name: bool) -> None:
+        kind = type(value)
+        if isinstance(value, (*_CONTAINERS, tuple, frozenset)):
+            if isinstance(value, _CONTAINERS):
+                self._watch(value)
+                self.held += [(value, owner)] if owner is not None else []
+            self._follow(value.values() if isinstance(value, dict) else value, owner, by_name)
+        for name in _PARTS.get(kind, ()):
+            self._follow([getattr(value, name)], None, by_name)
+        if kind.__module__.startswith("structdrop_fast") or kind in _PARTS:  # such as a predictor kept on its model
+            return
+        attributes = getattr(value, "__dict__", None)
+        if isinstance(attributes, dict) and (by_name or _reaches_far(value)):
+            self._entries(attributes)
+        elif isinstance(attributes, dict):
+            self._watch(attributes)
+            self._follow(attributes.values(), None, False)
+        self._follow([kind])
+        self._slots(value)
+
+    def _slots(self, value: Tree) -> None:
+        for slot in _slots_of(type(value)):  # type: ignore[arg-type]
+            self._field(value, slot)
+
+    def _class(self, kind: type) -> None:
+        self._follow(kind.__bases__)
+        if not _is_library(kind.__module__) or (issubclass(kind, nn.Module) and kind is not nn.Module):
+            self._watch(*gc.get_referents(vars(kind)))  # the dict behind the proxy
+            self._entries(vars(kind))
+        if not _is_library(kind.__module__) and not issubclass(kind, nn.Module) and "__init__" in self.names:
+            self._follow([vars(kind).get("__init__")])
+
+    def _function(self, function: types.FunctionType) -> None:
+        cells = [cell for cell in function.__closure__ or () if cell != types.CellType()]  # those that are not empty
+        for cell in cells:
+            self._field(cell, "cell_contents")
+        if _is_library(function.__globals__.get("__name__", "")):
+            return
+        self._follow([function.__defaults__, function.__kwdefaults__])
+        names = _names_in(function.__code__)
+        self.unseeded |= not names.isdisjoint(_MAKES_GENERATORS)
+        self._name(names)
+        found = [self._entry(function.__globals__, name) for name in names & function.__globals__.keys()]
+        found += [cell.cell_contents for cell in cells]
+        if any(value is random for value in found) or ("random" in names and any(value is numpy for value in found)):
+            self._follow([random.random, numpy.random.rand])
+        elif any(value is numpy.random for value in found):
+            self._follow([numpy.random.rand])
+
+    def _entries(self, attributes: Tree) -> None:
+        """Watch those of the attributes that the code names, now or later."""
+        for name in list(attributes):
+            if name in self.names:
+                self._entry(attributes, name)
+            else:
+                self._waiting[name].append((attributes, name))
+
+    def _entry(self, attributes: Tree, name: str) -> object:
+        value = attributes.get(name)
+        if type(attributes) is dict and (id(attributes), name) not in self._seen:
+            self._seen[id(attributes), name] = value
+            self._dicts.append(attributes)
+            self._named_in.append(attributes)
+            self._named.append(name)
+        self._follow([value])
+        return value
+
+    def _name(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self.names:
+                self.names.add(name)
+                for place in self._waiting.pop(name, ()):
+                    self._entry(*place)
+
+    def _watch(self, container: Iterable[object]) -> None:
+        if isinstance(container, dict):
+            self._dicts.append(container)
+            self._views.append((container, container.values(), _END))
+        else:
+            self._sequences += container, _END
+
+    def _field(self, owner: object, name: str) -> None:
+        for column, item in zip(self._fields, (owner, name, None), strict=True):
+            column.append(item)  # type: ignore[attr-defined]
+        self._follow([getattr(owner, name, None)], None, False)
+
+
+def _same(now: Iterable[object], marks: list[object]) -> bool:
+    return all(map(is_, now, marks))
+
+
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    type(functools.cache(id)): ("__wrapped__",),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+
+
+def is_users(hook: object) -> bool:
+    """Ours, and those by which libraries prune weights or collect features, are part of the model."""
+    plumbing = ("structdrop_fast.", "torch.nn.utils.", "transformers.", "timm.models._features")
+    return not str(getattr(hook, "__module__", "")).startswith(plumbing)
+
+
+def _is_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+def _reaches_far(value: object) -> bool:
+    """Whether `value` belongs to the program around the model, and changes all the time."""
+    if isinstance(value, (types.SimpleNamespace, argparse.Namespace, collections.UserDict)):
+        return False
+    around = (torch.utils.data.Dataset, torch.utils.data.DataLoader, torch.optim.Optimizer)
+    return isinstance(value, around) or type(value).__name__.endswith("Trainer") or _is_library(type(value).__module__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(kind: type) -> list[str]:
+    own = [vars(base) for base in kind.__mro__ if "__slots__" in vars(base) and not _is_library(base.__module__)]
+    return [name for members in own for name, v in members.items() if isinstance(v, types.MemberDescriptorType)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_in(code: types.CodeType) -> frozenset[str]:
+    texts = [text for text in code.co_consts if isinstance(text, str) and re.fullmatch(r"[\w.]+", text)]
+    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return frozenset(code.co_names).union(*[text.split(".") for text in texts], *inner)
+
+
+def state_of(generator: Tree) -> object:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    state = (
+        generator.bit_generator.state if isinstance(generator, numpy.random.Generator) else generator.get_state(False)
+    )
+    inner = [part.tobytes() if isinstance(part, numpy.ndarray) else part for part in state["state"].values()]
+    return inner, state.get("has_gauss"), state.get("has_uint32")

@@ -1,0 +1,150 @@
+"""A whole data set, streamed. In each round every rank takes one batch, and then they all meet."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import pickle
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from ... import _tree
+from ..._tree import Tree
+from ..._warn import warn
+from ...nn._checks import check_gathered
+from .batches import Batch, Batches, Inputs, Selector
+from .ranks import Ranks, checksum
+from .stores import DiskStore, MemoryStore, Store
+
+Callback = Callable[[Tree, Tree, int], object]
+Options = dict[str, object]
+
+
+@dataclasses.dataclass
+class Job:
+    """One call of `MonteCarlo.predict`."""
+
+    model: nn.Module
+    reduce: Callable[
+        [Inputs, int, int, bool], Tree
+    ]  # of the inputs, the seed, the first example, and whether it is kept
+    selector: Selector
+    callback: Callback | None
+    directory: str | os.PathLike[str] | None
+
+    def __post_init__(self) -> None:
+        tensors = itertools.chain(self.model.parameters(), self.model.buffers())
+        self._device = next((tensor.device for tensor in tensors), None)
+        self._returns = self.callback is None and self.directory is None
+
+    def run(self, loader: Iterable[object], settings: Callable[[], Options], progress: bool, shard: bool) -> Tree:
+        """`settings` checks the options, and gives those that results depend on."""
+        from tqdm.auto import tqdm  # it looks for a notebook on import
+
+        ranks = Ranks(shard, self._device)
+        store: Store | None = None
+        with contextlib.ExitStack() as stack:
+            own: Options = {}
+            with ranks.attempt():
+                own = settings()
+                if self.callback is not None and not callable(self.callback):
+                    raise TypeError(f"callback must be a function, got {self.callback!r}")
+                batches = Batches(loader, self.model, self.selector, ranks)
+            agreed, seed = self._agree(ranks, own)
+            with ranks.attempt():
+                if self._returns:
+                    store = MemoryStore()
+                elif self.directory is not None and ranks.rank == 0:
+                    store = DiskStore(self.directory, agreed)
+                    stack.callback(store.close)
+                hidden = not progress or ranks.rank > 0
+                bar = stack.enter_context(tqdm(total=batches.count(), desc="predict", unit="batch", disable=hidden))
+            ranks.exchange()
+            self._stream(ranks, batches, seed, store, bar.update)
+            with ranks.attempt():
+                result = None if store is None else store.finish()
+            ranks.exchange()
+        return result
+
+    def _agree(self, ranks: Ranks, settings: Options) -> tuple[Options, int]:
+        """Rank 0's settings and seed, once the others are known to match."""
+        weights = {}
+        with ranks.attempt():
+            if ranks.size > 1:
+                check_gathered(self.model, hooks_run=False)
+                tensors = itertools.chain(self.model.named_parameters(), self.model.named_buffers())
+                weights = {name: checksum([tensor]) for name, tensor in tensors}
+        outputs = {"returned": self._returns, "written": self.directory is not None}
+        reports = ranks.exchange((settings, outputs, weights))
+        first = reports[0]
+        for rank, (theirs, their_outputs, _) in enumerate(reports):
+            for name in theirs | first[0]:
+                ours, value = (options.get(name, "the default") for options in (first[0], theirs))
+                if value != ours and name != "drawn_seed":
+                    raise ValueError(f"ranks must agree on {name}: rank 0 has {ours!r}, rank {rank} {value!r}")
+            if their_outputs != first[1]:
+                raise ValueError(f"ranks 0 and {rank} disagree on where results go: check callback= and directory=")
+        with ranks.attempt():  # a filter may turn the warning into an error
+            names = [name for name, mark in weights.items() if mark != first[2].get(name)]
+            if names:
+                warn(
+                    f"{names[0]} differs between ranks 0 and {ranks.rank}, so results depend on the rank that computes "
+                    "them. Load one checkpoint on all ranks or, after distributed training, broadcast the buffers."
+                )
+        agreed = dict(first[0])
+        agreed["seed"] = agreed.pop("drawn_seed")
+        return agreed, agreed["seed"]
+
+    def _stream(
+        self, ranks: Ranks, batches: Batches, seed: int, store: Store | None, advance: Callable[[int], object]
+    ) -> None:
+        stream, done = iter(batches), 0
+        keeps = self._returns or self.directory is not None
+        while True:
+            seen, start = [], done
+            kept: Tree = None
+            with ranks.attempt():
+                for batch in itertools.islice(stream, 0 if ranks.failed else ranks.size):
+                    if batch.inputs is not None:
+                        kept = self._predict(batch, batch.inputs, seed, done, keeps)
+                        # Here, since a class that cannot be pickled would otherwise fail in the middle of an exchange.
+                        kept = pickle.dumps(kept) if ranks.size > 1 else kept
+                    seen.append((batch.rows, batch.mark))
+                    done += batch.rows
+                    del batch
+            if any(theirs != seen for theirs in ranks.exchange(seen)):
+                raise ValueError(
+                    f"the ranks' loaders differ, from example {start} on. predict shards the data itself, so each rank "
+                    "needs all of it, in one order; pass shard=False for a loader that yields this rank's part"
+                )
+            if not seen:
+                break
+            results = ranks.gather(kept, everywhere=self._returns)[: len(seen)] if keeps else []
+            with ranks.attempt():
+                while store is not None and results:
+                    store.append(pickle.loads(results.pop(0)) if ranks.size > 1 else results.pop(0))
+                advance(len(seen))
+        if not done:
+            raise ValueError("the loader gave no examples; is it empty, or an iterator that has been used up?")
+
+    def _predict(self, batch: Batch, inputs: Inputs, seed: int, first_example: int, keeps: bool) -> Tree:
+        """Predict a batch and pass it to the callback. If it is to be kept, return it as arrays."""
+        moved = _tree.tree_map(lambda x: x.to(self._device) if isinstance(x, Tensor) else x, inputs)
+        prediction = self.reduce(moved, seed, first_example, keeps)
+        arrays = None
+        if keeps:
+            for tensor in _tree.leaves(prediction, Tensor):
+                if tensor.shape[:1] != (batch.rows,):
+                    raise ValueError(
+                        f"a batch of {batch.rows} examples gave an output of shape {tuple(tensor.shape)}, but predict "
+                        "joins outputs along axis 0; leave that output out with task=, or use a callback"
+                    )
+            copy = self.callback is not None  # which may change its argument
+            arrays = _tree.tree_map(
+                lambda x: x.to(torch.device("cpu"), copy=copy).numpy() if isinstance(x, Tensor) else None, prediction
+            )
+        if self.callback is not None:
+            self.callback(prediction, batch.content, first_example)
+        return arrays

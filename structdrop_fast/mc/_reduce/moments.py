@@ -1,0 +1,211 @@
+"""From samples of one output to its `Prediction`, a chunk at a time. The torch code here defines the kernels."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._kernels import backends
+from ..._kernels.cpu import moments as cpu_moments
+from ..._kernels.launches import check_storage
+from ..._warn import warn
+from .._prediction import Prediction
+
+# Values that torch works on at once. On the CPU their copies stay in the cache; on a GPU they are worth a launch.
+_CPU_BLOCK = 1 << 17
+_DEVICE_BLOCK = 1 << 24
+
+# A link says what the values are: logits for "softmax" and "sigmoid", the probabilities that those would give for
+# "categorical" and "bernoulli", or quantities for "identity". Under these two, the classes form one distribution.
+JOINT = ("softmax", "categorical")
+
+
+class Sums(NamedTuple):
+    """The state of a reduction: contiguous (rows, classes, cells) in float64, so that chunk sizes do not show."""
+
+    mean: Tensor
+    squares: Tensor  # of the deviations from the mean
+    entropies: Tensor | None  # for a joint link, of all the classes together: (rows, 1, cells)
+
+    @staticmethod
+    def zeros(shape: tuple[int, int, int], link: str, device: torch.device) -> "Sums":
+        new = functools.partial(torch.zeros, dtype=torch.float64, device=device)
+        entropies = None if link == "identity" else new(shape[0], 1 if link in JOINT else shape[1], shape[2])
+        return Sums(new(shape), new(shape), entropies)
+
+    def part(self, rows: slice, cells: slice) -> "Sums":
+        entropies = None if self.entropies is None else self.entropies[rows, :, cells]
+        return Sums(self.mean[rows, :, cells], self.squares[rows, :, cells], entropies)
+
+
+class Moments:
+    """Reduces chunks of (samples, *shape). In `shape` the rows lie before the classes' `axis`, the cells after it."""
+
+    def __init__(self, chunk: Tensor, link: str, axis: int = 1) -> None:
+        self._link, self._axis = link, axis
+        self.shape = chunk.shape[1:]
+        self._dtype = torch.promote_types(chunk.dtype, torch.float32)
+        self.count = 0
+        rows, classes, cells = self.shape[:axis], self.shape[axis : axis + 1], self.shape[axis + 1 :]
+        self._sums = Sums.zeros((math.prod(rows), math.prod(classes), math.prod(cells)), link, chunk.device)
+
+    def add(self, chunk: Tensor) -> None:
+        if chunk.numel():
+            fuses = self._link not in ("categorical", "bernoulli") and _fuses(chunk.device)
+            add = add_fused if fuses else add_native if self._is_native(chunk) else add_in_blocks
+            add(self._sums, self.count, chunk.reshape(len(chunk), *self._sums.mean.shape), self._link)
+        self.count += len(chunk)
+
+    def _is_native(self, chunk: Tensor) -> bool:
+        """The C++ kernel's vectors run over cells, so it serves maps."""
+        suits = self._link == "softmax" and chunk.dtype == torch.float32 and self._sums.mean.shape[2] >= 8
+        return suits and type(chunk) is Tensor and backends.choose(chunk.device).NAME == "cpu"
+
+    def of_rows(self, rows: Tensor) -> "Moments":
+        """A reduction that goes on with these examples alone."""
+        mean, squares, entropies = self._sums
+        part = copy.copy(self)
+        part.shape = torch.Size([len(rows), *self.shape[1:]])
+        each = math.prod(self.shape[1 : self._axis])
+        rows = (rows[:, None] * each + torch.arange(each, device=rows.device)).flatten()
+        part._sums = Sums(mean[rows], squares[rows], None if entropies is None else entropies[rows])
+        return part
+
+    def standard_error(self) -> Tensor:
+        """For each example, the largest over its values of sqrt(unbiased variance / count), in float64."""
+        squares, examples = self._sums.squares, math.prod(self.shape[:1])
+        if self.count < 2 or not squares.numel():
+            return squares.new_full((examples,), math.inf if self.count < 2 else 0.0)
+        return squares.view(examples, -1).amax(1).clamp_min_(0).div_(self.count * (self.count - 1)).sqrt_()
+
+    def result(self) -> Prediction:
+        sums = self._sums
+        shapes = [sums.mean.shape] * 2 + ([] if sums.entropies is None else [sums.entropies.shape] * 3)
+        measures = [sums.mean.new_empty(shape, dtype=self._dtype) for shape in shapes]
+        for rows, cells in _blocks(sums.mean, 1):
+            parts = _measures(sums.part(rows, cells), self.count, self._link)
+            for measure, part in zip(measures, parts, strict=True):
+                measure[rows, :, cells] = part
+        rest = self.shape[: self._axis] + self.shape[self._axis + 1 :] if self._link in JOINT else self.shape
+        fields = [x.view(self.shape) for x in measures[:2]] + [x.view(rest) for x in measures[2:]]
+        error = self.standard_error().to(self._dtype).view(self.shape[:1])
+        samples = torch.full_like(error, self.count, dtype=torch.int64)
+        return dataclasses.replace(Prediction(*fields), samples=samples, standard_error=error)
+
+
+def add_samples(sums: Sums, count: int, logits: Tensor, link: str) -> None:
+    """Add (samples, rows, classes, cells) to the sums of `count` earlier samples."""
+    values = _apply(link, logits)
+    if sums.entropies is not None:
+        sums.entropies.add_(_total(_entropy(values, link).double()))
+    if count == 0:
+        sums.mean.copy_(values[0])
+    # With d = x - (the old mean), over n samples in all: mean += sum(d) / n, and squares += sum(d^2) - sum(d)^2 / n.
+    # The old mean is close to the new one, so little cancels however far the values lie from 0.
+    deviations = values.to(torch.float64, copy=values is logits).sub_(sums.mean)
+    total, share = _total(deviations), 1 / (count + len(logits))
+    sums.mean.add_(total, alpha=share)
+    sums.squares.addcmul_(total, total, value=-share).add_(_total(deviations.square_()))
+
+
+def add_in_blocks(sums: Sums, count: int, logits: Tensor, link: str) -> None:
+    """`add_samples`, with temporaries that do not grow with the chunk."""
+    step = min(len(logits), max(1, _block_size(logits) // (64 * logits.shape[2])))
+    for rows, cells in _blocks(sums.mean, step):
+        part = sums.part(rows, cells)
+        for first in range(0, len(logits), step):
+            add_samples(part, count + first, logits[first : first + step, rows, :, cells], link)
+
+
+def add_native(sums: Sums, count: int, logits: Tensor, link: str) -> None:
+    """`add_samples` for "softmax", as one C++ kernel."""
+    assert sums.entropies is not None
+    check_storage("the model's output", logits)
+    cpu_moments.add_softmax(sums.mean, sums.squares, sums.entropies, count, logits.resolve_neg())
+
+
+def add_fused(sums: Sums, count: int, logits: Tensor, link: str) -> None:
+    """`add_samples`, as one Triton kernel."""
+    from ..._kernels.triton import moments
+
+    moments.add_samples(*sums, count, logits.resolve_neg(), link)
+
+
+def _measures(sums: Sums, count: int, link: str) -> tuple[Tensor, ...]:
+    variance = (sums.squares / count).clamp_min_(0)
+    if sums.entropies is None:
+        return sums.mean, variance
+    mean = sums.mean.clamp(0, 1)
+    entropy = _entropy(mean, link)
+    information = (entropy - sums.entropies / count).clamp_min_(0)
+    ratio = 1 - mean.amax(1, keepdim=True) if link in JOINT else torch.minimum(mean, 1 - mean)
+    return mean, variance, entropy, information, ratio
+
+
+def _apply(link: str, logits: Tensor) -> Tensor:
+    if link == "identity":
+        return logits
+    if link == "sigmoid":
+        return logits.double().sigmoid()  # in float32, 1 - p would be 0 from a logit of 17 on
+    dtype = torch.promote_types(logits.dtype, torch.float32)
+    if link != "softmax":
+        return logits.to(dtype)
+    if logits.shape[3] == 1:  # torch vectorises over the cells unless the classes come last
+        return logits.squeeze(3).softmax(2, dtype=dtype).unsqueeze(3)
+    return logits.softmax(2, dtype=dtype)
+
+
+def _entropy(p: Tensor, link: str) -> Tensor:
+    def terms(p: Tensor) -> Tensor:  # p log p; `special.entr` is not vectorised
+        return p.clamp_min(torch.finfo(p.dtype).tiny).log_().mul_(p)
+
+    return (terms(p).sum(-2, keepdim=True) if link in JOINT else terms(p).add_(terms(1 - p))).abs_()
+
+
+def _total(x: Tensor) -> Tensor:
+    return x[0] if len(x) == 1 else x.sum(0)
+
+
+def _block_size(x: Tensor) -> int:
+    return _CPU_BLOCK * torch.get_num_threads() if x.is_cpu else _DEVICE_BLOCK
+
+
+def _blocks(state: Tensor, samples: int) -> Iterator[tuple[slice, slice]]:
+    """Ranges of rows and of cells that, with all the classes and so many samples, make about a block."""
+    rows, classes, cells = state.shape
+    positions = max(1, _block_size(state) // max(1, samples * classes))
+    height, width = max(1, positions // max(1, cells)), positions
+    for row, cell in itertools.product(range(0, rows, height), range(0, cells, width)):
+        yield slice(row, row + height), slice(cell, cell + width)
+
+
+def _fuses(device: torch.device) -> bool:
+    """The Triton kernel serves the CUDA backend too, which has none of its own."""
+    forced = backends.forced()
+    if forced in (None, "cuda"):
+        return device.type == "cuda" and backends.load("triton").missing() is None and _kernel_works(device)
+    return backends.choose(device).NAME == "triton"
+
+
+@functools.cache
+def _kernel_works(device: torch.device) -> bool:
+    """Compare the kernel with torch, once for each device."""
+    logits = (torch.arange(3 * 2 * 5 * 7, device="cpu") % 11).view(3, 2, 5, 7).to(torch.float32)
+    actual, expected = (Sums.zeros((2, 5, 7), "softmax", place) for place in (device, logits.device))
+    try:
+        for count in (0, 3):
+            add_samples(expected, count, logits, "softmax")
+            add_fused(actual, count, logits.to(device), "softmax")
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5, check_device=False)
+    except torch.OutOfMemoryError:
+        raise  # says nothing about the kernel
+    except Exception as error:
+        warn(f"the Triton reduction failed its self-check on {device}, so torch reduces the samples there: {error}")
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""One call: its chunks, their CUDA graphs, and when to stop."""

@@ -1,0 +1,98 @@
+"""Reads the engine's chunks, and gives each tensor of the model's output to its reducer."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ... import _tree
+from ..._tree import Tree
+from .._reduce import tasks
+from .settings import Settings
+from .stopping import Stopping
+
+# Starts the engine. Only the loop holds the result, so an error frees the engine's graph, whoever keeps the traceback.
+Chunks = Callable[[Stopping | None], Iterator[Tree]]
+
+_UNLIKE = "which cannot be averaged or stacked; iter_samples() yields each sample's output"
+
+
+class Reducer(Protocol):
+    def add(self, chunk: Tensor, /) -> None: ...
+
+    def result(self) -> object: ...
+
+
+@torch.no_grad()  # on a generator, it holds only between one yield and the next
+def one_by_one(chunks: Chunks, samples: int) -> Iterator[Tree]:
+    """Each sample's output, in memory of its own."""
+    for chunk in chunks(None):
+        tensors = _tree.leaves(chunk, Tensor)
+        count = len(tensors[0]) if tensors else 1
+        samples -= count
+        yield from [_tree.replace(chunk, Tensor, [y[t].clone() for y in tensors]) for t in range(count)]
+    yield from [chunk] * samples  # a longer chunk with no tensor to show its length is the same in all samples
+
+
+def stacks(chunks: Chunks, samples: int) -> Tree:
+    """The model's output, with all the samples of each tensor."""
+    return _reduce(chunks, lambda chunk: [_Stack(tensor, samples) for tensor in _tree.leaves(chunk, Tensor)])
+
+
+def predictions(chunks: Chunks, settings: Settings, task: tasks.Task, inspect: Callable[[Tree], None]) -> Tree:
+    """The model's output, with a `Prediction` for each tensor that has a task. `inspect` sees the first chunk."""
+    stopping = None
+    if settings.tolerance is not None and len(settings.rounds) > 1:
+        stopping = Stopping(settings.samples, settings.tolerance)
+
+    def make(chunk: Tree) -> Sequence[Reducer | None]:
+        inspect(chunk)
+        moments = tasks.reducers(task, chunk)
+        return moments if stopping is None else stopping.watch(moments)
+
+    return _reduce(chunks, make, stopping)
+
+
+def _reduce(chunks: Chunks, make: Callable[[Tree], Sequence[Reducer | None]], stopping: Stopping | None = None) -> Tree:
+    reducers: Sequence[Reducer | None] = []
+    structure, shapes = None, []
+    for chunk in chunks(stopping):
+        tensors = _tree.leaves(chunk, Tensor)
+        if not tensors and not reducers:
+            raise TypeError(
+                f"the model must return tensors, or tuples, lists, dicts or dataclasses of them, got {type(chunk)}; "
+                "iter_samples() takes any output"
+            )
+        if not reducers:
+            reducers, shapes = make(chunk), [tuple(tensor.shape[1:]) for tensor in tensors]
+            structure = _tree.replace(chunk, Tensor, [torch.empty(0)] * len(tensors))
+        if len(tensors) != len(shapes):
+            raise ValueError(
+                f"the model returned {len(shapes)} tensors in one sample and {len(tensors)} in another, {_UNLIKE}"
+            )
+        for reducer, shape, tensor in zip(reducers, shapes, tensors, strict=True):
+            if reducer is None:
+                continue
+            narrowed = shape if stopping is None or stopping.rows is None else (len(stopping.rows), *shape[1:])
+            if tensor.shape[1:] not in (shape, narrowed):
+                both = f"{shape} and {tuple(tensor.shape[1:])}"
+                raise ValueError(f"the model's output has different shapes in different samples, {both}, {_UNLIKE}")
+            reducer.add(tensor)
+        del chunk, tensors, tensor  # the next chunk reuses their memory
+        if stopping is not None:
+            stopping.advance()
+    return _tree.replace(structure, Tensor, [reducer and reducer.result() for reducer in reducers])
+
+
+class _Stack:
+    def __init__(self, chunk: Tensor, samples: int) -> None:
+        self._all = chunk.new_empty(samples, *chunk.shape[1:])
+        self._count = 0
+
+    def add(self, chunk: Tensor) -> None:
+        self._all[self._count : self._count + len(chunk)] = chunk
+        self._count += len(chunk)
+
+    def result(self) -> Tensor:
+        return self._all

@@ -1,0 +1,110 @@
+"""Early stopping: when examples are tested, which ones go on, and the results of those that have stopped."""
+
+import math
+import numbers
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ... import _tree
+from ..._compiler.passes.narrow import Watched
+from .._prediction import Prediction
+from .._reduce.moments import Moments
+
+FIRST_TEST = 8
+
+
+def check_tolerance(tolerance: object) -> float | None:
+    if tolerance is None:
+        return None
+    if isinstance(tolerance, bool) or not isinstance(tolerance, (float, numbers.Real)):
+        raise TypeError(f"tolerance must be a number or None, got {tolerance!r}")
+    if not 0 < float(tolerance) < math.inf:
+        raise ValueError(f"tolerance must be finite and above 0, or None to use all samples, got {tolerance!r}")
+    return float(tolerance)
+
+
+def rounds(samples: int, tolerance: float | None) -> list[range]:
+    """The samples between one test and the next. Tests come after 8, 12, 16, 24, 32, 48, ... samples."""
+    ends, power = [], FIRST_TEST
+    while tolerance is not None and power < samples:
+        ends += [end for end in (power, power * 3 // 2) if end < samples]
+        power *= 2
+    return [range(first, end) for first, end in zip([0, *ends], [*ends, samples], strict=True)]
+
+
+def watched_of(moments: Sequence[Moments | None]) -> Watched:
+    """The part of the model's output that decides when to stop."""
+    shapes = [tuple(part.shape) for part in moments if part is not None]
+    if len({shape[:1] for shape in shapes}) > 1:
+        raise ValueError(
+            f"tolerance stops examples, which lie along axis 0 of every output, but the outputs have the shapes "
+            f"{shapes}; leave the others out with task="
+        )
+    return Watched(math.prod(shapes[0][:1]), tuple(part is not None for part in moments))
+
+
+class Stopping:
+    """One call's progress. The reader of the samples tests them, and the engine looks here for what is still wanted."""
+
+    def __init__(self, samples: int, tolerance: float) -> None:
+        self._tolerance = tolerance
+        self._tests = {part.stop for part in rounds(samples, tolerance)[:-1]}
+        self._outputs: list[Output] = []
+        self.watched = Watched(0, ())
+        self.rows: Tensor | None = None  # those still sampled, once any has stopped
+        self.finished = False
+
+    def watch(self, moments: Sequence[Moments | None]) -> list["Output | None"]:
+        """Reducers to use in place of `moments`."""
+        self.watched = watched_of(moments)
+        outputs = [None if part is None else Output(part) for part in moments]
+        self._outputs = [output for output in outputs if output is not None]
+        return outputs
+
+    def advance(self) -> None:
+        """After each chunk. If it ends a round, stop the examples that are within the tolerance in every output."""
+        if self._outputs[0].moments.count not in self._tests:
+            return
+        errors = torch.stack([output.moments.standard_error().cpu() for output in self._outputs])
+        stops = (errors < self._tolerance).all(0)  # never true of NaN
+        if stops.all():
+            self.finished = True
+        elif stops.any():
+            stopped, going = stops.nonzero()[:, 0], (~stops).nonzero()[:, 0]
+            for output in self._outputs:
+                output.settle(stopped, going)
+            self.rows = self._outputs[0].rows
+
+
+class Output:
+    """Reduces one tensor of the output. It holds sums for the rows still sampled, and results for the others."""
+
+    def __init__(self, moments: Moments) -> None:
+        self.moments = moments
+        self.rows: Tensor | None = None
+        self._examples = math.prod(moments.shape[:1])
+        self._result: Prediction | None = None
+
+    def add(self, chunk: Tensor) -> None:
+        """`chunk` has the rows still sampled, or else all of them."""
+        self.moments.add(chunk if chunk.shape[1:] == self.moments.shape else chunk[:, self.rows])
+
+    def settle(self, stopped: Tensor, going: Tensor) -> None:
+        """Both count among the rows sampled so far."""
+        rows = torch.arange(self._examples, device="cpu") if self.rows is None else self.rows
+        self._write(rows[stopped], self.moments.of_rows(stopped).result())
+        self.moments, self.rows = self.moments.of_rows(going), rows[going]
+
+    def result(self) -> Prediction:
+        last = self.moments.result()
+        return last if self.rows is None else self._write(self.rows, last)
+
+    def _write(self, rows: Tensor, part: Prediction) -> Prediction:
+        fields = _tree.leaves(part, Tensor)
+        if self._result is None:
+            self._result = _tree.replace(part, Tensor, [x.new_empty(self._examples, *x.shape[1:]) for x in fields])
+        for whole, field in zip(_tree.leaves(self._result, Tensor), fields, strict=True):
+            whole[rows] = field
+        return self._result

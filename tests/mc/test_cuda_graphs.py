@@ -1,0 +1,133 @@
+"""The logic of graph replay, on the CPU. The stand-in recorder keeps a graph's rule: the same memory every time."""
+
+import contextlib
+
+import pytest
+import torch
+from support import assert_same, randomise_norms
+
+import structdrop_fast as sd
+from structdrop_fast import _tree
+from structdrop_fast._compiler.plan import Plan
+from structdrop_fast._compiler.program import Run
+from structdrop_fast.mc._runtime import graphs as _graphs
+
+
+class StandIn:
+    recorded = replayed = 0
+
+    def __init__(self, device):
+        pass
+
+    serves = staticmethod(lambda device: True)
+    turn = staticmethod(contextlib.nullcontext)
+
+    def record(self, work):
+        def tensors(result):
+            return _tree.leaves(list(result.values.values()) if isinstance(result, Run) else result, torch.Tensor)
+
+        def replay():
+            StandIn.replayed += 1
+            for old, new in zip(tensors(result), tensors(work()), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+        StandIn.recorded += 1
+        result = work()
+        return replay, result
+
+
+@pytest.fixture(autouse=True)
+def _stand_in(monkeypatch):
+    monkeypatch.setattr(_graphs, "Recorder", StandIn)
+    StandIn.recorded = StandIn.replayed = 0
+    with sd.use_route("unfused"):  # like the GPU's routes, it is made of torch's operations
+        yield
+
+
+@pytest.fixture
+def model():
+    return randomise_norms(sd.models.preact_resnet(18, 4, dropout="block", width=4))
+
+
+def eager(mc, x, **options):
+    return sd.MonteCarlo(mc.model, mc.samples, seed=mc.seed, chunk_size=2, cuda_graphs=False).sample(x, **options)
+
+
+def test_a_repeated_shape_is_replayed_with_its_own_input_key_and_weights(model):
+    mc, x = sd.MonteCarlo(model, 5, seed=0, chunk_size=2), torch.randn(2, 3, 8, 8)
+    mc.sample(x)
+    assert "captured once this shape repeats" in mc.explain(x)
+    for mc.seed in (1, 2**64 - 1):
+        x = torch.randn_like(x)
+        model.stem.weight.data.neg_()
+        assert_same(mc.sample(x, first_example=7), eager(mc, x, first_example=7))
+    assert (StandIn.recorded, StandIn.replayed) == (3, 8)  # the shared steps, and chunks of 2 and of 1
+    assert "CUDA graph: replayed" in mc.explain(x)
+    mc.seed = None
+    assert not torch.equal(mc.sample(x), mc.sample(x))
+
+
+def test_a_replay_keeps_to_its_own_strata():
+    mc, x = sd.MonteCarlo(sd.Dropout(), 2, seed=0, chunk_size=2), torch.ones(4, 9)
+    for mc.stratified, mc.samples in [(False, 4), (True, 4), (True, 6)]:
+        expected = sd.MonteCarlo(mc.model, mc.samples, seed=0, stratified=mc.stratified, cuda_graphs=False).sample(x)
+        for _ in range(2):
+            assert_same(mc.sample(x), expected)
+        assert "CUDA graph: replayed" in mc.explain(x)
+
+
+def test_moved_weights_and_new_shapes_are_not_replayed(model):
+    mc, x = sd.MonteCarlo(model, 2, seed=0), torch.randn(2, 3, 8, 8)
+    mc(x), mc(x)
+    replayed = StandIn.replayed
+    mc(x[:1])
+    model.stem.weight.data = -model.stem.weight.data
+    assert_same(mc.sample(x), eager(mc, x))
+    assert StandIn.replayed == replayed > 0
+
+
+def test_a_failed_capture_leaves_the_plan_running(model, monkeypatch):
+    monkeypatch.setattr(StandIn, "record", lambda self, work: 1 / 0)
+    mc, x = sd.MonteCarlo(model, 2, seed=0), torch.randn(2, 3, 8, 8)
+    for _ in range(3):
+        assert_same(mc.sample(x), eager(mc, x))
+    assert "plain passes" not in mc.explain(x)
+
+
+def test_graphs_give_way_when_memory_runs_out(model, monkeypatch):
+    mc, x = sd.MonteCarlo(model, 2, seed=0), torch.randn(2, 3, 8, 8)
+    mc(x), mc(x)
+    start, failures = Plan.start, [torch.OutOfMemoryError()]
+
+    def fails_once(*args, **kwargs):
+        if failures:
+            raise failures.pop()
+        return start(*args, **kwargs)
+
+    monkeypatch.setattr(Plan, "start", fails_once)
+    assert_same(mc.sample(x[:1]), eager(mc, x[:1]))
+    assert "captured once this shape repeats" in mc.explain(x)
+
+
+def test_the_graph_is_free_again_after_an_error():
+    mc, x = sd.MonteCarlo(sd.Dropout(), 2, seed=0), torch.ones(4, 1)
+    mc.sample(x), mc.sample(x)
+    with pytest.raises(ValueError, match="logits"):
+        mc(x)
+    with pytest.raises(ValueError, match="first_example"):
+        mc.sample(x, first_example=2**32 - 2)
+    replayed = StandIn.replayed
+    mc.sample(x)
+    assert StandIn.replayed == replayed + 2
+
+
+def test_with_a_tolerance_only_chunks_of_the_whole_batch_are_graphs():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3, bias=False), sd.Dropout())
+    mc, plain = (sd.MonteCarlo(model, 30, task="regression", tolerance=0.1, cuda_graphs=on) for on in (True, False))
+    x = torch.randn(8, 3)
+    for mc.seed, scale in enumerate([1e3, 1e3, 1, 0.7, 0.5, 1e-3]):
+        plain.seed = mc.seed
+        assert_same(vars(mc(scale * x, first_example=5)), vars(plain(scale * x, first_example=5)))
+    assert StandIn.recorded == 4  # the shared steps, and chunks of 8, 4 and 6
+    assert len(mc(x).samples.unique()) > 1
