@@ -116,7 +116,7 @@ def drop_conv2d(
     """
     spec, options = MaskSpec.of_conv2d(kind, block_size), (stride, padding, dilation, groups)
     if (p := check_probability(p)) == 0 or not training:
-        return F.conv2d(input, weight, bias, *options)
+        return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
     return _ops.drop_conv2d(input, weight, bias, options, spec, _ops.rate_tensor(p), spec.draw(input, key))
 
 

@@ -103,7 +103,8 @@ def _counting(backend: Backend, call: Drop | Conv, kernel: Kernel) -> Kernel:
 
 
 def _conv(backend: Backend, conv: Conv) -> ConvLaunch:
-    conv = skipping = replace(conv, autocast=_autocast(conv.x.device) if conv.job == OUTPUT else None)
+    autocast = _autocast(conv.x.device) if conv.job == OUTPUT else None
+    conv = skipping = conv if autocast == conv.autocast else replace(conv, autocast=autocast)
     if conv.needed_rows is not None and conv.epilogue.row_mask is None:
         skipping = replace(conv, epilogue=replace(conv.epilogue, row_mask=conv.needed_rows._replace(scale=1.0)))
     on_gpu, pin = backend.NAME in _GPU_BACKENDS, pins.pinned()
@@ -113,7 +114,8 @@ def _conv(backend: Backend, conv: Conv) -> ConvLaunch:
 
     reason = "the route is pinned to unfused" if pin == UNFUSED else (triton if on_gpu else backend).supports(skipping)
     if reason is None:
-        skipping = replace(skipping, skips_channels=(kept_plan.pays if on_gpu else cpu_plan.skips_channels)(skipping))
+        if (pays := (kept_plan.pays if on_gpu else cpu_plan.skips_channels)(skipping)) != conv.skips_channels:
+            skipping = replace(skipping, skips_channels=pays)
         if on_gpu:
             kind, trial = trials.kind_of(skipping, backend.NAME), functools.partial(_trial, backend, skipping)
             choice = timing.choose(conv.x.device, kind, trial)

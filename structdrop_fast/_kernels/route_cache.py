@@ -10,7 +10,6 @@ import json
 import os
 import platform
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -48,7 +47,7 @@ def folder() -> Path:
 
 
 @functools.cache
-def machine(device: torch.device) -> dict[str, Any]:
+def machine(device: torch.device) -> dict[str, object]:
     """The device and the versions that a measurement holds for."""
     import triton
 
@@ -67,9 +66,9 @@ def machine(device: torch.device) -> dict[str, Any]:
     }
 
 
-def _header(device: torch.device, kind: str) -> dict[str, Any]:
+def _header(device: torch.device, kind: str) -> dict[str, object]:
     return {"format": FORMAT, "machine": machine(device), "kind": kind}
 
 
-def _path(header: dict[str, Any]) -> Path:
+def _path(header: dict[str, object]) -> Path:
     return folder() / f"{hashlib.sha256(json.dumps(header, sort_keys=True).encode()).hexdigest()[:32]}.json"

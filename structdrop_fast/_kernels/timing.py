@@ -48,9 +48,8 @@ def choose(device: torch.device, kind: str, make_trial: Callable[[], Trial]) -> 
         return Choice(UNFUSED, "deterministic mode is on")
     with _lock:
         if (device, kind) not in _choices:
-            route = route_cache.load(device, kind)
-            if route is not None:
-                _choices[device, kind] = _faster(route)
+            if (route := route_cache.load(device, kind)) is not None:
+                _choices[device, kind] = Choice(route, f"the {route} route measured faster")
             elif capturing(device):
                 return Choice(UNFUSED, "routes are not measured during a graph capture")
             else:
@@ -67,15 +66,12 @@ def _decide(device: torch.device, kind: str, make_trial: Callable[[], Trial]) ->
         return
     # With no route left, PyTorch's convolution is the one whose errors a user can act on.
     route = min(seconds, key=seconds.__getitem__, default=UNFUSED)
-    _choices[device, kind] = Choice(route, f"the fused route {faults[FUSED]}") if FUSED in faults else _faster(route)
+    reason = f"the fused route {faults[FUSED]}" if FUSED in faults else f"the {route} route measured faster"
+    _choices[device, kind] = Choice(route, reason)
     if not faults:  # a fault may pass, as a missing compiler does, so the next process tries again
         route_cache.store(device, kind, route, seconds)
     for name, fault in faults.items():
         warnings.warn(f"structdrop_fast drops the {name} route on {device}: it {fault}. The call: {kind}", stacklevel=2)
-
-
-def _faster(route: str) -> Choice:
-    return Choice(route, f"the {route} route measured faster")
 
 
 def _measure(trial: Trial, device: torch.device) -> tuple[dict[str, float], dict[str, str]]:
@@ -110,14 +106,10 @@ def _disagreement(result: Tensor, trial: Trial) -> str | None:
 
 def _time(run: Callable[[], Tensor], calls: int, device: torch.device) -> float:
     """Seconds for one call, the host's share included: small convolutions are bound by their launches."""
-    _wait(device)
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else torch.cpu
+    stream.synchronize()
     start = perf_counter()
     for _ in range(calls):
         run()
-    _wait(device)
+    stream.synchronize()
     return (perf_counter() - start) / calls
-
-
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()

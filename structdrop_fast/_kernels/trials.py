@@ -82,16 +82,10 @@ def made_up(like: Conv) -> tuple[Conv, Tensor, Tensor, Operands]:
     epilogue = replace(epilogue, residual=None if residual is None else TensorType.of(residual))
     conv = replace(like, x=TensorType.of(x), prologue=prologue, epilogue=epilogue, needed_rows=None)
     lengths = [x.shape[1] * bool(prologue.norm)] * 2 + [len(weight) * epilogue.scale, len(weight) * epilogue.shift]
-    vectors = [
-        x.new_empty(n, dtype=torch.float32).uniform_(0.5, 1.5, generator=generator) if n else None for n in lengths
-    ]
+    vectors = [normal((n,), torch.float32, False).sigmoid() + 0.5 if n else None for n in lengths]
     gradient = None if conv.job == OUTPUT else normal(conv.shape, x.dtype, True)
-    return (
-        conv,
-        x,
-        weight,
-        Operands._make([x.new_tensor([SEED, 0, 0], dtype=torch.int64), *vectors, residual, gradient, None]),
-    )
+    state = torch.tensor([SEED, 0, 0], device=device)
+    return conv, x, weight, Operands._make([state, *vectors, residual, gradient, None])
 
 
 def _most_rows(conv: Conv) -> int:

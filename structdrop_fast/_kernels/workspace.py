@@ -60,9 +60,8 @@ class Workspace:
     ) -> Tensor:
         """An uninitialised tensor of (rows, channels, *space)."""
         dtype = dtype or like.dtype
-        if len(shape) == 4 and not self._pools(math.prod(shape), like):
-            layout = torch.channels_last if channels_last else torch.contiguous_format
-            return torch.empty(shape, dtype=dtype, device=like.device, memory_format=layout)
+        if self._pool is None and channels_last and len(shape) == 4:
+            return torch.empty(shape, dtype=dtype, device=like.device, memory_format=torch.channels_last)
         flat = self._flat(math.prod(shape), like, dtype)
         return flat.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if channels_last else flat.view(*shape)
 
@@ -73,15 +72,10 @@ class Workspace:
     def empty_like(self, x: Tensor) -> Tensor:
         return self._flat(x.numel(), x, x.dtype).as_strided(x.shape, torch.empty_like(x, device="meta").stride())
 
-    def _pools(self, count: int, like: Tensor) -> bool:
-        return self._pool is not None and like.is_cpu and count * like.itemsize >= LEAST_POOLED
-
     def _flat(self, count: int, like: Tensor, dtype: torch.dtype) -> Tensor:
-        return (
-            self._pool.empty(count, dtype)
-            if self._pool and self._pools(count, like)
-            else like.new_empty(count, dtype=dtype)
-        )
+        if self._pool is not None and like.is_cpu and count * dtype.itemsize >= LEAST_POOLED:
+            return self._pool.empty(count, dtype)
+        return like.new_empty(count, dtype=dtype)
 
 
 def is_channels_last(x: Tensor) -> bool:

@@ -38,14 +38,9 @@ class Mask(NamedTuple):
 
     @staticmethod
     def of(
-        spec: MaskSpec,
-        p: float,
-        shape: Sequence[int],
-        samples: int = 1,
-        site: int = 0,
-        shared: bool = False,
-        strata: int = 0,
-    ) -> "Mask":
+        spec: MaskSpec, p: float, shape: Sequence[int], samples: int = 1,
+        site: int = 0, shared: bool = False, strata: int = 0,
+    ) -> "Mask":  # fmt: skip
         """The mask at a `site_word` for consecutive samples, each of the non-empty (examples, channels, *space)."""
         examples, channels, *space = shape
         d, h, w = (1, 1, math.prod(space)) if len(space) > 3 else (1, 1, 1, *space)[-3:]
@@ -55,10 +50,9 @@ class Mask(NamedTuple):
             block = (min(spec.block_size, d), min(spec.block_size, h), min(spec.block_size, w))
         threshold, scale = threshold_and_scale(check_probability(p), (d, h, w), block, spec.exact_rate, spec.centred)
         scale, eps = (scale, spec.eps if spec.count_kept else None) if spec.rescale else (1.0, None)
-        boxes = ((d, h, w), block, spec.couple_channels)
         site, strata = check_int("site", site, 0, SITES * CALLS - 1), check_int("strata", strata, 0, MOST_STRATA)
-        rest = (threshold, scale, eps, site, shared or spec.whole_batch, strata, spec.centred)
-        mask = Mask(check_int("samples", samples, 1, SAMPLES), examples, channels, *boxes, *rest)
+        rest = (spec.couple_channels, threshold, scale, eps, site, shared or spec.whole_batch, strata, spec.centred)
+        mask = Mask(check_int("samples", samples, 1, SAMPLES), examples, channels, (d, h, w), block, *rest)
         if examples > EXAMPLES or mask.groups * math.prod(mask.size if mask.centred else mask.origins) > POSITIONS:
             raise ValueError(
                 f"input of shape {tuple(shape)} is too large for the mask stream, "

@@ -2,32 +2,22 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._kernels import (
-    Conv,
-    ConvGeometry,
-    Epilogue,
-    Operands,
-    TensorType,
-    Workspace,
-    backends,
-    dispatch,
-    geometry_of,
-    pins,
-)
-from .._kernels.descriptions import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT
+from .._kernels import backends, dispatch, pins
+from .._kernels.descriptions import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT, Conv, geometry_of
+from .._kernels.workspace import Workspace
 from .._keys import Draw, Key, MaskSpec
+from .._keys.fusion import ConvGeometry, Epilogue, Operands, TensorType
 from .._keys.state import is_exporting
-from .masks import MASK_SCHEMA, describe, drop, is_unobserved, parse, rate_tensor
-from .transforms import transforms_active
+from .masks import MASK_SCHEMA, Context, describe, drop, is_unobserved, parse, rate_tensor, transforms_active
 
 # What follows the tensors in each op here. The pin is from `_capture_pin`.
 _OPTIONS = f"int[] stride, int[] padding, int[] dilation, int groups, {MASK_SCHEMA}, Tensor? pin=None"
+_SCHEMA = f"(Tensor x, Tensor weight, Tensor? bias, {_OPTIONS}) -> Tensor"
 _PIN = 4 + len(MASK_SCHEMA.split(","))
 _PIN_CODES = (None, *pins.ROUTES)
 
@@ -103,7 +93,7 @@ def _geometry(x: Sequence[int], weight: Sequence[int], options: tuple) -> ConvGe
     return geometry
 
 
-def _describe(x: TensorType, weight: TensorType, job: str, bias: bool, options: tuple, *mask: Any) -> Conv:
+def _describe(x: TensorType, weight: TensorType, job: str, bias: bool, options: tuple, mask: tuple) -> Conv:
     geometry = _geometry(x.shape, weight.shape, options)
     return Conv(x, weight, geometry, describe(x, *mask).prologue, Epilogue(shift=bias), job=job, any_layout=True)
 
@@ -128,13 +118,13 @@ def _laid_out(y: Tensor, layout: torch.memory_format) -> Tensor:
 
 def _compute(job: str, x: Tensor, weight: Tensor, other: Tensor | None, arguments: tuple) -> Tensor:
     """The output, for the bias `other`, or a gradient, for the output's. The dispatcher leaves out a pin of None."""
-    spec, p, draw = parse(*arguments[4:_PIN])
+    spec, p, draw = parse(arguments[4:_PIN])
     spec.check_input(x)
     options = (*map(tuple, arguments[:3]), arguments[3])
-    call = (TensorType.of(x), TensorType.of(weight), job, job == OUTPUT and other is not None, options, spec, p.item())
+    call = (TensorType.of(x), TensorType.of(weight), job, job == OUTPUT and other is not None, options)
     route = _PIN_CODES[int(arguments[_PIN])] if len(arguments) > _PIN and arguments[_PIN] is not None else None
     with contextlib.nullcontext() if route is None else pins.use_route(route):
-        launch = dispatch.cached(_describe, *call, *draw[1:])
+        launch = dispatch.cached(_describe, *call, (spec, p.item(), draw[1:]))
     result = launch(x, weight, Operands(draw.state, shift=other, gradient=other), Workspace())
     if job != WEIGHT_GRADIENT:
         return _laid_out(result, _memory_format(x, weight))
@@ -142,15 +132,13 @@ def _compute(job: str, x: Tensor, weight: Tensor, other: Tensor | None, argument
     return result if result.stride() == weight.stride() else torch.empty_like(weight).copy_(result)
 
 
-@torch.library.custom_op(
-    "structdrop::drop_conv2d", mutates_args=(), schema=f"(Tensor x, Tensor weight, Tensor? bias, {_OPTIONS}) -> Tensor"
-)
-def _drop_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
+@torch.library.custom_op("structdrop::drop_conv2d", mutates_args=(), schema=_SCHEMA)
+def _drop_conv2d(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: object) -> Tensor:
     return _compute(OUTPUT, x, weight, bias, arguments)
 
 
 @_drop_conv2d.register_fake
-def _(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
+def _(x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: object) -> Tensor:
     shape = _geometry(x.shape, weight.shape, arguments[:4]).output_shape(x.shape, weight.shape)
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_memory_format(x, weight))
 
@@ -160,11 +148,11 @@ def _gradient_op(job: str) -> Callable[..., Tensor]:
     schema = f"(Tensor gradient, Tensor x, Tensor weight, {_OPTIONS}) -> Tensor"
 
     @torch.library.custom_op(f"structdrop::drop_conv2d_{job.replace(' ', '_')}", mutates_args=(), schema=schema)
-    def op(gradient: Tensor, x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
+    def op(gradient: Tensor, x: Tensor, weight: Tensor, *arguments: object) -> Tensor:
         return _compute(job, x, weight, gradient, arguments)
 
     @op.register_fake
-    def _(gradient: Tensor, x: Tensor, weight: Tensor, *arguments: Any) -> Tensor:
+    def _(gradient: Tensor, x: Tensor, weight: Tensor, *arguments: object) -> Tensor:
         if job == WEIGHT_GRADIENT:
             return torch.empty_like(weight)
         return torch.empty(x.shape, dtype=x.dtype, device=x.device, memory_format=_memory_format(x, weight))
@@ -175,27 +163,29 @@ def _gradient_op(job: str) -> Callable[..., Tensor]:
 _GRADIENT_OPS = {job: _gradient_op(job) for job in (INPUT_GRADIENT, WEIGHT_GRADIENT)}
 
 
-def _setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    x, weight, _, *arguments = inputs
-    ctx.options, (p, state, *ctx.fields) = arguments[:4], arguments[4:_PIN]
-    ctx.pin = arguments[_PIN]  # not among the saved tensors, which checkpointing would make again without the pin
+class _Context(Context):
+    options: tuple
+    pin: Tensor | None  # not among the saved tensors, which checkpointing would make again without the pin
+    direct: bool
+
+
+def _setup_context(ctx: _Context, inputs: tuple, output: Tensor) -> None:
+    ctx.options, ctx.fields, ctx.pin, ctx.direct = inputs[3:7], inputs[9:-1], inputs[-1], False
     ctx.backend = backends.forced()  # not `choose`: a compiler calls this with tensors that hold no data
-    ctx.direct = False
-    ctx.save_for_backward(x, weight, p, state)
+    ctx.save_for_backward(*inputs[:2], *inputs[7:9])  # x, the weight, the rate and the state
 
 
-def _backward(ctx: Any, gradient: Tensor) -> tuple:
+def _backward(ctx: _Context, gradient: Tensor) -> tuple:
     needs = list(ctx.needs_input_grad[:3])
     # The gradient ops have no derivatives or batching rules of their own.
-    transformed = (
-        torch.is_grad_enabled() or transforms_active() or torch._C._functorch.is_legacy_batchedtensor(gradient)
-    )
+    batched = transforms_active() or torch._C._functorch.is_legacy_batchedtensor(gradient)
+    composed = batched or torch.is_grad_enabled() or ctx.backend == "reference"
     with backends.as_in_forward(ctx.backend):
-        gradients = (_composed if transformed or ctx.backend == "reference" else _routed)(ctx, gradient, needs)
+        gradients = (_composed if composed else _routed)(ctx, gradient, needs)
     return *gradients, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
-def _routed(ctx: Any, gradient: Tensor, needs: list[bool]) -> tuple:
+def _routed(ctx: _Context, gradient: Tensor, needs: list[bool]) -> tuple:
     x, weight, p, state = ctx.saved_tensors
     gradient = gradient.contiguous(memory_format=_memory_format(x, weight))  # once, for both ops
     direct = ctx.direct and not torch.compiler.is_compiling() and is_unobserved(gradient)
@@ -210,10 +200,10 @@ def _routed(ctx: Any, gradient: Tensor, needs: list[bool]) -> tuple:
     return to_x, to_weight, gradient.sum((0, 2, 3)) if needs[2] else None
 
 
-def _composed(ctx: Any, gradient: Tensor, needs: list[bool]) -> tuple:
+def _composed(ctx: _Context, gradient: Tensor, needs: list[bool]) -> tuple:
     x, weight, p, state = ctx.saved_tensors
     stride, padding, dilation, groups = ctx.options
-    mask = parse(p, state, *ctx.fields)
+    mask = parse((p, state, *ctx.fields))
     masked = drop(x, *mask) if needs[1] else x  # the other gradients read only its shape
     to_masked, to_weight, to_bias = torch.ops.aten.convolution_backward(
         gradient, masked, weight, [len(weight)], stride, padding, dilation, False, [0, 0], groups, needs
@@ -228,7 +218,7 @@ class _ConvDirectly(torch.autograd.Function):
     """The op without the dispatcher. For narrow layers that is a tenth of a training step."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any) -> Tensor:
+    def forward(ctx: _Context, x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: object) -> Tensor:
         _setup_context(ctx, (x, weight, bias, *arguments), x)
         ctx.direct = True
         return _compute(OUTPUT, x, weight, bias, arguments)

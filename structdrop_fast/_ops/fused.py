@@ -1,8 +1,5 @@
 """Two ops that only exported graphs name, composed of the mask op: BatchNorm, ReLU, a mask and the fan-out."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -15,28 +12,26 @@ torch.library.define("structdrop::fused_drop", f"({_SCHEMA}) -> Tensor")
 torch.library.define("structdrop::fused_drop_backward", f"(Tensor gradient, {_SCHEMA}) -> (Tensor, Tensor)")
 
 
-def _activate(x: Tensor, scale: Tensor | None, shift: Tensor | None, relu: bool) -> Tensor:
-    x, norm = x.to(torch.promote_types(x.dtype, torch.float32)), Norm.NONE if scale is None else Norm.BATCH
-    return _masks.drop(x, Prologue(norm, Activation(relu)), Operands(None, scale, shift))
-
-
-def _drop_each(samples: Sequence[Tensor], p: Tensor, state: Tensor, *mask: Any) -> Tensor:
+def _forward(x: Tensor, arguments: tuple, gradient: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The activated input, and each of its samples masked, or else each of the `gradient`'s."""
+    scale, shift, relu, samples, fan_out, p, state, *fields = arguments
+    prologue = Prologue(Norm.NONE if scale is None else Norm.BATCH, Activation(relu))
+    y = _masks.drop(x.to(torch.promote_types(x.dtype, torch.float32)), prologue, Operands(None, scale, shift))
+    source = y if gradient is None else gradient.to(y.dtype)
+    each = [y] * samples if fan_out and gradient is None else source.unflatten(0, (samples, -1)).unbind()
     step = torch.arange(len(state), device=state.device) == 1
-    return torch.cat([torch.ops.structdrop.drop(x, p, state + t * step, *mask) for t, x in enumerate(samples)])
+    return y, torch.cat([torch.ops.structdrop.drop(one, p, state + t * step, *fields) for t, one in enumerate(each)])
 
 
-@torch.library.impl("structdrop::fused_drop", "CompositeImplicitAutograd")
-def _forward(x: Tensor, *arguments: Any) -> Tensor:
-    y, (samples, fan_out, *mask) = _activate(x, *arguments[:3]), arguments[3:]
-    return _drop_each([y] * samples if fan_out else y.unflatten(0, (samples, -1)).unbind(), *mask).to(x.dtype)
-
-
-@torch.library.impl("structdrop::fused_drop_backward", "CompositeImplicitAutograd")
-def _backward(gradient: Tensor, x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _backward(gradient: Tensor, x: Tensor, arguments: tuple) -> tuple[Tensor, Tensor]:
     """The gradient to `x`, and those to scale and shift stacked: zeros if there are no such vectors."""
-    y, (scale, _, relu, samples, fan_out, *mask) = _activate(x, *arguments[:3]), arguments
-    g = _drop_each(gradient.to(y.dtype).unflatten(0, (samples, -1)).unbind(), *mask)
+    (y, g), (scale, _, relu, samples, fan_out, *_) = _forward(x, arguments, gradient), arguments
     g = g.unflatten(0, (samples if fan_out else 1, len(x))).sum(0).masked_fill((y <= 0) & relu, 0)
     sums = torch.stack([g * x, g]).sum((1, *range(3, x.dim() + 1)))
     to_x = g if scale is None else g * _masks.by_channel(scale, g)
     return torch.empty_like(x).copy_(to_x), sums.zero_() if scale is None else sums
+
+
+_COMPOSITE = "CompositeImplicitAutograd"
+torch.library.impl("structdrop::fused_drop", _COMPOSITE, lambda x, *rest: _forward(x, rest)[1].to(x.dtype))
+torch.library.impl("structdrop::fused_drop_backward", _COMPOSITE, lambda g, x, *rest: _backward(g, x, rest))

@@ -1,21 +1,30 @@
 """The registered mask ops. A mask is linear in its input, so each derivative is the same op with the same key."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from torch._functorch.autograd_function import VmapInfo
+from torch.autograd import forward_ad
+from torch.autograd.function import FunctionCtx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from .._kernels import Drop, Prologue, TensorType, backends, cached
 from .._keys import Draw, Mask, MaskSpec, check_choice, check_int
 from .._keys.spec import KINDS
-from .transforms import loop_vmap, transforms_active
 
 # A mask as op arguments: the rate, then the fields of Draw and of MaskSpec.
 MASK_SCHEMA = (
     "Tensor p, Tensor state, int site, bool shared, int strata, str kind, int dims, int block_size, bool exact_rate, "
     "bool count_kept, float eps, bool couple_channels, bool whole_batch, bool centred, bool rescale"
 )
+
+
+class Context(FunctionCtx):
+    """What autograd keeps of an op's call."""
+
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+    fields: tuple  # of the mask, after its two tensors
+    backend: str | None
 
 
 def rate_tensor(p: float) -> Tensor:
@@ -49,7 +58,12 @@ def drop(x: Tensor, spec: MaskSpec, p: Tensor, draw: Draw, inplace: bool = False
     return x.copy_(y) if inplace else y
 
 
-def is_eager(x: Any) -> bool:
+def transforms_active() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_eager(x: object) -> bool:
     """Whether `x` holds values that Python may branch on: nothing is compiling, watching or transforming the call."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or transforms_active():
         return False
@@ -66,41 +80,45 @@ def is_unobserved(x: Tensor) -> bool:
     return plain and not watched and x.layout == torch.strided and not torch._is_functional_tensor(x) and x.numel() > 0
 
 
-def parse(
-    p: Tensor, state: Tensor, site_word: int, shared: bool, strata: int, *spec: Any
-) -> tuple[MaskSpec, Tensor, Draw]:
-    """From an op's arguments back to those of `drop`."""
-    return MaskSpec(*spec), p, Draw(state, site_word, shared, strata)
+def parse(arguments: tuple) -> tuple[MaskSpec, Tensor, Draw]:
+    """From an op's arguments, in the order of MASK_SCHEMA, back to those of `drop`."""
+    return MaskSpec(*arguments[5:]), arguments[0], Draw(*arguments[1:5])
 
 
-def describe(x: TensorType, spec: MaskSpec, p: float, site_word: int, shared: bool, strata: int) -> Drop:
-    """Anyone can call an op, so its spec is checked."""
+def describe(x: TensorType, spec: MaskSpec, p: float, fields: tuple[int, bool, int]) -> Drop:
+    """`fields` are the draw's, after its state. Anyone can call an op, so its spec is checked."""
     check_choice("kind", spec.kind, KINDS)
     check_int("block_size", spec.block_size, 1)
-    return Drop(x, Prologue(mask=Mask.of(spec, p, x.shape, 1, site_word, shared, strata)))
+    return Drop(x, Prologue(mask=Mask.of(spec, p, x.shape, 1, *fields)))
 
 
 def _write(x: Tensor, out: Tensor, spec: MaskSpec, p: Tensor, draw: Draw) -> Tensor:
     if x.numel():
         spec.check_input(x)
         batch = spec.as_batch(x)
-        cached(describe, TensorType.of(batch), spec, p.item(), *draw[1:])(batch, spec.as_batch(out), draw.state)
+        cached(describe, TensorType.of(batch), spec, p.item(), draw[1:])(batch, spec.as_batch(out), draw.state)
     return out
 
 
 @torch.library.custom_op("structdrop::drop", mutates_args=(), schema=f"(Tensor x, {MASK_SCHEMA}) -> Tensor")
-def _drop(x: Tensor, *arguments: Any) -> Tensor:
-    return _write(x, torch.empty_like(x), *parse(*arguments))
+def _drop(x: Tensor, *arguments: object) -> Tensor:
+    return _write(x, torch.empty_like(x), *parse(arguments))
 
 
 @torch.library.custom_op("structdrop::drop_", mutates_args=("x",), schema=f"(Tensor(a!) x, {MASK_SCHEMA}) -> ()")
-def _drop_(x: Tensor, *arguments: Any) -> None:
-    _write(x, x, *parse(*arguments))
+def _drop_(x: Tensor, *arguments: object) -> None:
+    _write(x, x, *parse(arguments))
 
 
-@_drop.register_fake
-def _(x: Tensor, *arguments: Any) -> Tensor:
-    return torch.empty_like(x)
+_drop.register_fake(lambda x, *arguments: torch.empty_like(x))
+
+
+@_drop.register_vmap
+def _(info: VmapInfo, dims: tuple[int | None, ...], *inputs: Tensor) -> tuple[Tensor, int]:
+    """Runs the op on each slice. With randomness="different" the key is sliced too."""
+    pairs = list(zip(inputs, dims, strict=True))
+    slices = ([a.select(d, index) if isinstance(d, int) else a for a, d in pairs] for index in range(info.batch_size))
+    return torch.stack([_drop(*each) for each in slices]), 0
 
 
 class _Drop(torch.autograd.Function):
@@ -109,34 +127,33 @@ class _Drop(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(*inputs: Any) -> Tensor:
-        return _drop(*inputs)
+    def forward(x: Tensor, *arguments: object) -> Tensor:
+        return _drop(x, *arguments)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
-        _, p, state, *ctx.fields = inputs
-        ctx.backend = backends.forced()
-        ctx.save_for_backward(p, state)
-        ctx.save_for_forward(p, state)
+    def setup_context(ctx: Context, inputs: tuple, output: Tensor) -> None:
+        ctx.fields, ctx.backend = inputs[3:], backends.forced()
+        ctx.save_for_backward(*inputs[1:3])
+        ctx.save_for_forward(*inputs[1:3])
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple:
+    def backward(ctx: Context, *gradients: Tensor) -> tuple:
         return _Drop.jvp(ctx, *gradients), None, None, *[None] * len(ctx.fields)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+    def jvp(ctx: Context, *tangents: Tensor) -> Tensor:
         with backends.as_in_forward(ctx.backend):
-            return drop(tangents[0], *parse(*ctx.saved_tensors, *ctx.fields))
+            return drop(tangents[0], *parse(ctx.saved_tensors + ctx.fields))
 
 
 class _DropInPlace(_Drop):
     @staticmethod
-    def forward(*inputs: Any) -> Tensor:
-        _drop_(*inputs)
-        return inputs[0]
+    def forward(x: Tensor, *arguments: object) -> Tensor:
+        _drop_(x, *arguments)
+        return x
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: tuple, output: Tensor) -> None:
         _Drop.setup_context(ctx, inputs, output)
         ctx.mark_dirty(inputs[0])
 
@@ -145,12 +162,11 @@ class _DropDirectly(torch.autograd.Function):
     """`_Drop` without the op. With no `setup_context`, torch skips inspecting the signature at each call."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *arguments: Any) -> Tensor:
+    def forward(ctx: Context, x: Tensor, *arguments: object) -> Tensor:
         _Drop.setup_context(ctx, (x, *arguments), x)
-        return _write(x, torch.empty_like(x), *parse(*arguments))
+        return _write(x, torch.empty_like(x), *parse(arguments))
 
     backward = staticmethod(_Drop.backward)
 
 
 _drop.register_autograd(_Drop.backward, setup_context=_Drop.setup_context)
-_drop.register_vmap(loop_vmap(_drop))

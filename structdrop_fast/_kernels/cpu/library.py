@@ -16,13 +16,10 @@ from ..._keys import check_choice
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
 _ARGUMENTS = {
-    "sd_drop": [c_void_p, c_int64],
-    "sd_count_dropped": [c_void_p, c_void_p, c_int64],
-    "sd_conv": [c_void_p, c_int64],
-    "sd_conv_input_gradient": [c_void_p, c_int64],
-    "sd_conv_weight_gradient": [c_void_p, c_int64],
-    "sd_add_softmax": [c_void_p, c_int64],
-    "sd_philox": [c_void_p, c_uint64],
+    **dict.fromkeys(("sd_drop", "sd_add_softmax"), (c_void_p, c_int64)),
+    **dict.fromkeys(("sd_conv", "sd_conv_input_gradient", "sd_conv_weight_gradient"), (c_void_p, c_int64)),
+    "sd_count_dropped": (c_void_p, c_void_p, c_int64),
+    "sd_philox": (c_void_p, c_uint64),
 }
 
 _chosen: contextvars.ContextVar[ctypes.CDLL | None] = contextvars.ContextVar("structdrop_library", default=None)

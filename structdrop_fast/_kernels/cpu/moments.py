@@ -6,6 +6,7 @@ from ctypes import c_int64, c_void_p
 import torch
 from torch import Tensor
 
+from ..launches import check
 from ..structs import fields
 from . import library
 
@@ -21,14 +22,10 @@ class _MomentsStruct(ctypes.Structure):
 
 def add_softmax(mean: Tensor, squares: Tensor, entropies: Tensor, earlier: int, logits: Tensor) -> None:
     """Add non-empty float32 `logits` of (samples, rows, classes, cells), with any strides, to the running sums."""
-    _, rows, _, cells = logits.shape
-    shapes = (logits.shape[1:], logits.shape[1:], (rows, 1, cells))
-    sums = (mean, squares, entropies)
-    fit = all(
-        x.shape == shape and x.dtype == torch.float64 and x.is_contiguous()
-        for x, shape in zip(sums, shapes, strict=True)
-    )
-    if not fit or logits.dtype != torch.float32 or not all(x.is_cpu for x in (logits, *sums)):
-        raise ValueError(f"{logits.dtype} logits of shape {tuple(logits.shape)} do not fit sums of {tuple(mean.shape)}")
+    (_, rows, classes, cells), sums, cpu = logits.shape, (mean, squares, entropies), torch.device("cpu")
+    check("the model's output", logits, logits.shape, torch.float32, cpu)
+    for x, width in zip(sums, (classes, classes, 1), strict=True):
+        if not check("a running sum", x, (rows, width, cells), torch.float64, cpu).is_contiguous():
+            raise ValueError("the running sums must be contiguous")
     job = _MomentsStruct(*(x.data_ptr() for x in (logits, *sums)), *logits.shape, logits.stride(), earlier)
     library.launch("sd_add_softmax", ctypes.byref(job))

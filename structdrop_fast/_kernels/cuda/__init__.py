@@ -12,13 +12,10 @@ from .. import structs
 from ..descriptions import Conv, Drop, Kernel, lacks
 from ..structs import MaskStruct, address
 from . import library, support
+from .support import missing
 
 NAME = "cuda"
 ACTIVATIONS = (Activation.RELU, Activation.SILU)
-
-
-def missing() -> str | None:
-    return support.missing()
 
 
 def describe() -> str:

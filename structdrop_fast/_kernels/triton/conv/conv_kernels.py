@@ -20,30 +20,16 @@ from .gemm import (
 
 @triton.jit(do_not_specialize=["pixels", "x_rows", "examples", "residual_rows"])
 def conv_kernel(
-    x: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    affine: tl.tuple,
-    stored: tl.tuple,
-    kept_steps: tl.tensor,
-    gain: tl.tuple,
-    row_mask: tl.tuple,
-    epilogue: tl.tuple,
-    maps: tl.tuple,
-    pixels: tl.int32,
-    x_rows: tl.int32,
-    examples: tl.int32,
-    residual_rows: tl.int32,
-    IN_ACTIVATION: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    FILTER: tl.constexpr,
-    TILES: tl.constexpr,
-) -> None:
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, affine: tl.tuple, stored: tl.tuple, kept_steps: tl.tensor,
+    gain: tl.tuple, row_mask: tl.tuple, epilogue: tl.tuple, maps: tl.tuple, pixels: tl.int32, x_rows: tl.int32,
+    examples: tl.int32, residual_rows: tl.int32,
+    IN_ACTIVATION: tl.constexpr, ACTIVATION: tl.constexpr, FILTER: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
     """out[row, y, x, n] = epilogue(sum over dy, dx, c of mask(activation(x))[row, y', x', c] * weight[n, dy, dx, c]).
 
     Here y' = y * stride - pad_y + dy, and likewise x'. Output row r reads input row r % x_rows.
 
-    With `kept_steps`, the operands are a `kept.Packed`: each group of `pixels` output pixels has a weight of its own,
+    With `kept_steps`, the operands come from `kept.pack`: each group of `pixels` output pixels has a weight of its own,
     and sums only so many steps of channels.
     """
     C: tl.constexpr = FILTER.in_channels
@@ -99,18 +85,10 @@ def conv_kernel(
 
 @triton.jit(do_not_specialize=["pixels", "cells", "examples", "residual_rows"])
 def finish_kernel(
-    y: tl.tensor,
-    out: tl.tensor,
-    row_mask: tl.tuple,
-    epilogue: tl.tuple,
-    pixels: tl.int32,
-    cells: tl.int32,
-    examples: tl.int32,
-    residual_rows: tl.int32,
-    ACTIVATION: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    TILES: tl.constexpr,
-) -> None:
+    y: tl.tensor, out: tl.tensor, row_mask: tl.tuple, epilogue: tl.tuple, pixels: tl.int32, cells: tl.int32,
+    examples: tl.int32, residual_rows: tl.int32,
+    ACTIVATION: tl.constexpr, CHANNELS: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
     """The epilogue in one pass over another convolution's result `y`, which may be `out`."""
     pixel, exists, channel = _program_tile(pixels, CHANNELS, TILES)
     row_dropped = dropped_rows(row_mask, examples, quotient(pixel, cells))
@@ -151,17 +129,10 @@ def dropped_rows(row_mask: tl.tuple, examples: tl.tensor, row: tl.tensor) -> tl.
 
 @triton.jit
 def _finish(
-    y: tl.tensor,
-    out: tl.tensor,
-    epilogue: tl.tuple,
-    row_dropped: tl.tensor,
-    pixel: tl.tensor,
-    exists: tl.tensor,
-    channel: tl.tensor,
-    residual_pixels: tl.tensor,
-    CHANNELS: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-) -> None:
+    y: tl.tensor, out: tl.tensor, epilogue: tl.tuple, row_dropped: tl.tensor, pixel: tl.tensor, exists: tl.tensor,
+    channel: tl.tensor, residual_pixels: tl.tensor,
+    CHANNELS: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
     """Store activation(row_mask(y * scale + shift) + residual)."""
     wanted = exists[:, None] & (channel < CHANNELS)[None, :]
     if epilogue.scale is not None:

@@ -43,14 +43,9 @@ def word_places(stored: tl.tuple, examples: tl.tensor, row: tl.tensor, cell: tl.
 
 @triton.jit
 def dropped_bits(
-    stored: tl.tuple,
-    place: tl.tensor,
-    wanted: tl.tensor,
-    first: tl.tensor,
-    CHANNELS: tl.constexpr,
-    LANES: tl.constexpr,
-    AXIS: tl.constexpr,
-) -> tl.tensor:
+    stored: tl.tuple, place: tl.tensor, wanted: tl.tensor, first: tl.tensor,
+    CHANNELS: tl.constexpr, LANES: tl.constexpr, AXIS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """Booleans for the pixels at `place`, with LANES channels from `first` along AXIS: true if dropped or not wanted.
 
     `first` is a multiple of LANES, so the channels fill whole words or lie inside one.

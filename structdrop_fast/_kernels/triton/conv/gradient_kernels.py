@@ -9,16 +9,10 @@ from .gemm import accumulate, dropped_bits, load_operand, mask_scale, split_pixe
 
 @triton.jit(do_not_specialize=["rows"])
 def input_gradient_kernel(
-    gradient: tl.tensor,
-    weight: tl.tensor,
-    out: tl.tensor,
-    stored: tl.tuple,
-    gain: tl.tuple,
-    maps: tl.tuple,
+    gradient: tl.tensor, weight: tl.tensor, out: tl.tensor, stored: tl.tuple, gain: tl.tuple, maps: tl.tuple,
     rows: tl.int32,
-    FILTER: tl.constexpr,
-    TILES: tl.constexpr,
-) -> None:
+    FILTER: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
     """out[row, y, x, c] = mask(sum over dy, dx, n of gradient[row, y', x', n] * weight[c, dy, dx, n]).
 
     Here y' = (y + pad_y - dy) / stride where that is whole, and likewise x'. A program takes pixels of one phase,
@@ -70,17 +64,10 @@ def input_gradient_kernel(
 
 @triton.jit(do_not_specialize=["rows", "span"])
 def weight_gradient_kernel(
-    gradient: tl.tensor,
-    x: tl.tensor,
-    parts: tl.tensor,
-    stored: tl.tuple,
-    gain: tl.tuple,
-    maps: tl.tuple,
-    rows: tl.int32,
-    span: tl.int32,
-    FILTER: tl.constexpr,
-    TILES: tl.constexpr,
-) -> None:
+    gradient: tl.tensor, x: tl.tensor, parts: tl.tensor, stored: tl.tuple, gain: tl.tuple, maps: tl.tuple,
+    rows: tl.int32, span: tl.int32,
+    FILTER: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
     """parts[s, n, dy, dx, c] = sum over the output pixels of span s of gradient[pixel, n] * mask(x)[pixel', c].
 
     Here pixel' is the one under tap (dy, dx). The spans are added afterwards, so the order of the sum is fixed.

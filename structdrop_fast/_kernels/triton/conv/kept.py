@@ -1,7 +1,5 @@
 """The launchers that pack a convolution's operands to their kept channels. See `kept_plan`."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -12,50 +10,32 @@ from .kept_kernels import list_kernel, pack_kernel
 from .kept_plan import Packing, plan_pack
 
 
-class Packed(NamedTuple):
-    """Only the first steps[group] * tiles.k channels of a group are set."""
-
-    x: Tensor  # (rows, height, width, depth)
-    weight: Tensor  # (groups * out_channels, taps, taps, depth)
-    steps: Tensor
-
-
 def pack(
     x: Tensor, weight: Tensor, prologue: Prologue, operands: Operands, row_mask: Stored | None, packing: Packing
-) -> Packed:
-    """The activated input, fanned out and in the weight's dtype, and a weight for each group."""
-    (groups, depth, tiles), mask = packing, prologue.mask
-    stored = Stored.of(mask, operands)
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The activated input, fanned out and in the weight's dtype, a weight for each group, and each group's steps.
+
+    Both copies are channels-last with `depth` channels, of which only those of a group's steps are set.
+    """
+    groups, depth, mask, stored = packing.groups, packing.depth, prologue.mask, Stored.of(prologue.mask, operands)
     assert mask is not None
     assert stored is not None
     order, steps = x.new_empty((groups, depth), dtype=torch.int32), x.new_empty((groups,), dtype=torch.int32)
-    sizes = {"CHANNELS": mask.channels, "DEPTH": depth, "STEP": tiles.k}
-    copy_tiles = plan_pack(depth)
+    sizes = {"CHANNELS": mask.channels, "DEPTH": depth, "STEP": packing.tiles.k}
+    tiles = plan_pack(depth)
+    options = {"TILES": tiles, "num_warps": tiles.warps, "maxnreg": tiles.registers}
 
     def copy(source: Tensor, rows: int, operands: Operands, activation: Activation, row_mask: Stored | None) -> Tensor:
         out = weight.new_empty((rows, *source.shape[2:], depth))
         cells = source.shape[2] * source.shape[3]
         span = rows // groups * cells
-        pack_kernel[(groups * count(span, copy_tiles.m) * (depth // copy_tiles.n),)](
-            source.permute(0, 2, 3, 1).contiguous(),
-            out,
-            order,
-            steps,
-            affine_of(operands),
-            row_mask,
-            span,
-            len(source) * cells // span,
-            cells,
-            mask.examples,
-            ACTIVATION=int(activation),
-            TILES=copy_tiles,
-            num_warps=copy_tiles.warps,
-            maxnreg=copy_tiles.registers,
-            **sizes,
-        )
+        lines = source.permute(0, 2, 3, 1).contiguous()
+        extents = (span, len(source) * cells // span, cells, mask.examples)
+        kernel = pack_kernel[(groups * count(span, tiles.m) * (depth // tiles.n),)]
+        kernel(lines, out, order, steps, affine_of(operands), row_mask, *extents, int(activation), **sizes, **options)
         return out
 
     with torch.cuda.device_of(x):
         list_kernel[(groups,)](stored.words, order, steps, BLOCK=1 << (depth - 1).bit_length(), **sizes)
         weights = copy(weight, groups * len(weight), Operands(), Activation.NONE, None)
-        return Packed(copy(x, mask.rows, operands, prologue.activation, row_mask), weights, steps)
+        return copy(x, mask.rows, operands, prologue.activation, row_mask), weights, steps

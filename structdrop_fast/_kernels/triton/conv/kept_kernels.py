@@ -10,14 +10,9 @@ from .gemm import quotient
 
 @triton.jit
 def list_kernel(
-    words: tl.tensor,
-    order: tl.tensor,
-    steps: tl.tensor,
-    CHANNELS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    STEP: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
+    words: tl.tensor, order: tl.tensor, steps: tl.tensor,
+    CHANNELS: tl.constexpr, DEPTH: tl.constexpr, STEP: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
     """order[group] = the kept channels, then -1; steps[group] = how many STEPs hold them."""
     group = tl.program_id(0).to(tl.int64)
     channel = tl.arange(0, BLOCK)
@@ -31,22 +26,10 @@ def list_kernel(
 
 @triton.jit(do_not_specialize=["span", "source_groups", "cells", "examples"])
 def pack_kernel(
-    source: tl.tensor,
-    out: tl.tensor,
-    order: tl.tensor,
-    steps: tl.tensor,
-    affine: tl.tuple,
-    row_mask: tl.tuple,
-    span: tl.int32,
-    source_groups: tl.int32,
-    cells: tl.int32,
-    examples: tl.int32,
-    ACTIVATION: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    STEP: tl.constexpr,
-    TILES: tl.constexpr,
-) -> None:
+    source: tl.tensor, out: tl.tensor, order: tl.tensor, steps: tl.tensor, affine: tl.tuple, row_mask: tl.tuple,
+    span: tl.int32, source_groups: tl.int32, cells: tl.int32, examples: tl.int32,
+    ACTIVATION: tl.constexpr, CHANNELS: tl.constexpr, DEPTH: tl.constexpr, STEP: tl.constexpr, TILES: tl.constexpr,
+) -> None:  # fmt: skip
     """out[g, line, slot] = activation(source[g % source_groups, line, order[g, slot]]), or 0 where the order is -1.
 
     A group has `span` lines: pixels of the input, or taps of the filters. Slots past the last step are not written, and

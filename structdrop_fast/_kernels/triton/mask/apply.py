@@ -52,37 +52,22 @@ def prepare(drop: Drop) -> Kernel:
     if mask is not None and (draws := draws_while_applying(mask)):
         shape, site_word, threshold = Shape.of(channels, mask.size, mask.block), mask.site_word, mask.threshold
     samples, examples, scale = (1, rows, 1.0) if mask is None else (mask.samples, mask.examples, mask.scale)
+    activation = int(drop.prologue.activation)
     plan = functools.cache(functools.partial(plan_drop, shape, drop.x.dtype.itemsize, drop.prologue))
 
     def kernel(x: Tensor, out: Tensor, channels_last: bool, operands: Operands) -> None:
         if 1 in (channels, shape.cells):  # the two layouts are the same, so run along the longer axis
             channels_last = channels > 1
         window, tile = plan(channels_last, x.data_ptr() % VECTOR_BYTES == 0 and out.data_ptr() % VECTOR_BYTES == 0)
-        state = operands.state if draws else None
+        state, stored = (operands.state, None) if draws else (None, Stored.of(mask, operands))
+        offsets = None if state is None else offsets_of(state)
         with torch.cuda.device_of(x):
             drop_kernel[window.grid(shape, samples, examples)](
-                x,
-                out,
-                affine_of(operands),
-                scale,
-                operands.mask_scales,
-                None if draws else Stored.of(mask, operands),
-                state,
-                None if state is None else offsets_of(state),
-                site_word,
-                threshold,
-                samples,
-                examples,
-                int(len(x) < rows),
-                shape,
-                window.span(shape.halo),
-                ACTIVATION=int(drop.prologue.activation),
-                WINDOW=window,
-                TILE=tile,
-                num_warps=window.warps,
-                maxnreg=window.registers,
+                x, out, affine_of(operands), scale, operands.mask_scales, stored, state, offsets, site_word, threshold,
+                samples, examples, int(len(x) < rows), shape, window.span(shape.halo),
+                ACTIVATION=activation, WINDOW=window, TILE=tile, num_warps=window.warps, maxnreg=window.registers,
                 enable_fp_fusion=False,  # the reference rounds BatchNorm's product before it adds the shift
-            )
+            )  # fmt: skip
 
     return kernel
 

@@ -15,25 +15,11 @@ SILU = tl.constexpr(int(Activation.SILU))
     do_not_specialize=["scales", "state", "offsets", "site_word", "threshold", "samples", "examples", "fan_out"]
 )
 def drop_kernel(
-    x: tl.tensor,
-    out: tl.tensor,
-    affine: tl.tuple,
-    scale: tl.float64,
-    scales: tl.tensor,
-    stored: tl.tuple,
-    state: tl.tensor,
-    offsets: tl.tensor,
-    site_word: tl.int64,
-    threshold: tl.int64,
-    samples: tl.int32,
-    examples: tl.int64,
-    fan_out: tl.int32,
-    shape: tl.tuple,
-    span: tl.int32,
-    ACTIVATION: tl.constexpr,
-    WINDOW: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
+    x: tl.tensor, out: tl.tensor, affine: tl.tuple, scale: tl.float64, scales: tl.tensor, stored: tl.tuple,
+    state: tl.tensor, offsets: tl.tensor, site_word: tl.int64, threshold: tl.int64, samples: tl.int32,
+    examples: tl.int64, fan_out: tl.int32, shape: tl.tuple, span: tl.int32,
+    ACTIVATION: tl.constexpr, WINDOW: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
     """The mask is drawn here if there is a `state`, and read if it is `stored`. With neither there is none."""
     COMPUTE: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     sample, first, first_group = program_place(shape, samples, span, WINDOW)
@@ -116,15 +102,10 @@ def _whole_vectors(length: tl.tensor, VECTOR: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _stored_words(
-    stored: tl.tuple,
-    shape: tl.tuple,
-    sample: tl.tensor,
-    examples: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
+    stored: tl.tuple, shape: tl.tuple, sample: tl.tensor, examples: tl.tensor, first: tl.tensor, count: tl.tensor,
     first_group: tl.tensor,
     WINDOW: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     """Flat words of (WINDOW.pixels, WINDOW.groups), from the result of `words.dropped_words`."""
     index = tl.arange(0, WINDOW.pixels * WINDOW.groups)
     offset = index // WINDOW.groups

@@ -71,16 +71,10 @@ def halo_of(shape: tl.tuple, WINDOW: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def window_words(
-    draw: tl.tuple,
-    strata: tl.tensor,
-    offsets: tl.tensor,
-    examples: tl.tensor,
-    shape: tl.tuple,
-    sample: tl.tensor,
-    first: tl.tensor,
-    first_group: tl.tensor,
+    draw: tl.tuple, strata: tl.tensor, offsets: tl.tensor, examples: tl.tensor, shape: tl.tuple, sample: tl.tensor,
+    first: tl.tensor, first_group: tl.tensor,
     WINDOW: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tensor:  # fmt: skip
     """Flat words of (WINDOW.pixels, WINDOW.groups), in which pixel `first` comes after the halo.
 
     If the window spreads, the bits past the halo are the dropped cells. If not, they are the fired origins.

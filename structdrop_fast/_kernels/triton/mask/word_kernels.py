@@ -8,19 +8,10 @@ from .stream import halo_of, program_place, window_words
 
 @triton.jit(do_not_specialize=["state", "offsets", "site_word", "shared", "threshold", "strata", "samples", "examples"])
 def draw_kernel(
-    words: tl.tensor,
-    state: tl.tensor,
-    offsets: tl.tensor,
-    site_word: tl.int64,
-    shared: tl.int32,
-    threshold: tl.int64,
-    strata: tl.tensor,
-    samples: tl.int32,
-    examples: tl.int64,
-    shape: tl.tuple,
-    span: tl.int32,
+    words: tl.tensor, state: tl.tensor, offsets: tl.tensor, site_word: tl.int64, shared: tl.int32,
+    threshold: tl.int64, strata: tl.tensor, samples: tl.int32, examples: tl.int64, shape: tl.tuple, span: tl.int32,
     WINDOW: tl.constexpr,
-) -> None:
+) -> None:  # fmt: skip
     sample, first, first_group = program_place(shape, samples, span, WINDOW)
     draw = (state, site_word, shared, threshold)
     drawn = window_words(draw, strata, offsets, examples, shape, sample, first, first_group, WINDOW)

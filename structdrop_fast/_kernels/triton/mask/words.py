@@ -29,21 +29,11 @@ def dropped_words(mask: Mask, state: Tensor) -> Tensor:
     words = torch.empty((mask.samples, examples, shape.cells, shape.groups), dtype=torch.int32, device=state.device)
     with torch.cuda.device_of(state):
         draw_kernel[window.grid(shape, mask.samples, examples)](
-            words,
-            state,
-            offsets_of(state),
-            mask.site_word,
-            int(mask.shared),
-            mask.threshold,
+            words, state, offsets_of(state), mask.site_word, int(mask.shared), mask.threshold,
             strata + (least_prime(strata) << 16) if strata else None,  # None compiles their code away
-            mask.samples,
-            examples,
-            shape,
-            window.span(shape.halo),
-            WINDOW=window,
-            num_warps=window.warps,
-            maxnreg=window.registers,
-        )
+            mask.samples, examples, shape, window.span(shape.halo),
+            WINDOW=window, num_warps=window.warps, maxnreg=window.registers,
+        )  # fmt: skip
         return words if window.spreads else _spread(words, shape)
 
 

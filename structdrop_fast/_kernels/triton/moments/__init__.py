@@ -34,18 +34,7 @@ def add_samples(mean: Tensor, squares: Tensor, entropies: Tensor | None, count: 
         normalisers = logits.new_empty(rows * cells, samples, 2, dtype=torch.promote_types(logits.dtype, torch.float32))
     with torch.cuda.device_of(logits):
         moments_kernel[(-(-rows * cells // tile_positions),)](
-            logits,
-            Layout(classes, cells, *logits.stride()),
-            mean,
-            squares,
-            entropies,
-            normalisers,
-            count,
-            samples,
-            rows * cells,
-            LINK=link,
-            CLASSES=tile_classes,
-            POSITIONS=tile_positions,
-            num_warps=warps,
-            maxnreg=REGISTERS[warps],
-        )
+            logits, Layout(classes, cells, *logits.stride()), mean, squares, entropies, normalisers,
+            count, samples, rows * cells,
+            LINK=link, CLASSES=tile_classes, POSITIONS=tile_positions, num_warps=warps, maxnreg=REGISTERS[warps],
+        )  # fmt: skip

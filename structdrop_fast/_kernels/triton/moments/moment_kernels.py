@@ -57,19 +57,10 @@ def sigmoid(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit(do_not_specialize=["count", "samples", "positions"])
 def moments_kernel(
-    logits: tl.tensor,
-    layout: tl.tuple,
-    means: tl.tensor,
-    squares: tl.tensor,
-    entropies: tl.tensor,
-    normalisers: tl.tensor,
-    count: tl.int32,
-    samples: tl.int32,
-    positions: tl.int64,
-    LINK: tl.constexpr,
-    CLASSES: tl.constexpr,
-    POSITIONS: tl.constexpr,
-) -> None:
+    logits: tl.tensor, layout: tl.tuple, means: tl.tensor, squares: tl.tensor, entropies: tl.tensor,
+    normalisers: tl.tensor, count: tl.int32, samples: tl.int32, positions: tl.int64,
+    LINK: tl.constexpr, CLASSES: tl.constexpr, POSITIONS: tl.constexpr,
+) -> None:  # fmt: skip
     """A program takes all the classes of a few positions. It reads and writes their sums once for the whole chunk.
 
     `normalisers` is None unless a softmax spans several tiles; a program then has one position, and reads it twice.
