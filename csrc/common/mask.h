@@ -59,7 +59,9 @@ struct Mask {
 };
 
 // Numbered as in structdrop_fast/_keys/fusion.py.
-enum Activation : int64_t { kNoActivation, kRelu, kSilu };
+enum Activation : int64_t {
+  kNoActivation, kRelu, kSilu, kRelu6, kPrelu, kGelu, kGeluTanh, kHardswish, kSigmoid, kHardsigmoid
+};
 
 // No activation and ReLU are one comparison with a floor. Curves get code of their own, which those two never run.
 SD_INLINE bool is_curve(Activation activation) { return activation > kRelu; }

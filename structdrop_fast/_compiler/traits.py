@@ -44,7 +44,6 @@ class Trait:
     reads: bool = True  # False if it takes only the shape and the type of its first argument
     uninitialised: bool = False
     sized_by_values: bool = False
-    activation: Activation | None = None  # what a kernel calls it
     with_out: Callable[..., Tensor] | None = None  # the same op, writing to `out=`
     depth: Callable[[Sequence[Tree]], int] = lambda args: 1  # multiply-adds for each value of the result
     respell: Callable[[Node], Node | None] | None = None  # as an op that takes any layout, for its first result
@@ -97,8 +96,8 @@ _FLASH = "_scaled_dot_product_flash_attention"
 
 _TABLE: dict[object, Trait] = {
     # Ops with ATen's tag `pointwise` need a row only for what else is known of them.
-    **_pointwise(aten.relu.default, lambda x, out: torch.clamp_min(x, 0, out=out), activation=Activation.RELU),
-    **_pointwise(aten.silu.default, aten.silu.out, activation=Activation.SILU),
+    **_pointwise(aten.relu.default, lambda x, out: torch.clamp_min(x, 0, out=out)),
+    **_pointwise(aten.silu.default, aten.silu.out),
     **_pointwise(aten.gelu.default, aten.gelu.out),
     **_pointwise(aten.sigmoid.default, torch.sigmoid),
     **_pointwise(aten.hardswish.default, aten.hardswish.out),
@@ -220,6 +219,40 @@ def draws_numbers(op: OpOverload, args: Sequence[Tree], kwargs: dict[str, Tree])
         return False
     a = named_arguments(op, args, kwargs)
     return all(a.get(name, True) for name in ("dropout_p", "dropout", "train", "training"))
+
+
+_PLAIN_ACTIVATIONS = {
+    aten.relu.default: Activation.RELU,
+    aten.silu.default: Activation.SILU,
+    aten.hardswish.default: Activation.HARDSWISH,
+    aten.sigmoid.default: Activation.SIGMOID,
+    aten.hardsigmoid.default: Activation.HARDSIGMOID,
+}
+_CLAMPS = {(0, None): Activation.RELU, (0, 6): Activation.RELU6}
+
+
+def activation_of(node: Node) -> tuple[Activation, float | Value | None]:
+    """What a kernel calls the function that this node applies to its first argument, or NONE; and PRELU's slope.
+
+    A slope that is a value has the input's dtype, and holds one number or one for each channel, in any shape.
+    """
+    op, args = node.op, node.args
+    if not isinstance(op, OpOverload) or len(node.outputs) != 1 or not args or type(args[0]) is not Value:
+        return Activation.NONE, None
+    x, y = args[0], node.outputs[0]
+    if (x.shape, x.type.dtype) != (y.shape, y.type.dtype) or not x.type.dtype.is_floating_point:
+        return Activation.NONE, None
+    if op is aten.gelu.default:
+        return Activation.GELU_TANH if node.kwargs.get("approximate") == "tanh" else Activation.GELU, None
+    if op in (aten.hardtanh.default, aten.clamp.default, aten.clamp_min.default):
+        return _CLAMPS.get((*args, None)[1:3], Activation.NONE), None
+    if op is aten.leaky_relu.default and type(args[1]) is not Value:
+        return Activation.PRELU, float(args[1])
+    if op is aten._prelu_kernel.default:
+        slope = args[1]
+        by_channel = len(slope.shape) == len(x.shape) > 1 and slope.numel == slope.shape[1]
+        return (Activation.PRELU, slope) if slope.numel == 1 or by_channel else (Activation.NONE, None)
+    return _PLAIN_ACTIVATIONS.get(op, Activation.NONE), None
 
 
 def work_of(op: object, args: Sequence[Tree], outputs: Sequence[Value]) -> int:

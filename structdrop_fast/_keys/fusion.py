@@ -30,11 +30,18 @@ class TensorType(NamedTuple):
 
 
 class Activation(IntEnum):
-    """Numbered as in csrc/common/mask.h. Each maps 0 to 0, which padding and skipped rows rely on."""
+    """Numbered as in csrc/common/mask.h. All but the two sigmoids map 0 to 0."""
 
     NONE = 0
     RELU = 1
     SILU = 2
+    RELU6 = 3
+    PRELU = 4  # LeakyReLU too; it takes a slope
+    GELU = 5
+    GELU_TANH = 6
+    HARDSWISH = 7
+    SIGMOID = 8
+    HARDSIGMOID = 9
 
 
 class Norm(IntEnum):

@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._keys.fusion import ConvGeometry, Epilogue, Operands, Prologue
-from ._masks import ACTIVATIONS, by_channel, drop
+from ._activations import activate
+from ._masks import by_channel, drop
 
 
 def drop_conv2d(
@@ -20,4 +21,4 @@ def drop_conv2d(
     y = drop(y, Prologue(mask=epilogue.row_mask and epilogue.row_mask.over(*y.shape[1:])), operands)
     if epilogue.residual is not None and operands.residual is not None:
         y = y + operands.residual.repeat(len(y) // len(operands.residual), 1, 1, 1)
-    return ACTIVATIONS[epilogue.activation](y).to(dtype)
+    return activate(y, epilogue.activation).to(dtype)

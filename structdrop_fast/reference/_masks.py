@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from .._keys import Mask
-from .._keys.fusion import Activation, Operands, Prologue
+from .._keys.fusion import Operands, Prologue
 from .._keys.key import EXAMPLES, SAMPLES
 from .._keys.rates import CERTAIN
+from ._activations import activate
 from ._philox import WORD, Words, philox
 from ._strata import stratified_numbers
-
-ACTIVATIONS = {Activation.NONE: lambda x: x, Activation.RELU: torch.relu, Activation.SILU: torch.nn.functional.silu}
 
 
 def drop(x: Tensor, prologue: Prologue, operands: Operands, cells: Tensor | None = None) -> Tensor:
@@ -24,7 +23,7 @@ def drop(x: Tensor, prologue: Prologue, operands: Operands, cells: Tensor | None
     y, mask = x.to(torch.promote_types(x.dtype, torch.float32)), prologue.mask
     if prologue.norm:
         y = y * by_channel(operands.in_scale, y) + by_channel(operands.in_shift, y)
-    y = ACTIVATIONS[prologue.activation](y)
+    y = activate(y, prologue.activation)
     if mask is None:
         return y.to(x.dtype)
     assert operands.state is not None

@@ -11,7 +11,7 @@ from ..._kernels import Activation, ConvGeometry, geometry_of
 from ..._keys.spec import DTYPES
 from .. import functions
 from ..graph import Node, Site, Value, needed
-from ..traits import aten, trait_of
+from ..traits import activation_of, aten
 
 Chain = list[Node | None]
 
@@ -134,8 +134,9 @@ class _Fuser:
 
 
 def _activation(node: Node | None) -> Activation:
-    fits = node is not None and len(node.outputs) == 1 and node.outputs[0].type.dtype in DTYPES
-    return (fits and node is not None and trait_of(node.op).activation) or Activation.NONE
+    found = Activation.NONE if node is None else activation_of(node)[0]
+    fits = node is not None and found in (Activation.RELU, Activation.SILU) and node.outputs[0].type.dtype in DTYPES
+    return found if fits else Activation.NONE
 
 
 @functools.lru_cache(maxsize=256)

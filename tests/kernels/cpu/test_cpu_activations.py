@@ -8,10 +8,10 @@ from calls import DropCall
 from support import BLOCK, DTYPES, assert_same, channels_last, check_conv, make_conv, make_mask
 
 import structdrop_fast as sd
-from structdrop_fast._kernels import Activation
+from structdrop_fast._kernels import cpu
 from structdrop_fast._keys import MaskSpec
 
-activations = pytest.mark.parametrize("activation", list(Activation)[1:], ids=lambda activation: activation.name)
+activations = pytest.mark.parametrize("activation", cpu.ACTIVATIONS, ids=lambda activation: activation.name)
 EXTREMES = [
     math.nan,
     math.inf,
