@@ -50,11 +50,4 @@ SD_INLINE V curve(Activation activation, V x) {
   }
 }
 
-// `curve` in place, on values that are still in the cache.
-__attribute__((noinline)) inline void apply_curve(Activation activation, float* values, int64_t count) {
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(values + i, curve(activation, load<Floats>(values + i)));
-  for (; i < count; ++i) store(values + i, curve(activation, load<Vec<float, 1>>(values + i)));
-}
-
 }  // namespace structdrop

@@ -1,4 +1,4 @@
-// A convolution as Python passes it, in float32 and channels-last.
+// A weight gradient as Python passes it, in float32 and channels-last.
 #pragma once
 
 #include "../common/mask.h"
@@ -17,18 +17,12 @@ struct Weights {
   int64_t out_step, in_step, y_step, x_step;  // in floats
 };
 
-// y = activation(row_gain * (conv(mask(prologue(x))) * scale + shift) + residual)
-//
-// For a gradient, `y` holds the output's, the result goes to `x` or `weights`, and only the mask is fused.
+// `y` holds the gradient of conv(mask(x), weights), and `weights` gets its own.
 struct Conv {
   Maps x, y;
   Weights weights;
   int64_t taps, stride, pad_y, pad_x;
-  const Mask* mask;  // this and the pointers below may be null
-  Prologue prologue;
-  const float *scale, *shift, *row_gains;  // a row whose gain is 0 is not computed
-  Maps residual;
-  Activation activation;
+  const Mask* mask;  // or null
 };
 
 }  // namespace structdrop

@@ -69,55 +69,66 @@ struct Sums {
   }
 };
 
+// The depth of a product: `count` runs of `length` steps, which start at these offsets in each row.
+struct Runs {
+  const int64_t* offsets;
+  int64_t count, length;
+};
+
 // c = a (kRows x depth) * panel. Meanwhile it prefetches the next rows of `a`, and depth / 4 lines from `soon` on.
 template <int kRows, int kVectors>
-SD_INLINE void multiply_rows(Matrix<const float> a, const float* panel, int64_t depth, Kept kept, Matrix<float> c,
+SD_INLINE void multiply_rows(Matrix<const float> a, const float* panel, Runs runs, Kept kept, Matrix<float> c,
                              const float* soon) {
   constexpr int kWidth = kVectors * kLanes;
   Sums<kRows, kVectors> sums;
-  const float* rows[kRows];
-  SD_UNROLL
-  for (int i = 0; i < kRows; ++i) rows[i] = a.data + i * a.pitch;
-  const float* next_rows = beyond(a.data, kRows * a.pitch);
-  const auto fetch = [&]() SD_LAMBDA {
-    asm("" : "+r"(soon), "+r"(next_rows));
-    prefetch<kToL2>(soon, 0), prefetch(next_rows, 0), prefetch(next_rows, 12);
-    soon = beyond(soon, 16), next_rows = beyond(next_rows, 28);
-  };
-  if (kept.steps) {
-    for (int64_t n = 0; n < kept.count; n += kDepthStep) {
+  for (int64_t run = 0; run < runs.count; ++run) {
+    const float* rows[kRows];
+    SD_UNROLL
+    for (int i = 0; i < kRows; ++i) rows[i] = a.data + runs.offsets[run] + i * a.pitch;
+    const float* next_rows = beyond(rows[0], kRows * a.pitch);
+    const auto fetch = [&]() SD_LAMBDA {
+      asm("" : "+r"(soon), "+r"(next_rows));
+      prefetch<kToL2>(soon, 0), prefetch(next_rows, 0), prefetch(next_rows, 12);
+      soon = beyond(soon, 16), next_rows = beyond(next_rows, 28);
+    };
+    if (kept.steps) {
+      for (int64_t n = 0; n < kept.count; n += kDepthStep) {
+        fetch();
+        SD_UNROLL
+        for (int k = 0; k < kDepthStep; ++k) {
+          const int64_t at = kept.steps[n + k];
+          sums.add([&](int i) SD_LAMBDA { return rows[i][at]; }, panel + at * kWidth);
+        }
+      }
+      panel += runs.length * kWidth;
+      continue;
+    }
+    for (int64_t at = 0; at < runs.length; at += kDepthStep) {
+      asm("" : "+r"(at));  // or GCC gives each of the loads below its own offset, and spills those
       fetch();
       SD_UNROLL
-      for (int k = 0; k < kDepthStep; ++k) {
-        const int64_t at = kept.steps[n + k];
-        sums.add([&](int i) SD_LAMBDA { return rows[i][at]; }, panel + at * kWidth);
-      }
+      for (int k = 0; k < kDepthStep; ++k, panel += kWidth)
+        sums.add([&](int i) SD_LAMBDA { return rows[i][at + k]; }, panel);
     }
-    return sums.write(c);
-  }
-  for (int64_t at = 0; at < depth; at += kDepthStep) {
-    asm("" : "+r"(at));  // or GCC gives each of the loads below its own offset, and spills those
-    fetch();
-    SD_UNROLL
-    for (int k = 0; k < kDepthStep; ++k, panel += kWidth)
-      sums.add([&](int i) SD_LAMBDA { return rows[i][at + k]; }, panel);
   }
   sums.write(c);
 }
 
-// c (rows x columns) = a (rows x depth) * panels. `kept` is null, or has an entry for each kKernelRows rows.
-// The next panel is fetched during this one.
-__attribute__((noinline)) inline void multiply(Matrix<const float> a, int64_t rows, const float* panel, int64_t depth,
+// c (rows x columns) = a (rows x depth) * panels. `kept` is null, or has an entry for each row; rows with the same one
+// are neighbours, kKernelRows or more. The next panel is fetched during this one.
+__attribute__((noinline)) inline void multiply(Matrix<const float> a, int64_t rows, const float* panel, Runs runs,
                                                int64_t columns, const Kept* kept, Matrix<float> c) {
+  const int64_t depth = runs.count * runs.length, calls = ceil_div(rows, kKernelRows), taller = rows % calls;
   for (int64_t column = 0; column < columns; column += kPanel) {
     with_count<kKernelVectors>((columns - column) / kLanes, [&](auto vectors) SD_LAMBDA {
       const int64_t size = depth * vectors() * kLanes;
-      int64_t fetched = 0;
-      for (int64_t row = 0; row < rows; row += kKernelRows) {
-        with_count<kKernelRows>(rows - row, [&](auto height) SD_LAMBDA {
-          multiply_rows<height(), decltype(vectors)::value>(
-              {a.data + row * a.pitch, a.pitch}, panel, depth, kept ? kept[size_t(row) / kKernelRows] : Kept{},
-              {c.data + row * c.pitch + column, c.pitch}, beyond(panel, size + fetched));
+      for (int64_t call = 0, row = 0, fetched = 0, least = rows / calls; call < calls; row += least + (call++ < taller)) {
+        with_count<kKernelRows>(least + (call < taller), [&](auto height) SD_LAMBDA {
+          const bool listed = kept && kept[row].steps == kept[row + height() - 1].steps;
+          multiply_rows<height(), decltype(vectors)::value>({a.data + row * a.pitch, a.pitch}, panel, runs,
+                                                            listed ? kept[row] : Kept{},
+                                                            {c.data + row * c.pitch + column, c.pitch},
+                                                            beyond(panel, size + fetched));
         });
         fetched = std::min(fetched + 4 * depth, size - 4 * depth);
       }

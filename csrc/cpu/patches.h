@@ -1,9 +1,8 @@
-// Cuts maps into tiles, and reads those through the prologue and the mask into an algorithm's input transform.
+// Cuts maps into tiles, and reads those through the mask into an input transform, for the weight gradient.
 #pragma once
 
 #include <vector>
 
-#include "activations.h"
 #include "conv.h"
 #include "runtime.h"
 #include "tiles.h"
@@ -13,21 +12,6 @@ namespace structdrop {
 
 // A thread's memory for its block of tiles, and the calling thread's for what all threads read.
 inline thread_local Scratch<float> block_scratch, shared_scratch;
-
-// The vector at `from`, of which only `lanes` floats exist if kPartial.
-template <bool kPartial>
-SD_INLINE Floats load_lanes(const float* from, int64_t lanes) {
-  if (!kPartial) return load<Floats>(from);
-  Floats v{};
-  std::memcpy(&v, from, lanes * sizeof(float));
-  return v;
-}
-
-inline std::vector<float> padded(const void* values, int64_t count, float otherwise) {
-  std::vector<float> result(round_up(count, kLanes), otherwise);
-  if (values) std::memcpy(result.data(), values, count * sizeof(float));
-  return result;
-}
 
 // Tiles of one image that form a rectangle.
 struct Patch {
@@ -55,11 +39,6 @@ struct Tiling {
     }
   }
 };
-
-// Where `count` things divide into `parts` nearly equal runs.
-constexpr int64_t edge_of(int64_t part, int64_t parts, int64_t count) {
-  return count / parts * part + std::min(part, count % parts);
-}
 
 // The dropped bits of a rectangle of cells, with those outside the map counted as dropped.
 struct CellWords {
@@ -127,19 +106,10 @@ class TileReader {
   static constexpr int64_t kChunk = kIn == 1 ? 1 << 30 : 64;  // channels in the ring, which one tap does without
 
  public:
-  TileReader(const Maps& maps, int64_t pad_y, int64_t pad_x, const Prologue& prologue, const Mask* mask)
-      : maps_(maps),
-        pad_y_(pad_y),
-        pad_x_(pad_x),
-        activation_(prologue.activation),
-        activates_(prologue.scale || activation_),
-        floor_(floor_of(activation_)),
-        scale_(padded(prologue.scale, maps.channels, 1)),
-        shift_(padded(prologue.shift, maps.channels, 0)),
-        mask_(mask) {}
+  TileReader(const Maps& maps, int64_t pad_y, int64_t pad_x, const Mask* mask)
+      : maps_(maps), pad_y_(pad_y), pad_x_(pad_x), mask_(mask) {}
 
   // Channel `first`, a multiple of 32, becomes channel 0 of `to`. A last vector is filled up with zeros.
-  template <bool kCurve = false>
   __attribute__((noinline)) void read(const Patch& patch, int64_t first, int64_t last, const Transformed to) const {
     const int64_t top = patch.y * kStep - pad_y_, left = patch.x * kStep - pad_x_;
     const CellWords bits = cell_words(mask_, maps_, patch.row, top, left, (patch.height - 1) * kStep + kIn,
@@ -158,7 +128,7 @@ class TileReader {
             const auto write = [&](int point, int64_t c, Floats t) SD_LAMBDA {
               store(kIn == 1 ? to.at(slot, c - first) : &ring[x % kIn][point][c - from], t);
             };
-            read_column<kCurve>(lines, left + int64_t(x), bits.from(ty * kStep, x), first, from, until, write);
+            read_column(lines, left + int64_t(x), bits.from(ty * kStep, x), first, from, until, write);
           }
           if (kIn > 1) transform_lines(ring, tx * kStep, slot, from - first, until - from, to);
         }
@@ -167,7 +137,7 @@ class TileReader {
   }
 
  private:
-  template <bool kCurve, class Write>
+  template <class Write>
   SD_INLINE void read_column(const float* const (&lines)[kIn], int64_t x, CellWords bits, int64_t first, int64_t from,
                              int64_t until, Write write) const {
     if (x < 0 || x >= maps_.width) {
@@ -176,8 +146,6 @@ class TileReader {
       return;
     }
     const int64_t pixel = x * maps_.channels, ahead = kStep * maps_.width * maps_.channels;
-    const float *const scales = scale_.data(), *const shifts = shift_.data();
-    const Floats floor = splat<Floats>(floor_);
     for (int64_t group = from; group < until; group += 32) {
       Words words[kIn];
       SD_UNROLL
@@ -187,14 +155,11 @@ class TileReader {
           prefetch<kToL2>(lines[y], pixel + group + ahead), prefetch<kToL2>(lines[y], pixel + group + ahead + 16);
       }
       Words lanes = lane_bits<kLanes>(0);
-      const auto vector = [&](int64_t c, auto partial, auto activate) SD_LAMBDA {
+      const auto vector = [&](int64_t c, int64_t count) SD_LAMBDA {
         Floats d[kIn], t[kPoints];
         SD_UNROLL
         for (int y = 0; y < kIn; ++y) {
-          d[y] = load_lanes<partial()>(lines[y] + (pixel + c), until - c);
-          if (activate()) d[y] = d[y] * load<Floats>(scales + c) + load<Floats>(shifts + c);
-          if (activate()) d[y] = kCurve ? curve(activation_, d[y]) : at_least(d[y], floor);
-          d[y] = zero_where<kLanes>(words[y] & lanes, d[y]);
+          d[y] = zero_where<kLanes>(words[y] & lanes, load_some(lines[y] + (pixel + c), count));
         }
         Tile::input(d, t);
         SD_UNROLL
@@ -203,12 +168,8 @@ class TileReader {
       };
       const int64_t end = std::min(group + 32, until);
       int64_t c = group;
-      if (kCurve || activates_) {
-        for (; c + kLanes <= end; c += kLanes) vector(c, std::false_type{}, std::true_type{});
-      } else {
-        for (; c + kLanes <= end; c += kLanes) vector(c, std::false_type{}, std::false_type{});
-      }
-      if (c < end) vector(c, std::true_type{}, std::true_type{});
+      for (; c + kLanes <= end; c += kLanes) vector(c, kLanes);
+      if (c < end) vector(c, end - c);
     }
   }
 
@@ -235,10 +196,6 @@ class TileReader {
 
   const Maps maps_;
   const int64_t pad_y_, pad_x_;
-  const Activation activation_;
-  const bool activates_;
-  const float floor_;
-  const std::vector<float> scale_, shift_;
   const Mask* const mask_;
 };
 

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <exception>
 #include <new>
+#include <utility>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -19,6 +20,11 @@ enum Status : int { kOk, kOutOfMemory };
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Where `count` things divide into `parts` nearly equal runs.
+constexpr int64_t edge_of(int64_t part, int64_t parts, int64_t count) {
+  return count / parts * part + std::min(part, count % parts);
+}
 
 // Runs `work`, and turns a failed allocation into a status: no exception may cross into Python or out of a thread.
 template <class Work>

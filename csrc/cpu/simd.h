@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include "../common/philox.h"
@@ -45,6 +46,47 @@ SD_INLINE V load(const void* from) {
 template <class V>
 SD_INLINE void store(void* to, V v) {
   std::memcpy(to, &v, sizeof v);
+}
+
+// The first `count` floats of a vector, or all of it if that is kLanes or more. A load fills up with zeros.
+SD_INLINE Floats load_some(const float* from, int64_t count) {
+  if (__builtin_expect(count >= kLanes, 1)) return load<Floats>(from);
+#if SD_VECTOR_BYTES == 64 && defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps(__mmask16((1u << count) - 1), from);
+#elif SD_VECTOR_BYTES == 32 && defined(__AVX2__) && !defined(__SANITIZE_ADDRESS__)
+  return _mm256_maskload_ps(from, (__m256i)(Vec<int32_t, 8>{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count)));
+#else
+  Floats v{};
+  std::memcpy(&v, from, count * sizeof(float));
+  return v;
+#endif
+}
+
+SD_INLINE void store_some(float* to, Floats v, int64_t count) {
+  if (__builtin_expect(count >= kLanes, 1)) return store(to, v);
+#if SD_VECTOR_BYTES == 64 && defined(__AVX512F__)
+  _mm512_mask_storeu_ps(to, __mmask16((1u << count) - 1), v);
+#elif SD_VECTOR_BYTES == 32 && defined(__AVX2__)  // AMD's masked store is slower than these
+  __m128 part = _mm256_castps256_ps128(v);
+  if (count & 4) store(to, part), part = _mm256_extractf128_ps(v, 1), to += 4;
+  if (count & 2) _mm_storel_epi64(reinterpret_cast<__m128i*>(to), (__m128i)part), part = _mm_movehl_ps(part, part), to += 2;
+  if (count & 1) store(to, part[0]);
+#else
+  std::memcpy(to, &v, count * sizeof(float));
+#endif
+}
+
+// Combines all the lanes of a vector, half by half.
+template <class V, class Combine>
+SD_INLINE auto reduce_lanes(V v, Combine combine) {
+  using T = std::decay_t<decltype(v[0])>;
+  if constexpr (sizeof v == 4 * sizeof(T)) {
+    return T(combine(combine(v[0], v[2]), combine(v[1], v[3])));
+  } else {
+    Vec<T, sizeof v / sizeof(T) / 2> halves[2];
+    std::memcpy(halves, &v, sizeof v);
+    return reduce_lanes(combine(halves[0], halves[1]), combine);
+  }
 }
 
 // An address that may lie outside every buffer, and so is only for prefetching.
@@ -126,6 +168,30 @@ SD_INLINE void add_product(Floats& sum, Floats a, Floats b) {
 template <class V>
 SD_INLINE V at_least(V v, V floor) {
   return floor > v ? floor : v;
+}
+
+// For a constant bound, GCC would compare and blend.
+#if SD_VECTOR_BYTES == 64 && defined(__AVX512F__)
+SD_INLINE Floats at_least(Floats v, Floats floor) { return _mm512_max_ps(floor, v); }
+SD_INLINE Floats at_most(Floats v, Floats ceiling) { return _mm512_min_ps(ceiling, v); }
+#elif SD_VECTOR_BYTES == 32 && defined(__AVX2__)
+SD_INLINE Floats at_least(Floats v, Floats floor) { return _mm256_max_ps(floor, v); }
+SD_INLINE Floats at_most(Floats v, Floats ceiling) { return _mm256_min_ps(ceiling, v); }
+#else
+SD_INLINE Floats at_most(Floats v, Floats ceiling) { return ceiling < v ? ceiling : v; }
+#endif
+
+// Lane i gets v[index[i]].
+SD_INLINE Words permuted(Words v, Words index) {
+#if SD_VECTOR_BYTES == 64 && defined(__AVX512F__)
+  return (Words)_mm512_permutexvar_epi32((__m512i)index, (__m512i)v);
+#elif SD_VECTOR_BYTES == 32 && defined(__AVX2__)
+  return (Words)_mm256_permutevar8x32_epi32((__m256i)v, (__m256i)index);
+#else
+  Words result{};
+  for (int i = 0; i < kLanes; ++i) result[i] = v[index[i]];
+  return result;
+#endif
 }
 
 template <int... I>

@@ -68,10 +68,6 @@ struct Winograd3 {
 struct Winograd3Small {
   static constexpr int kTaps = 3, kIn = 4, kPoints = 4, kOut = 2, kStep = 2;
 
-  static bool suits(int64_t height, int64_t width) {
-    return 16 * ((height + 1) / 2) * ((width + 1) / 2) < 36 * ((height + 3) / 4) * ((width + 3) / 4);
-  }
-
   static SD_INLINE void input(const Floats* d, Floats* t) {
     t[0] = d[0] - d[2];
     t[1] = d[2] + d[1];
@@ -144,7 +140,7 @@ struct Winograd3Stride2 {
   }
 };
 
-// The input gradient of three taps at stride 2 and padding 1, given the taps in reverse. The middle tap makes the even
+// The transpose of three taps at stride 2 and padding 1, given the taps in reverse. The middle tap makes the even
 // outputs and the outer taps the odd ones, so this is the algorithm above with its phases apart.
 struct Winograd3Stride2Transposed {
   using Forward = Winograd3Stride2;
@@ -179,31 +175,26 @@ struct Pointwise {
   static SD_INLINE void output_transposed(const Floats* y, Floats* m) { m[0] = y[0]; }
 };
 
-// The input gradient of one tap at stride 2, which reaches only the even inputs.
-struct PointwiseStride2Transposed : Pointwise<1> {
-  static constexpr int kOut = 2;
-  static SD_INLINE void output(const Floats* m, Floats* y) { y[0] = m[0], y[1] = Floats{}; }
-};
-
-// Applies a 1-D transform down the columns of a square tile, then along its rows.
-template <int kFrom, int kTo, void (*kTransform)(const Floats*, Floats*), class Read, class Write>
+// Applies one 1-D transform down the columns of a tile, then another along its lines.
+template <int kFromY, int kToY, void (*kDown)(const Floats*, Floats*), int kFromX = kFromY, int kToX = kToY,
+          void (*kAlong)(const Floats*, Floats*) = kDown, class Read, class Write>
 SD_INLINE void transform_tile(Read read, Write write) {
-  Floats half[kTo][kFrom];
+  Floats half[kToY][kFromX];
   SD_UNROLL
-  for (int x = 0; x < kFrom; ++x) {
-    Floats column[kFrom], result[kTo];
+  for (int x = 0; x < kFromX; ++x) {
+    Floats column[kFromY], result[kToY];
     SD_UNROLL
-    for (int y = 0; y < kFrom; ++y) column[y] = read(y, x);
-    kTransform(column, result);
+    for (int y = 0; y < kFromY; ++y) column[y] = read(y, x);
+    kDown(column, result);
     SD_UNROLL
-    for (int y = 0; y < kTo; ++y) half[y][x] = result[y];
+    for (int y = 0; y < kToY; ++y) half[y][x] = result[y];
   }
   SD_UNROLL
-  for (int y = 0; y < kTo; ++y) {
-    Floats result[kTo];
-    kTransform(half[y], result);
+  for (int y = 0; y < kToY; ++y) {
+    Floats result[kToX];
+    kAlong(half[y], result);
     SD_UNROLL
-    for (int x = 0; x < kTo; ++x) write(y, x, result[x]);
+    for (int x = 0; x < kToX; ++x) write(y, x, result[x]);
   }
 }
 

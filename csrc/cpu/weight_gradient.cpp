@@ -1,6 +1,6 @@
 // The weight gradient of the fused convolution: its algorithm, with the weight and output transforms transposed.
 //
-// A block of tiles is read as in the forward pass, and so is the output's gradient. At each point their product, summed
+// A block of tiles is read through the mask, and so is the output's gradient. At each point their product, summed
 // over the tiles, is the gradient of the transformed weights. It goes back to taps at once, while it is in the cache.
 #include "gemm.h"
 #include "patches.h"
@@ -25,8 +25,8 @@ class WeightGradient {
   explicit WeightGradient(const Conv& job)
       : job_(job),
         tiling_(job.y, Tile::kOut),
-        inputs_(job.x, job.pad_y, job.pad_x, Prologue{}, job.mask),
-        upstream_(job.y, 0, 0, Prologue{}, nullptr),
+        inputs_(job.x, job.pad_y, job.pad_x, job.mask),
+        upstream_(job.y, 0, 0, nullptr),
         columns_(round_up(job.x.channels, kLanes)),
         size_(job.y.channels * kTaps * kTaps * columns_) {
     for (int64_t row = 0; row < job.y.rows; ++row) tiling_.rows.push_back(row);

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ..nn._sites import masking_of
 from .graph import Guard, Node, Opaque, Site
 from .passes.fuse import Fused
+from .passes.layers import Native
 from .plan import Plan
 from .program import Step
 from .traits import aten, name_of, trait_of
@@ -15,7 +16,7 @@ def summary(plan: Plan, count: int) -> list[str]:
     """The shares of one pass's multiply-adds and values written, and the reasons for all that is not ours."""
     work = Counter({"shared": sum(node.work for node in plan.shared), "fused": 0, "left to PyTorch": 0, "opaque": 0})
     reasons: Counter[str] = Counter()
-    for node, _, note, fused in plan.program(count).steps:
+    for node, _, note, fused, _ in plan.program(count).steps:
         kind = "opaque" if isinstance(node.op, Opaque) else "fused" if fused else "left to PyTorch"
         work[kind] += max(node.work, plan.is_plain)
         if kind == "left to PyTorch" and node.work:
@@ -70,11 +71,11 @@ def _place(node: Node) -> str:
     return "" if node.call.name == "the model" or name_of(node.op) == "fold_norms" else node.call.name
 
 
-def _label(op: object, in_kernel: bool = False) -> str:
-    if isinstance(op, Fused):
-        return " + ".join(_label(part, True) for part in op.parts)
+def _label(op: object, dims: int = 0) -> str:
+    if isinstance(op, (Fused, Native)):
+        return " + ".join(_label(part, op.dims if isinstance(op, Native) else 2) for part in op.parts)
     if isinstance(op, Site):
         return f"{op.spec.kind} mask (p={op.p:g})"
     if isinstance(op, (Guard, Opaque)):
         return "guard" if isinstance(op, Guard) else f"opaque {op.call.kind}"
-    return "conv2d" if in_kernel and op is aten.convolution.default else name_of(op)
+    return f"conv{dims}d" if dims and op is aten.convolution.default else name_of(op)

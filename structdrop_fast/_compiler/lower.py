@@ -1,24 +1,24 @@
 """Turns nodes into prepared launches, for one number of samples. Every decision about a kernel is made here, once."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Collection, Sequence
 
-import torch
 from torch import Tensor
 
 from .. import _kernels
-from .._kernels import Conv, ConvGeometry, Drop, Epilogue, Mask, Norm, Operands, Prologue, TensorType
-from .._kernels.workspace import LEAST_POOLED
+from .._kernels import Conv, Drop, Epilogue, Mask, Norm, Operands, Prologue, TensorType
 from .._keys import Key
 from .._keys.strata import check_strata
 from .._tree import Tree
 from .batch import batched, bind
+from .chains import lower_chain
 from .graph import Guard, Node, Opaque, Site, Value
 from .opaque import launch_opaque
 from .passes.fuse import Fused
+from .passes.layers import Native
 from .program import Program, Run, Step
-from .traits import aten
 
 
 class GuardFailed(Exception):
@@ -28,17 +28,23 @@ class GuardFailed(Exception):
 def lower(nodes: Sequence[Node], kept: Collection[Value], sampled: set[Value], key: Key, count: int) -> Program:
     """Of `key`, only the kind of masks counts."""
     steps = []
-    for node in nodes:
-        varies = [value in sampled for value in node.inputs]
-        if isinstance(node.op, Fused):
-            steps.append(_Kernel(node, sampled, key, count).step())
-        elif isinstance(node.op, Guard):
-            steps.append(_guard(node))
-        elif isinstance(node.op, Opaque):
-            steps.append(Step(node, launch_opaque(node, varies), node.op.escape.reason))
+    for native, group in itertools.groupby(nodes, lambda node: isinstance(node.op, Native)):
+        run = list(group)
+        if native:
+            read = {*kept, *[value for node in set(nodes) - set(run) for value in node.inputs]}
+            steps.append(lower_chain(run, read, sampled, key, count))
         else:
-            steps.append(_linear(node, sampled, count) or Step(node, batched(node, varies, count)))
+            steps += [_step(node, sampled, key, count) for node in run]
     return Program(steps, kept)
+
+
+def _step(node: Node, sampled: set[Value], key: Key, count: int) -> Step:
+    varies = [value in sampled for value in node.inputs]
+    if isinstance(node.op, Fused):
+        return _Kernel(node, sampled, key, count).step()
+    if isinstance(node.op, Opaque):
+        return Step(node, launch_opaque(node, varies), node.op.escape.reason)
+    return _guard(node) if isinstance(node.op, Guard) else Step(node, batched(node, varies, count))
 
 
 def _guard(node: Node) -> Step:
@@ -109,26 +115,3 @@ class _Kernel:
             return y if rows is None else y.unflatten(0, rows)
 
         return Step(node, launch, kernel.note, kernel.fused)
-
-
-def _linear(node: Node, sampled: set[Value], count: int) -> Step | None:
-    """On the CPU, a large linear layer is a 1x1 convolution of one line of pixels."""
-    if node.op not in (aten.addmm.default, aten.mm.default) or node.kwargs:
-        return None
-    *bias, x, weight = node.inputs
-    rows, (features, width) = x.shape[0], weight.shape
-    plain = all(value.type[2:] == (torch.float32, torch.device("cpu")) and value.numel for value in node.inputs)
-    fixed = sampled.isdisjoint([weight, *bias]) and all(value.shape == (width,) for value in bias)
-    if not (plain and fixed and x in sampled and 4 * count * x.numel >= LEAST_POOLED):
-        return None
-    line = _channels_last(x.type._replace(shape=(1, features, 1, count * rows)), 1)
-    taps = weight.type._replace(shape=(width, features, 1, 1), strides=(*weight.type.strides[::-1], 1, 1))
-    kernel = _kernels.prepare(Conv(line, taps, ConvGeometry(), epilogue=Epilogue(shift=bool(bias))))
-
-    def launch(run: Run, *tensors: Tensor) -> Tensor:
-        *bias, x, weight = tensors
-        pixels, operands = x.reshape(1, 1, -1, features).movedim(3, 1), Operands(shift=bias[0] if bias else None)
-        y = kernel(pixels, weight.t()[:, :, None, None], operands, run.workspace)
-        return y.movedim(1, 3).view(count, rows, width)
-
-    return Step(node, launch, kernel.note, True) if kernel.fused else None

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .. import _tree
+from .. import _kernels, _tree
 from .._kernels import TensorType, Workspace
 from .._keys import Key
 from .._keys.key import SAMPLES, check_examples
@@ -17,7 +17,9 @@ from .loan import Loan, Snapshot, Subject, autocast_state
 from .lower import lower
 from .opaque import Mismatch, as_chunks
 from .passes.cut import cut
+from .passes.ends import is_native
 from .passes.fuse import Fused, fuse
+from .passes.layers import Native, layers
 from .passes.narrow import Narrowing, Watched, Whole
 from .passes.share import reached, share
 from .passes.simplify import simplify
@@ -33,6 +35,8 @@ class Plan:
     def __init__(self, subject: Subject, trace: Trace, key: Key, escapes: Sequence[Escape] = ()) -> None:
         self.subject, self.trace, self._key, self._escapes = subject, trace, key, [*escapes, *trace.escapes]
         nodes, outputs = simplify(*_cheapest_cut(trace, self._escapes))
+        if any(map(is_native, nodes)) and _kernels.takes_chains():
+            nodes = layers(nodes, outputs, reached(nodes))
         self._outputs, self._varying = outputs, reached(nodes)
         nodes = skip(fuse(nodes, outputs, self._varying), outputs, self._varying)
         self.shared, self.sampled = share(nodes, self._varying)
@@ -43,7 +47,7 @@ class Plan:
         self.devices = {value.type.device for value in trace.inputs}
         read = [*outputs, *[value for node in nodes for value in node.inputs]]
         self.stored = {value: value.stored for value in read if value.stored is not None}
-        masked = [node.outputs[0] for node in nodes if isinstance(node.op, Fused) and node.op.sites]
+        masked = [node.outputs[0] for node in nodes if isinstance(node.op, (Fused, Native)) and node.op.sites]
         self.masked_rows = max((value.shape[0] for value in masked), default=0)
         self.sample_bytes = self._count_bytes()
         self.most_samples = SAMPLES if trace.complete else 1  # lowered where memory runs out

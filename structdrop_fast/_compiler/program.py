@@ -60,13 +60,14 @@ class Step(NamedTuple):
     launch: Launch
     note: str = ""  # how it runs
     fused: bool = False  # in a kernel of ours
+    members: tuple["Step", ...] = ()  # if it is one call for several nodes
 
 
 class Program:
     """Frees each value that it makes after its last reader, unless that is to be `kept`."""
 
     def __init__(self, steps: Sequence[Step], kept: Collection[Value]) -> None:
-        self.steps = steps
+        self.steps = [member for step in steps for member in step.members or [step]]
         dead = last_uses([step.node for step in steps], kept)
         self._launches = [(step.launch, step.node.inputs, step.node.outputs, dead[step.node]) for step in steps]
 

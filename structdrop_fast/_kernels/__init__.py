@@ -13,6 +13,6 @@ descriptions says what a call is, dispatch picks its backend and route, and laun
 from .._keys import Mask
 from .._keys.fusion import Activation, ConvGeometry, Epilogue, Norm, Operands, Prologue, TensorType
 from .descriptions import Conv, Drop, geometry_of
-from .dispatch import cached, modes, prepare
+from .dispatch import cached, modes, prepare, takes_chains
 from .launches import ConvLaunch, DropLaunch
 from .workspace import Workspace

@@ -55,6 +55,13 @@ def cached(describe: Callable[..., Drop | Conv], x: TensorType, *arguments: Hash
     return launch
 
 
+def takes_chains() -> bool:
+    """Whether a plan's float32 work on the CPU goes to `cpu.chain`."""
+    return (
+        backends.forced() in (None, "cpu") and backends.choose(torch.device("cpu")) is cpu and pins.pinned() != UNFUSED
+    )
+
+
 def on_gpu_backend(device: torch.device) -> bool:
     """Whether a GPU backend masks tensors on `device`, as Triton's interpreter does those on the CPU."""
     return backends.choose(device).NAME in _GPU_BACKENDS

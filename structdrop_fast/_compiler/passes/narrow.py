@@ -11,7 +11,6 @@ from .. import functions
 from ..graph import Node, Value, needed
 from ..traits import name_of
 from .axes import Mixed, sources
-from .fuse import Fused
 
 _NOTHING = Value.of(torch.empty(0, device="cpu"))  # in the place of an output that is not wanted
 ROWS_ARE_NOT_EXAMPLES = "a mask's rows are not the examples"
@@ -63,13 +62,13 @@ class Narrowing:
         return cuts, nodes, [parts[value, 0] if value in self._sampled else value for value in self._outputs]
 
     def _follow(self, node: Node) -> list[int | None]:
-        sites = node.op.sites if isinstance(node.op, Fused) else []
+        sites = getattr(node.op, "sites", [])
         if not node.outputs:
             raise Whole(f"{node.call.name} takes the whole batch")
         if any(site.spec.count_kept for site in sites) or "batch_norm" in name_of(getattr(node.op, "op", None)):
             raise Whole(f"{node.call.name} normalises over the batch")
         shape = node.outputs[0].shape
-        if sites and (shape[0] != self._examples or self._axes.get(node.inputs[0], 0) != 0):
+        if sites and (shape[0] != self._examples or any(self._axes.get(value, 0) != 0 for value in node.inputs)):
             raise Whole(ROWS_ARE_NOT_EXAMPLES)
         for axis in [axis for axis, size in enumerate(shape) if size and size % self._examples == 0]:
             with contextlib.suppress(Mixed):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._keys import Mask
-from ..._keys.fusion import Activation, Prologue
+from ..._keys.fusion import Activation
 from .. import structs, unbuilt
 from ..descriptions import Conv, Drop, Kernel, lacks
 from . import conv, conv_plan, library
@@ -43,8 +43,7 @@ def prepare(description: Drop | Conv) -> Kernel:
     if isinstance(description, Drop):
         struct = structs.drop_struct(description)
         return lambda *arguments: library.launch("sd_drop", ctypes.byref(struct(*arguments)))
-    rows, column = description.epilogue.row_mask, description.x._replace(shape=(description.shape[0], 1))
-    return conv.prepare(description, None if rows is None else prepare(Drop(column, Prologue(mask=rows.over()))))
+    return conv.prepare(description)
 
 
 def count_dropped(mask: Mask, state: Tensor) -> Tensor:

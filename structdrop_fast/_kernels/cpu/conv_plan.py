@@ -4,8 +4,9 @@ import math
 
 import torch
 
-from ..._keys.rates import CERTAIN
 from ..descriptions import INPUT_GRADIENT, WEIGHT_GRADIENT, Conv
+from . import algorithms
+from .conv import layer_of
 
 
 def unsupported(conv: Conv) -> str | None:
@@ -36,13 +37,7 @@ def unprofitable(conv: Conv) -> str | None:
 
 
 def skips_channels(conv: Conv) -> bool:
-    """As in csrc/cpu/kept.h, at the expected rate: six tiles share a mask that drops a sixteenth of the channels."""
-    if (mask := conv.prologue.mask) is None or mask.coupled or mask.block != mask.size:
-        return False
-    _, tiles = _tiling(conv.weight.shape[2], conv.geometry.stride != (1, 1), *conv.shape[2:])
-    kept = round(mask.channels * (1 - mask.threshold / CERTAIN))
-    sharing = tiles * (mask.examples if mask.shared else 1)
-    return sharing >= 6 and 16 * math.ceil(kept / 4) <= 15 * math.ceil(mask.channels / 4)
+    return algorithms.skips_channels(algorithms.choose(layer_of(conv, mask=conv.prologue.mask)))
 
 
 def _tiling(taps: int, strided: bool, height: int, width: int, small: bool = True) -> tuple[int, int]:

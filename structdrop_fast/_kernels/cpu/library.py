@@ -17,7 +17,7 @@ INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
 _ARGUMENTS = {
     **dict.fromkeys(("sd_drop", "sd_add_softmax"), (c_void_p, c_int64)),
-    **dict.fromkeys(("sd_conv", "sd_conv_input_gradient", "sd_conv_weight_gradient"), (c_void_p, c_int64)),
+    **dict.fromkeys(("sd_chain", "sd_conv_weight_gradient"), (c_void_p, c_int64)),
     "sd_count_dropped": (c_void_p, c_void_p, c_int64),
     "sd_philox": (c_void_p, c_uint64),
 }
@@ -69,7 +69,7 @@ def using(path: Path) -> Iterator[None]:
         _chosen.reset(token)
 
 
-def launch(name: str, *arguments: object) -> None:
+def launch(name: str, *arguments: object, threads: int | None = None) -> None:
     """Call a kernel, with torch's number of threads as its last argument."""
-    if getattr(current(), name)(*arguments, torch.get_num_threads()):
+    if getattr(current(), name)(*arguments, threads or torch.get_num_threads()):
         raise MemoryError("the CPU kernels could not allocate their scratch memory")

@@ -1,0 +1,47 @@
+// Direct convolution of any geometry, as a matrix product whose left operand is read where it lies.
+#pragma once
+
+#include "gemm.h"
+#include "kernel.h"
+
+namespace structdrop {
+
+class Direct final : public Kernel {
+ public:
+  // Unless `packs_ahead`, each piece of work packs the weights that it needs.
+  Direct(const Layer& layer, const Chain& chain, bool packs_ahead);
+
+  int64_t packed_floats() const override { return packs_ahead_ ? layer_.groups * columns_ * depth_ : 0; }
+  int64_t pack_pieces() const override { return packs_ahead_ ? layer_.groups * ceil_div(columns_, kPanel) : 0; }
+  void pack(int64_t piece) const override;
+  void feed(const Group& group, const Stage& stage) const override;
+
+  // These boxes of the output, for the channels from `first` to `last` of one group.
+  void compute_boxes(const Group& group, const std::vector<Box>& boxes, int64_t first, int64_t last) const;
+
+ private:
+  // The outputs of a transposed convolution that meet the same taps. Any other has one phase.
+  struct Phase {
+    int64_t start[3];              // in the output
+    std::vector<int64_t> taps;     // their numbers in the weight
+    std::vector<int64_t> offsets;  // three for each tap: where it reads, from the lowest that any does
+    int64_t depth_before;
+  };
+  struct Cells;
+
+  int64_t compute(const Group& group, std::vector<int64_t> rows, int64_t threads) const override;
+  void run_boxes(const Group& group, const std::vector<Box>& boxes, int64_t first_slab, int64_t last_slab, int64_t slab) const;
+  void pack_panel(int64_t channel_group, int64_t column, float* panel) const;
+  void list_kept(Cells& cells, int64_t row) const;
+  void multiply(const Cells& cells, const Phase& phase, const float* panels, int64_t channel_group, int64_t first,
+                int64_t last, int64_t out_shift) const;
+  void multiply_narrow(const Cells& cells, const float* stages, const float* planes, int64_t plane, const float* weights) const;
+
+  const int64_t in_, out_, columns_, depth_;  // of one group of channels; the columns are whole vectors
+  const bool packs_ahead_;
+  bool narrow_, staged_;
+  int64_t grid_[3], lowest_[3], reach_[3], in_step_[3], out_step_[3];
+  std::vector<Phase> phases_;
+};
+
+}  // namespace structdrop

@@ -1,0 +1,82 @@
+// A chain of layers as Python passes it. structdrop_fast/_kernels/cpu/layer.py explains the fields.
+//
+// Every map is float32, as (rows, depth, height, width, channels).
+#pragma once
+
+#include "../common/mask.h"
+
+namespace structdrop {
+
+constexpr int64_t kAbsent = -1;  // in place of a tensor's number
+
+// A map's memory: one of the call's tensors, a place in the arena, or one in the arena of a group of rows.
+struct Place {
+  enum Kind : int64_t { kNone, kTensor, kArena, kGroupArena } kind;
+  int64_t at;    // the tensor's number; or else an offset in floats, which in a group's arena counts for each row
+  int64_t rows;  // of a tensor. Fewer than the layer's repeat.
+};
+
+// Some channels of a layer's input, each cell repeated so often along each axis.
+struct Source {
+  Place place;
+  int64_t channels, repeat[3];
+};
+
+// (x - mean) / sqrt(variance + eps) * weight + bias by channel, each vector optional.
+struct Affine {
+  int64_t mean, variance, weight, bias;
+  double eps;
+};
+
+// What one end of a layer does to each value.
+struct End {
+  const Affine* affines;
+  int64_t affine_count;
+  Activation activation;
+  int64_t slopes;  // for kPrelu a tensor, or else `slope`
+  double slope;
+};
+
+struct Layer {
+  enum Kind : int64_t { kMap, kDirect, kWinograd, kSmallWinograd, kDepthwise, kAverage, kMaximum, kMean, kMoments } kind;
+  int64_t rows, in_channels, out_channels, groups, transposed;
+  int64_t in[3], out[3], taps[3], stride[3], dilation[3], padding[3];
+  int64_t weight, out_step, in_step, tap_step;
+
+  // The prologue: mask(gate * activation(affines(norm(sources)))).
+  const Source* sources;
+  int64_t source_count;
+  Place moments;        // a scale and a shift for each row and channel, from a kMoments layer
+  int64_t layer_norm;   // over the channels of each cell
+  double eps;           // of that, or of kMoments
+  End before;
+  Place gate;
+  const Mask* mask;     // or null
+  int64_t masks_first;  // before the activation, which maps 0 to 0
+  double counted_eps;   // if not negative, the mask's scale comes from a count of its cells
+
+  // The epilogue: activation(row_mask(affines(y)) + residual).
+  End after;
+  const Mask* row_mask;
+  const Mask* needed_rows;  // the others are never read, and so not written
+  Place residual, result;
+  int64_t feeds_next;  // it has no result, as the next layer computes it band by band
+};
+
+// Layers that run one after another on each group of rows, while those are in the cache.
+struct Segment {
+  int64_t layers, group_rows, arena_floats;  // the last is for each row of a group
+};
+
+struct Chain {
+  const Layer* layers;
+  const Segment* segments;
+  int64_t segment_count;
+  float* const* tensors;
+  const int64_t *state, *offsets;  // of every mask
+  float *arena, *group_arenas;
+  double* seconds;  // if set, gets each layer's time, over all threads that take groups of their own
+  int64_t* pieces;  // if set, gets the pieces that each layer's work was last cut into
+};
+
+}  // namespace structdrop

@@ -1,0 +1,104 @@
+"""Picks each convolution's algorithm, by a count of cycles on eight lanes."""
+
+import dataclasses
+import math
+
+from ..._keys.rates import CERTAIN
+from .layer import ONES, Kind, Layer
+
+_LANES = 8
+_MOST_STAGED = 4 << 20  # floats that a single output may take from the input
+
+
+def unsupported(layer: Layer) -> str | None:
+    """Why this convolution or pooling is best left to PyTorch, or None."""
+    split = [s == 1 and not layer.transposed for s in layer.stride]
+    reach = [(k - 1) * (1 if splits else d) + 1 for k, d, splits in zip(layer.taps, layer.dilation, split, strict=True)]
+    if math.prod(reach) * layer.in_channels > _MOST_STAGED or math.prod(layer.stride) > 4096:
+        return "its taps reach too far"
+    if (
+        layer.kind is Kind.DIRECT
+        and layer.groups > 1
+        and not _is_depthwise(layer)
+        and layer.out_channels < 4 * layer.groups
+    ):
+        return "its groups have too few channels to fill a vector"
+    return None
+
+
+def choose(layer: Layer) -> Layer:
+    if layer.kind is not Kind.DIRECT:
+        return layer
+    if _is_depthwise(layer):
+        return dataclasses.replace(layer, kind=Kind.DEPTHWISE)
+    return min([dataclasses.replace(layer, kind=kind) for kind in (Kind.DIRECT, *winograd_kinds(layer))], key=_cycles)
+
+
+def winograd_kinds(layer: Layer) -> list[Kind]:
+    """Those that csrc/cpu/winograd.cpp can compute."""
+    (depth, *taps), (_, *stride), (_, *padding) = layer.taps, layer.stride, layer.padding
+    flat = (depth, layer.stride[0], layer.padding[0], layer.out_size[0]) == (1, 1, 0, layer.size[0])
+    if layer.groups > 1 or layer.dilation[0] > 1 or (layer.transposed and not (flat and layer.dilation == ONES)):
+        return []
+    if stride == [2, 2]:
+        return [Kind.WINOGRAD] * (
+            taps == [3, 3] and layer.dilation == ONES and (not layer.transposed or padding == [1, 1])
+        )
+    if stride != [1, 1] or taps[1] < 3 or taps[0] == 2:
+        return []
+    return [Kind.WINOGRAD, Kind.SMALL_WINOGRAD] if taps == [3, 3] else [Kind.WINOGRAD]
+
+
+def tiling(layer: Layer) -> tuple[int, int, int]:
+    """The matrix products of a convolution: how many, their rows for each row of the map, and their depth."""
+    depth, height, width = layer.out_size
+    if layer.kind not in (Kind.WINOGRAD, Kind.SMALL_WINOGRAD):
+        phases = math.prod(layer.stride) if layer.transposed else 1
+        return (
+            phases,
+            -(-depth * height * width // phases),
+            math.prod(layer.taps) * layer.in_channels // layer.groups // phases,
+        )
+    side, points = (2, 4) if layer.kind is Kind.SMALL_WINOGRAD else (4, 6)
+    if layer.stride[2] == 2:
+        side, points = 8 if layer.transposed else 4, 9
+
+    def tiles(size: int, dilation: int) -> int:
+        return min(size, dilation) * -(-size // (side * dilation))
+
+    parts = layer.taps[0] * -(-layer.taps[1] // 3) * -(-layer.taps[2] // 3)
+    down, points = (height, points) if layer.taps[1] == 1 else (tiles(height, layer.dilation[1]), points * points)
+    return points, depth * down * tiles(width, layer.dilation[2]), parts * -(-layer.in_channels // 4) * 4
+
+
+def packed_floats(layer: Layer) -> int:
+    products, _, depth = tiling(layer)
+    return 0 if layer.weight is None else products * depth * -(-layer.out_channels // _LANES) * _LANES
+
+
+def skips_channels(layer: Layer) -> bool:
+    """Whether its products leave out the channels that the mask drops, at the expected rate."""
+    if (mask := layer.mask) is None or mask.coupled or mask.block != mask.size:
+        return False
+    if layer.kind is Kind.DIRECT:
+        return layer.taps == ONES and layer.groups == 1 and layer.only_drops_channels
+    plain = layer.kind is not Kind.DEPTHWISE and max(layer.taps[1:]) == 3 and tiling(layer)[1] >= 6
+    return plain and mask.channels >= 32 and mask.channels * mask.threshold / CERTAIN >= max(4, mask.channels / 32)
+
+
+def _is_depthwise(layer: Layer) -> bool:
+    return layer.in_channels == layer.out_channels == layer.groups > 1 and not layer.transposed
+
+
+def _cycles(layer: Layer) -> float:
+    products, rows, depth = tiling(layer)
+    in_vectors, out_vectors = (-(-channels // _LANES) for channels in (layer.in_channels, layer.out_channels))
+    multiplying = products * (depth * 0.55 + 2) * out_vectors * (1.25 if out_vectors == 1 else 1)
+    packing = packed_floats(layer) / _LANES * 4 / layer.rows
+    if layer.kind is Kind.DIRECT and layer.out_channels <= 4 and layer.out_size[2] >= 16 and (layer.stride[2] == 1 or layer.transposed):
+        return rows * (products * (depth * layer.out_channels / 14 + 6) + 1.5 * layer.in_channels)  # the lanes are cells
+    if layer.kind is Kind.DIRECT:
+        return rows * (multiplying + 4 * math.prod(layer.stride) * in_vectors) + packing
+    parts = depth // (layer.taps[0] * layer.in_channels)
+    reading = products * in_vectors * (2.5 + 2 * parts) * 1.3 * layer.stride[0] + 100
+    return rows * (1.1 * multiplying + reading + 3 * products * out_vectors) + packing
