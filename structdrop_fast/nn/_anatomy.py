@@ -5,11 +5,11 @@ import inspect
 import operator
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import fx, nn
 
+from .._tree import Tree
 from ._attach import unmask
 from ._sites import masking_of
 from ._structure import structural_copy
@@ -66,7 +66,7 @@ class _Caller(nn.Module):
 
 
 class _Tracer(Tracer):
-    def record(self, m: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    def record(self, m: nn.Module, forward: Callable[..., Tree], args: tuple, kwargs: dict[str, Tree]) -> Tree:
         return super().record(m, m.forward, args, kwargs)  # not through its hooks
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:

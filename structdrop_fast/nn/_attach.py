@@ -1,21 +1,25 @@
 """Puts a mask layer on a module's input or output without wrapping the module, so its names and keys stay.
 
 The layer becomes a child of the module, whose class becomes a subclass that calls it. torch.compile guards on a
-module's class, and not on its hooks.
+module's class, and not on its hooks. Hooks serve only an instance with a `forward` of its own, which hides the class's.
 """
 
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from .._tree import Tree
 from ._composite import DropConv2d
 from ._masks import MaskLayer, fx_leaf, is_fx_leaf
 
 INPUT, OUTPUT, FUSED = "input_dropout", "output_dropout", "dropout"  # the last is DropConv2d's own
+
+Args = tuple[Tree, ...]
+Kwargs = dict[str, Tree]
 
 
 def slots(module: nn.Module) -> dict[str, bool]:
@@ -32,7 +36,7 @@ def attach(module: nn.Module, layer: nn.Module | None, on_output: bool, sample_a
     """Mask the module's input or output, in place of any layer attached there before."""
     base, name, state = base_class(module), OUTPUT if on_output else INPUT, vars(module)
     attributes = {*state, *module._modules}
-    plain = base is nn.Conv2d and attributes.isdisjoint(("forward", "_own_forward", "parametrizations", INPUT))
+    plain = base is nn.Conv2d and attributes.isdisjoint(("forward", "parametrizations", INPUT))
     if not on_output and isinstance(layer, MaskLayer | None) and (plain or isinstance(module, DropConv2d)):
         name, base = FUSED, DropConv2d if plain else base
         if not plain and FUSED not in slots(module):
@@ -76,17 +80,36 @@ def base_class(module: nn.Module) -> type[nn.Module]:
 
 
 def _set_class(module: nn.Module, base: type[nn.Module], masked: bool) -> None:
-    old, state = parametrize.type_before_parametrizations(module), vars(module)
+    old = parametrize.type_before_parametrizations(module)
     new = _masked_class(base) if masked and not is_masked(base) else base  # type: ignore[arg-type]
+    _set_hooks(module, masked and "forward" in vars(module))
     if new is old:
         return
-    # A forward set on the instance would hide the subclass's.
-    source, target = ("forward", "_own_forward") if masked else ("_own_forward", "forward")
-    if source in state and is_masked(old) != masked:
-        state[target] = state.pop(source)
     if old is not type(module):  # the parametrized class has to stay outermost, and copies of the module share it
         new = type(f"Parametrized{new.__name__}", (new,), dict(vars(type(module))))
     module.__class__ = new
+
+
+def _set_hooks(module: nn.Module, hooked: bool) -> None:
+    """Whether hooks call the layers, in place of the class. An instance's `forward` may call the class's, or not."""
+    if vars(module).pop("_hooked", False):
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key in [key for key in hooks if hooks[key] in (_before, _after)]:
+                del hooks[key]
+                module._forward_pre_hooks_with_kwargs.pop(key, None)
+    if hooked:
+        vars(module)["_hooked"] = True
+        module.register_forward_pre_hook(_before, with_kwargs=True)
+        module.register_forward_hook(_after, prepend=True)
+
+
+def _before(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    return mask_input(module, args, kwargs) if INPUT in getattr(module, "_slots", ()) else (args, kwargs)
+
+
+def _after(module: nn.Module, args: Args, output: Tree) -> Tree:
+    found = getattr(module, "_slots", {})
+    return mask_output(module, args, output) if OUTPUT in found and (module.training or found[OUTPUT]) else output
 
 
 @functools.cache
@@ -95,22 +118,25 @@ def _masked_class(base: type[nn.Module]) -> type[nn.Module]:
     is_ours = base.forward in (MaskLayer.forward, DropConv2d.forward)
 
     @functools.wraps(base.forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: nn.Module, *args: Tree, **kwargs: Tree) -> Tree:
+        if getattr(self, "_hooked", False):
+            return base.forward(self, *args, **kwargs)
         if is_ours and args and is_fx_leaf(self, args[0], forward):
             return fx_leaf(self, args[0])
-        if INPUT in self._slots:
-            args, kwargs = mask_input(self, args, kwargs)
-        own = self._own_forward
-        output = base.forward(self, *args, **kwargs) if own is None else own(*args, **kwargs)
-        if OUTPUT in self._slots and (self.training or self._slots[OUTPUT]):
-            return self.output_dropout(output)
-        return output
+        args, kwargs = _before(self, args, kwargs)
+        return _after(self, args, base.forward(self, *args, **kwargs))
+
+    def set_attribute(self: nn.Module, name: str, value: Tensor | nn.Module) -> None:
+        base.__setattr__(self, name, value)
+        if name == "forward":
+            _set_hooks(self, True)
 
     def reduce(self: nn.Module, protocol: int) -> tuple[object, ...]:
         return _new_masked, (base,), self.__getstate__()
 
     members: dict[str, object] = {"__module__": base.__module__, "__qualname__": base.__qualname__}
-    members |= {"_unmasked": base, "_slots": {}, "_own_forward": None, "forward": forward, "__reduce_ex__": reduce}
+    members |= {"_unmasked": base, "_slots": {}, "_hooked": False}
+    members |= {"forward": forward, "__setattr__": set_attribute, "__reduce_ex__": reduce}
     if initialised := getattr(base, "cls_to_become", None):  # a lazy module
         members["cls_to_become"] = _masked_class(initialised)
     masked = type(base.__name__, (base,), members)
@@ -143,19 +169,20 @@ _refuse_fusing(nn.Conv2d, DropConv2d)
 # Earlier releases attached layers by these three hooks, which their pickles name.
 
 
-def mask_input(module: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+def mask_input(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    layer = getattr(module, INPUT)
     if args:
-        return (module.input_dropout(args[0]), *args[1:]), kwargs
+        return (layer(args[0]), *args[1:]), kwargs
     name = "input" if "input" in kwargs else next(iter(kwargs))
-    return args, {**kwargs, name: module.input_dropout(kwargs[name])}
+    return args, {**kwargs, name: layer(kwargs[name])}
 
 
-def mask_output(module: Any, args: tuple, output: Tensor) -> Tensor:
-    return module.output_dropout(output)
+def mask_output(module: nn.Module, args: Args, output: Tensor) -> Tensor:
+    return getattr(module, OUTPUT)(output)
 
 
-def mask_output_in_training(module: Any, args: tuple, output: Tensor) -> Tensor:
-    return module.output_dropout(output) if module.training else output
+def mask_output_in_training(module: nn.Module, args: Args, output: Tensor) -> Tensor:
+    return mask_output(module, args, output) if module.training else output
 
 
 def upgrade(module: nn.Module) -> None:

@@ -1,7 +1,7 @@
 """Replaces other libraries' dropout layers with ours."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 from torch import nn
 
@@ -11,7 +11,7 @@ from . import _masks
 from ._attach import OUTPUT, attach, base_class, slots, upgrade
 from ._checks import check_model
 from ._masks import MaskLayer
-from ._sites import masking_of, unknown_layers
+from ._sites import Foreign, masking_of, unknown_layers
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -83,12 +83,12 @@ def convert(model: Model, *, normalize: str = "expected") -> Model:
     return ours.get(model, model)  # type: ignore[return-value]
 
 
-def _replacement(old: Any, normalize: str) -> MaskLayer | None:
+def _replacement(old: nn.Module, normalize: str) -> MaskLayer | None:
     masking = masking_of(old)
     # A subclass that adds state or methods would lose them. It samples without being converted.
     if masking is None or isinstance(old, MaskLayer) or "forward" not in vars(base_class(old)):
         return None
-    spec, p = masking
+    (spec, p), theirs = masking, cast(Foreign, old)
     inplace, from_timm = getattr(old, "inplace", False), hasattr(old, "drop_prob")
     new: MaskLayer
     if spec.kind == "element":
@@ -96,12 +96,12 @@ def _replacement(old: Any, normalize: str) -> MaskLayer | None:
     elif spec.kind == "channel":
         new = _CHANNEL[spec.dims](p, inplace)
     elif spec.kind == "layer":
-        new = TimmDropPath(p) if from_timm else _masks.StochasticDepth(p, old.mode)
+        new = TimmDropPath(p) if from_timm else _masks.StochasticDepth(p, theirs.mode)
     else:
         block = TimmDropBlock2d if from_timm else _masks.DropBlock2d if spec.dims == 2 else _masks.DropBlock3d
         new = block(p, spec.block_size, inplace, spec.eps, normalize=normalize, couple_channels=spec.couple_channels)
     if isinstance(new, TimmDropBlock2d):
-        new.gamma_scale, new.p = old.gamma_scale, old.drop_prob
+        new.gamma_scale, new.p = theirs.gamma_scale, theirs.drop_prob
     if isinstance(new, _Timm):
         new.scale_by_keep = spec.rescale
     # Sharing the dicts keeps the handles of the hooks working.

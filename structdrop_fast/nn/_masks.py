@@ -1,7 +1,7 @@
 """The mask layers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -17,12 +17,14 @@ def is_fx_leaf(module: nn.Module, input: object, forward: object) -> bool:
     return isinstance(input, fx.Proxy) and type(module).forward is forward and module is not _tracer(input).root
 
 
-def fx_leaf(module: nn.Module, input: Any) -> Any:
-    return _tracer(input).create_proxy("call_module", _tracer(input).path_of_module(module), (input,), {})
+def fx_leaf(module: nn.Module, input: Tensor) -> Tensor:
+    """In and out go torch.fx's proxies of tensors."""
+    tracer = _tracer(cast(fx.Proxy, input))
+    return cast(Tensor, tracer.create_proxy("call_module", tracer.path_of_module(module), (input,), {}))
 
 
-def _tracer(proxy: Any) -> fx.Tracer:
-    return proxy.tracer
+def _tracer(proxy: fx.Proxy) -> fx.Tracer:
+    return cast(fx.Tracer, proxy.tracer)
 
 
 def drop_nested(x: Tensor, drop: Callable[[Tensor], Tensor]) -> Tensor:
@@ -51,7 +53,7 @@ class MaskLayer(_DropoutNd):
         super().__init__(check_probability(p), inplace)
         self._added = False
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         self._rate = _ops.rate_tensor(self._mask_rate())  # loading may have moved it, or made it in inference mode
         self._stalled = self._ramping

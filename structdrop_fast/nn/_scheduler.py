@@ -1,12 +1,19 @@
 """Ramps dropout rates up during training."""
 
-from typing import Any
+from typing import TypedDict
 
 from torch import nn
 
 from .._keys import check_int, check_probability
 from ._checks import check_model
 from ._masks import MaskLayer
+
+
+class State(TypedDict):
+    version: int
+    steps: int
+    done: int
+    rates: list[float]
 
 
 class DropoutScheduler:
@@ -31,11 +38,11 @@ class DropoutScheduler:
             self._done += 1
             self._apply()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         rates = [min(1.0, rate * layer._gain) for layer, rate in zip(self._layers, self._rates, strict=True)]
         return {"version": 1, "steps": self._steps, "done": self._done, "rates": rates}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         if state.get("version") != 1:
             raise ValueError(f"the scheduler's state must have version 1, got {state.get('version')!r}")
         if len(state["rates"]) != len(self._layers):

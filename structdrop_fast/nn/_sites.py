@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol, cast
 
 from torch import nn
 
@@ -20,11 +20,25 @@ class Masking(NamedTuple):
     p: float
 
 
-def _torchvision_block(dims: int) -> Callable[[Any], Masking]:
+class Foreign(Protocol):
+    """The attributes that are read from other libraries' layers. Each class has some of them."""
+
+    p: float
+    mode: str
+    block_size: int
+    eps: float
+    drop_prob: float
+    gamma_scale: float
+    with_noise: bool
+    couple_channels: bool
+    scale_by_keep: bool
+
+
+def _torchvision_block(dims: int) -> Callable[[Foreign], Masking]:
     return lambda layer: Masking(MaskSpec.block(dims, layer.block_size, layer.eps, False, "expected", False), layer.p)
 
 
-def _timm_block(layer: Any) -> Masking | None:
+def _timm_block(layer: Foreign) -> Masking | None:
     # Before timm 1.0.23 the layer had no `couple_channels`, and drew its masks otherwise.
     if not hasattr(layer, "couple_channels") or layer.with_noise or layer.drop_prob * layer.gamma_scale > 1:
         return None
@@ -32,12 +46,12 @@ def _timm_block(layer: Any) -> Masking | None:
     return Masking(spec._replace(centred=True, rescale=bool(layer.scale_by_keep)), layer.drop_prob * layer.gamma_scale)
 
 
-def _timm_path(layer: Any) -> Masking:
+def _timm_path(layer: Foreign) -> Masking:
     return Masking(MaskSpec.layer("row")._replace(rescale=bool(layer.scale_by_keep)), layer.drop_prob or 0.0)
 
 
 # Other libraries' layers, by class name so that none has to be imported.
-_FOREIGN: dict[str, Callable[[Any], Masking | None]] = {
+_FOREIGN: dict[str, Callable[[Foreign], Masking | None]] = {
     "torch.nn.modules.dropout.Dropout": lambda layer: Masking(MaskSpec("element"), layer.p),
     "torch.nn.modules.dropout.Dropout1d": lambda layer: Masking(MaskSpec("channel", 1), layer.p),
     "torch.nn.modules.dropout.Dropout2d": lambda layer: Masking(MaskSpec("channel"), layer.p),  # 3 axes are (N, C, L)
@@ -60,7 +74,7 @@ def masking_of(module: nn.Module) -> Masking | None:
         return Masking(module._spec(), module._mask_rate())
     owner = _forward_owner(module)
     read = _FOREIGN.get(f"{owner.__module__}.{owner.__qualname__}")
-    return None if read is None else read(module)
+    return None if read is None else read(cast(Foreign, module))
 
 
 def _forward_owner(module: nn.Module) -> type[nn.Module]:

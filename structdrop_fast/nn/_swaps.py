@@ -2,11 +2,13 @@
 
 from torch import fx, jit, nn
 
+from .._warn import warn
 from ._attach import OUTPUT, attach, slots, upgrade
 from ._masks import MaskLayer
 
 _PLACES = "_added_dropout"  # on the model that `add_dropout` was given: the layers, by their names in it
-_NO_HOSTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, jit.ScriptModule, fx.GraphModule)
+_TRACED = (jit.ScriptModule, fx.GraphModule)
+_NO_HOSTS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, *_TRACED)
 
 
 def record_places(model: nn.Module) -> None:
@@ -44,8 +46,19 @@ def _carry_over(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     if isinstance(old, MaskLayer) and name in slots(parent):  # the layer itself is replaced, so not by accident
         old._added = False
     upgrade(old)
-    if new is None or not slots(old) or new in children.values() or list(children.values()).count(old) > 1:
-        return  # nothing to carry, or the children are changing places
+    if new is None or new in children.values() or list(children.values()).count(old) > 1:
+        return  # the module is removed, or the children are changing places
+    if slots(old):
+        _move(old, new)
+    # Now, since a training pass checks nothing. A whole model may go, and TorchScript and torch.fx hide their layers.
+    if _PLACES not in vars(old) and not isinstance(new, _TRACED) and _places(old) and not _places(new):
+        warn(
+            f"the dropout that add_dropout put in {name!r} is lost, since the {type(new).__name__} that replaces that "
+            "module has none. Call add_dropout again, or remove_dropout to do without."
+        )
+
+
+def _move(old: nn.Module, new: nn.Module) -> None:
     # A wrapper or a copy of the old module brings the dropout with it.
     sides = {slot == OUTPUT for module in new.modules() for slot in slots(module)}
     for slot, sample_at_test in slots(old).items():

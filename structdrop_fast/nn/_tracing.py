@@ -2,9 +2,10 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from torch import fx, nn
+
+from .._tree import Tree
 
 _tracing = threading.RLock()
 
@@ -12,20 +13,22 @@ _tracing = threading.RLock()
 class Tracer(fx.Tracer):
     """Traces one model at a time, and lets the modules of other threads run as usual. Subclasses override `record`."""
 
-    def trace(self, root: Any, concrete_args: Any = None) -> fx.Graph:
+    def trace(
+        self, root: nn.Module | Callable[..., object], concrete_args: dict[str, object] | None = None
+    ) -> fx.Graph:
         with _tracing:
             self._thread = threading.get_ident()
             return super().trace(root, concrete_args)
 
-    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: dict[str, Any]) -> Any:
+    def getattr(self, attr: str, attr_val: object, parameter_proxy_cache: dict[str, fx.Proxy]) -> object:
         if threading.get_ident() != self._thread:
             return attr_val
         return super().getattr(attr, attr_val, parameter_proxy_cache)
 
-    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    def call_module(self, m: nn.Module, forward: Callable[..., Tree], args: tuple, kwargs: dict[str, Tree]) -> Tree:
         if threading.get_ident() != self._thread:
             return forward(*args, **kwargs)
         return self.record(m, forward, args, kwargs)
 
-    def record(self, m: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    def record(self, m: nn.Module, forward: Callable[..., Tree], args: tuple, kwargs: dict[str, Tree]) -> Tree:
         return super().call_module(m, forward, args, kwargs)

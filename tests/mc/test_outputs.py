@@ -143,6 +143,25 @@ class Functional(nn.Module):
         return torch.sigmoid(self.body(x))
 
 
+class Decorated(Functional):
+    @torch.no_grad()
+    def forward(self, x):
+        return self.body(x).sigmoid()
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.body = nn.Embedding(9, 4), tokens()
+
+    def forward(self, x):
+        return self.body(x) @ self.embedding.weight.T
+
+
+def softmax_with(row):
+    return Then(lambda y: y.softmax(1) * torch.tensor([[row], [1.0]])[: len(y)])
+
+
 @pytest.mark.parametrize(
     ("make", "shape", "task", "message"),
     [
@@ -158,6 +177,12 @@ class Functional(nn.Module):
         (lambda: tokens(nn.Sigmoid()), (2, 6), "multilabel", "second sigmoid"),
         (lambda: tokens(nn.Sigmoid()), (2, 6), "classification", "'probabilities' and task='multilabel'"),
         (Functional, (2, 6), "multilabel", "second sigmoid"),
+        (Decorated, (2, 6), "multilabel", "second sigmoid"),
+        (lambda: Then(torch.sigmoid), (2, 6), "multilabel", "second sigmoid"),
+        (Tied, (2, 5, 6), "classification", "seem to be last"),
+        (lambda: Then(lambda y: y.bfloat16().softmax(1).float()), (30, 3), "classification", "second softmax"),
+        (lambda: softmax_with(0.0), (2, 6), "classification", "second softmax"),
+        (lambda: softmax_with(torch.nan), (2, 6), "classification", "second softmax"),
         (lambda: Then(lambda y: 1 / (1 + (-y).exp())), (20, 60), "multilabel", "second sigmoid"),
         (lambda: tokens(nn.LogSoftmax(1)), (2, 6), "multilabel", "log_softmax"),
     ],

@@ -139,7 +139,9 @@ def test_dropout_that_a_tool_loses_is_reported(use):
     use(sd.add_dropout(model, "channel"), IMAGES)
     sd.remove_dropout(model[1])  # on purpose
     use(model, IMAGES)
-    model[2] = nn.Dropout()
+    with pytest.warns(UserWarning, match="put in '2' is lost, since the Dropout") as caught:
+        model[2] = nn.Dropout()  # a training pass would not tell
+    assert caught[0].filename == __file__
     with pytest.warns(UserWarning, match="'2.conv1.dropout', '2.conv2.dropout' was lost"):
         use(model, IMAGES)
 
@@ -218,6 +220,46 @@ def test_a_forward_of_the_class_or_of_the_instance_still_runs():
     assert sd.remove_dropout(patched).forward is forward
     assert_same(plain_pass(sd.add_dropout(own, "element", where="*"), x=x, gain=2.0, sample=1), expected)
     assert (type(own).__name__, list(inspect.signature(own.forward).parameters)) == ("OwnConv", ["x", "gain"])
+
+
+def doubled(module, wraps):
+    """Give the instance a forward that wraps the one that it has, as accelerate's does, or that ignores it."""
+    inner = module.forward if wraps else functools.partial(_attach.base_class(module).forward, module)
+    module.forward = lambda x: 2 * inner(x)
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+@pytest.mark.parametrize(
+    ("make", "kind", "x", "name"), [(volumetric, "channel", VOLUMES, "1"), (blocks, "layer", IMAGES, "1.bn2")]
+)
+def test_a_forward_set_after_add_dropout_is_masked_once(make, kind, x, name, wraps):
+    torch.compiler.reset()
+    compiled = functools.partial(torch.compile, backend="eager", fullgraph=True)
+    model = make()
+    scaled = copy.deepcopy(model)
+    for parameter in scaled.get_submodule(name).parameters():
+        parameter.data *= 2
+    expected = sample(sd.add_dropout(scaled, kind, 0.5, where=name), x)
+    assert varies(compiled(sd.add_dropout(model, kind, 0.5, where=name)), x)
+    model.load_state_dict({**model.state_dict(), **dict(scaled.named_buffers())})  # that pass moved the statistics
+    doubled(model.get_submodule(name), wraps)
+    for _ in range(2):
+        torch.testing.assert_close(sample(model, x), expected)
+        assert_matches_plain_passes(model, x)
+        sd.remove_dropout(model)
+        assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+        torch.testing.assert_close(model.eval()(x), scaled.eval()(x))
+        sd.add_dropout(model, kind, 0.5, where=name)
+    assert varies(compiled(model.train()), x)
+
+
+def test_a_block_that_keeps_its_dropout_or_a_whole_model_is_replaced_in_silence():
+    owner = nn.ModuleDict({"model": sd.add_dropout(blocks(), "channel")})
+    model = owner["model"]
+    expected = sample(model, IMAGES)
+    model[1], model[2] = nn.Sequential(model[1]), copy.deepcopy(model[2])
+    assert_same(sample(model, IMAGES), expected)
+    owner["model"] = blocks()
 
 
 class Residual(nn.Module):

@@ -7,21 +7,24 @@ import os
 import shutil
 import struct
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, TypeAlias
 
 import numpy
 import torch
 from numpy import ndarray
 
 from ... import _files, _tree
+from ..._tree import Tree
 from .._prediction import Prediction
 from .._reduce.tasks import children
 
 FORMAT = "structdrop_fast.prediction"
 VERSION = 1
 MANIFEST = "manifest.json"
+
+Json: TypeAlias = "Mapping[str, Json] | Sequence[Json] | str | int | None"
 
 # Without this flag Linux refuses a private mapping that is larger than its memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -32,10 +35,10 @@ class Store:
 
     def __init__(self) -> None:
         self.examples = 0
-        self._template: Any = None  # the first batch, with no rows
-        self._outline: Any = None
+        self._template: Tree = None  # the first batch, with no rows
+        self._outline: tuple[Json, list[tuple[str, tuple[int, ...]]]] | None = None
 
-    def append(self, batch: Any) -> None:
+    def append(self, batch: Tree) -> None:
         arrays = _tree.leaves(batch, ndarray)
         outline = _outline(batch), [(array.dtype.name, array.shape[1:]) for array in arrays]
         if self._outline is None:
@@ -52,7 +55,7 @@ class Store:
             self._write(column, numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8).data)
         self.examples += len(arrays[0])
 
-    def finish(self) -> Any:
+    def finish(self) -> Tree:
         raise NotImplementedError
 
     def close(self) -> None:
@@ -74,7 +77,7 @@ class MemoryStore(Store):
     def _write(self, column: int, values: memoryview) -> None:
         self._buffers[column] += values
 
-    def finish(self) -> Any:
+    def finish(self) -> Tree:
         tensors = [
             torch.from_numpy(numpy.frombuffer(buffer, column.dtype).reshape(self.examples, *column.shape[1:]))
             for buffer, column in zip(self._buffers, _tree.leaves(self._template, ndarray), strict=True)
@@ -85,7 +88,7 @@ class MemoryStore(Store):
 class DiskStore(Store):
     """Writes beside `directory`, and gives the result that name once it is whole."""
 
-    def __init__(self, directory: str | os.PathLike[str], settings: dict[str, Any]) -> None:
+    def __init__(self, directory: str | os.PathLike[str], settings: dict[str, object]) -> None:
         super().__init__()
         if not isinstance(directory, (str, os.PathLike)):
             raise TypeError(f"directory must be a path, got {directory!r}")
@@ -129,7 +132,7 @@ class DiskStore(Store):
             shutil.rmtree(self._partial, ignore_errors=True)
 
 
-def load_prediction(directory: str | os.PathLike[str]) -> Any:
+def load_prediction(directory: str | os.PathLike[str]) -> Tree:
     """What `predict(loader, directory=directory)` wrote, memory-mapped. Changing a tensor does not change its file.
 
     A dataclass or named tuple in the model's output comes back as a dict.
@@ -138,7 +141,7 @@ def load_prediction(directory: str | os.PathLike[str]) -> Any:
     if not (root / MANIFEST).is_file():
         raise FileNotFoundError(f"{root} holds no finished prediction: it has no {MANIFEST}")
 
-    def build(node: Any) -> Any:
+    def build(node: Tree) -> Tree:
         if node is None:
             return None
         ((kind, parts),) = node.items()
@@ -160,16 +163,16 @@ def load_prediction(directory: str | os.PathLike[str]) -> Any:
         raise ValueError(f"cannot read the prediction in {root}: {error}") from error
 
 
-def _outline(tree: Any, names: list[str] | None = None) -> Any:
+def _outline(tree: Tree, names: list[str] | None = None) -> Json:
     """The tree as JSON, with a file name for each array. `names` gets them in the order of the leaves."""
     files: dict[int, str] = {}
     predictions = 0
 
-    def visit(node: Any) -> Any:
+    def visit(node: object) -> Json:
         nonlocal predictions
         parts = children(node)
         if isinstance(node, Prediction):
-            arrays = {field: array for field, array in parts.items() if array is not None}
+            arrays = {str(field): array for field, array in parts.items() if array is not None}
             files.update({id(array): f"{predictions}.{field}.npy" for field, array in arrays.items()})
             predictions += 1
             return {"prediction": {field: files[id(array)] for field, array in arrays.items()}}

@@ -1,5 +1,6 @@
 """Signs that a model's output is not what its options say: classes last, probabilities, or a detector's boxes."""
 
+import inspect
 import itertools
 import weakref
 from collections.abc import Hashable
@@ -38,11 +39,12 @@ def _check_values(model: nn.Module, head: Head, axis: int) -> None:
     y = head.chunk[0].to(torch.promote_types(head.chunk.dtype, torch.float32))
     joint, axes = head.link in JOINT, [a for a in range(1, y.dim()) if y.shape[a] > 1]
     low, high = float(y.nan_to_num(0.5).amin()), float(y.nan_to_num(0.5).amax())
-    slack = max(1e-3, 2 * torch.finfo(head.chunk.dtype).eps)
+    coarse = y.nan_to_num(0.5).eq(y.nan_to_num(0.5).bfloat16()).all()  # it may have been cast up since
+    slack = max(1e-3, 2 * torch.finfo(torch.bfloat16 if coarse else head.chunk.dtype).eps)
     bounded = low >= 0 and high <= 1 + slack
     # The axes along which it is the result of a softmax, or of a log_softmax.
     p = y if bounded else y.exp() if high <= slack else None
-    normalised = [] if p is None else [a for a in axes if ((p.sum(a) - 1).abs() <= slack).all()]
+    normalised = [] if p is None else [a for a in axes if _are_ones(p.sum(a), slack)]
     elsewhere = f"class_axis={normalised[-1] - y.dim()}" if normalised and joint and axis not in normalised else ""
 
     if head.outputs == "probabilities":
@@ -73,10 +75,17 @@ def _check_values(model: nn.Module, head: Head, axis: int) -> None:
         )
 
 
+def _are_ones(sums: Tensor, slack: float) -> bool:
+    """But for padding that the model has zeroed, and for examples that are NaN."""
+    counted = sums[sums > 0]
+    return len(counted) > 0 and bool(((counted - 1).abs() <= slack).all())
+
+
 def _classes_are_last(model: nn.Module, y: Tensor) -> bool:
     """Whether a final layer has the width of the last axis, and none explains axis 1."""
     last, read = False, set[int]()  # the widths that later layers take
     for layer in reversed(list(model.modules()) if y.dim() > 2 else []):
+        last |= isinstance(layer, nn.Embedding) and layer.num_embeddings == y.shape[-1]  # it may serve as the head
         linear = hasattr(layer, "out_features")
         names = ("in_features", "out_features") if linear else ("in_channels", "out_channels")
         before, width = (getattr(layer, name, None) for name in names)
@@ -92,7 +101,8 @@ def _classes_are_last(model: nn.Module, y: Tensor) -> bool:
 
 def _ends_in_sigmoid(module: nn.Module) -> bool:
     """Whether a sigmoid is called around or after the last layer with weights. A gate deeper inside does not count."""
-    names = getattr(getattr(module.forward, "__code__", None), "co_names", ())
+    names = list(getattr(getattr(inspect.unwrap(module.forward), "__code__", None), "co_names", ()))
+    names += [getattr(vars(module).get(name), "__name__", "") for name in names]  # as in `self.act = torch.sigmoid`
     if any("sigmoid" in name or name == "expit" for name in names):
         return True
     parts = list(module.children())
