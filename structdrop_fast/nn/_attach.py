@@ -104,6 +104,7 @@ def _set_hooks(module: nn.Module, hooked: bool) -> None:
 
 
 def _before(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Pickles name this function and the next."""
     return mask_input(module, args, kwargs) if INPUT in getattr(module, "_slots", ()) else (args, kwargs)
 
 
