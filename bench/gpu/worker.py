@@ -32,7 +32,7 @@ def main() -> int:
             return 0
         # Routes that were measured beside other processes are forgotten.
         os.environ["STRUCTDROP_CACHE_DIR"] = str(arguments.scratch)
-        timing._choices.clear()
+        dispatch.timing._choices.clear()
         dispatch._launches.clear()
         if not setup.dry:
             torch.cuda.synchronize()
