@@ -1,20 +1,15 @@
 """How near the headline job comes to the machine's limits, and what a second thread gains."""
 
-import ctypes
-import subprocess
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import pytest
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 import structdrop_fast as sd
-from structdrop_fast._kernels import ConvLaunch, Operands, Workspace
 
-from . import networks
+from . import networks, work
 from .race import Call, Race
 from .report import OURS
 
@@ -29,41 +24,14 @@ def _job(tiny: bool) -> Call:
     return lambda: mc(x)
 
 
-def _work(job: Call, monkeypatch: pytest.MonkeyPatch) -> tuple[int, int]:
-    """The multiplications of the job's fused convolutions, and the bytes of their operands and results."""
-    counts, launch = [], ConvLaunch.__call__
-
-    def counted(self: ConvLaunch, x: Tensor, weight: Tensor, operands: Operands, workspace: Workspace) -> Tensor:
-        out = launch(self, x, weight, operands, workspace)
-        if self.fused:
-            rows, _, height, width = out.shape
-            tiles, strided = -(-height // 4) * -(-width // 4), self.description.geometry.stride != (1, 1)
-            products = height * width if weight.shape[2] == 1 else tiles * (81 if strided else 36)
-            moved = [t.nbytes for t in (x, weight, out, operands.residual) if t is not None]
-            counts.append((rows * products * weight.shape[0] * weight.shape[1], sum(moved)))
-        return out
-
+def test_floor(run: Callable, record: Callable, tiny: bool, tmp_path: Path) -> None:
+    job, multiply = _job(tiny), work.multiplier(tmp_path)
     job()
-    with monkeypatch.context() as patch:
-        patch.setattr(ConvLaunch, "__call__", counted)
-        job()
-    return sum(count[0] for count in counts), sum(count[1] for count in counts)
-
-
-def _multiplier(folder: Path) -> Callable[[int, int], float]:
-    flags = ["-O2", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-    subprocess.run(["c++", *flags, Path(__file__).with_name("peak.cpp"), "-o", folder / "peak.so"], check=True)
-    multiply = ctypes.CDLL(str(folder / "peak.so")).multiply
-    multiply.argtypes, multiply.restype = [ctypes.c_int64, ctypes.c_int], ctypes.c_float
-    return multiply
-
-
-def test_floor(run: Callable, record: Callable, tiny: bool, monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> None:
-    job, multiply = _job(tiny), _multiplier(tmp_path)
-    products, moved = _work(job, monkeypatch)
+    layers = [layer for layer, _ in work.layers(job)]
+    products, moved = sum(map(work.products, layers)), sum(map(work.traffic, layers))
     source, target = torch.ones(_COPIED // 4), torch.zeros(_COPIED // 4)
     yardsticks = {
-        "its multiplications, in registers": lambda: multiply(products, torch.get_num_threads()),
+        "its multiplications, in registers": lambda: multiply(products),
         "a copy of 256 MiB": lambda: target.copy_(source),
     }
     race = Race("PreAct-ResNet-18, element, 8 of 32x32", {OURS: job, **yardsticks}, yardsticks=tuple(yardsticks))

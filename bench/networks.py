@@ -9,19 +9,25 @@ from torch import Tensor, nn
 
 from structdrop_fast.nn._sites import stochastic_layers
 
+CHANNEL_DROPOUT = {3: nn.Dropout1d, 4: nn.Dropout2d, 5: nn.Dropout3d}  # by the axes of a batch
+
 
 def images(count: int, size: int) -> Tensor:
     return torch.randn(count, 3, size, size).contiguous(memory_format=torch.channels_last)
 
 
-def settled(model: nn.Module, size: int) -> nn.Module:
+def settle(model: nn.Module, batch: Tensor) -> nn.Module:
     """The model in eval mode, with BatchNorm statistics as training leaves them, or values would fade or explode."""
     for module in model.train().modules():
-        if isinstance(module, nn.BatchNorm2d):
+        if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d):
             module.momentum = 1.0
     with torch.no_grad():
-        model(torch.randn(8, 3, size, size))
-    return model.eval().to(memory_format=torch.channels_last)
+        model(batch)
+    return model.eval()
+
+
+def settled(model: nn.Module, size: int) -> nn.Module:
+    return settle(model, torch.randn(8, 3, size, size)).to(memory_format=torch.channels_last)
 
 
 def with_dropout_on(model: nn.Module) -> nn.Module:
@@ -33,11 +39,11 @@ def with_dropout_on(model: nn.Module) -> nn.Module:
 
 
 def channel_dropout_throughout(model: nn.Module, p: float = 0.05) -> nn.Module:
-    """Put torch's Dropout2d before every convolution but the stem and the shortcuts."""
-    names = [name for name, module in model.named_modules() if isinstance(module, nn.Conv2d)]
-    for name in names[1:]:
-        if "downsample" not in name:
-            model.set_submodule(name, nn.Sequential(nn.Dropout2d(p), model.get_submodule(name)))
+    """Put torch's channel dropout before every convolution but the stem, the shortcuts and those of gates."""
+    convs = [(name, m) for name, m in model.named_modules() if isinstance(m, nn.Conv1d | nn.Conv2d | nn.Conv3d)]
+    for name, conv in convs[1:]:
+        if not {"downsample", "shortcut", "fc1", "fc2"}.intersection(name.split(".")):
+            model.set_submodule(name, nn.Sequential(CHANNEL_DROPOUT[conv.weight.dim()](p), conv))
     return model
 
 

@@ -18,13 +18,22 @@ def only(output: Any) -> Any:
     return output["out"] if isinstance(output, dict) else output
 
 
+def channels_last(x: Tensor) -> torch.memory_format:
+    return {4: torch.channels_last, 5: torch.channels_last_3d}.get(x.dim(), torch.contiguous_format)
+
+
 def in_chunks(
-    model: nn.Module, x: Tensor, samples: int, chunk: int, wrap: Callable[[Any], Any] = lambda function: function
+    model: Callable[[Tensor], Any],
+    x: Tensor,
+    samples: int,
+    chunk: int,
+    wrap: Callable[[Any], Any] = lambda function: function,
+    dense: bool = False,
 ) -> Call:
-    """`chunk` samples in each pass, channels-last. `wrap` may compile the pass."""
+    """`chunk` samples in each pass, channels-last unless `dense`. `wrap` may compile the pass."""
     if samples % chunk:
         raise ValueError(f"{samples} samples do not divide into chunks of {chunk}")
-    x = x.contiguous(memory_format=torch.channels_last)
+    x = x.contiguous(memory_format=torch.contiguous_format if dense else channels_last(x))
 
     @wrap
     def sum_of_chunk(images: Tensor) -> Tensor:

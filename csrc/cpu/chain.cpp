@@ -23,7 +23,8 @@ std::unique_ptr<Kernel> make(const Layer& layer, const Chain& chain) {
 
 class SegmentRun {
  public:
-  SegmentRun(const Chain& chain, const Segment& segment, int64_t first) : chain_(chain), segment_(segment), first_(first) {
+  SegmentRun(const Chain& chain, const Segment& segment, int64_t first)
+      : chain_(chain), segment_(segment), first_(first) {
     for (int64_t at = 0; at < segment.layers; ++at) {
       kernels_.push_back(make(layer(at), chain));
       if (at && layer(at - 1).feeds_next) kernels_[at]->feeder = kernels_[at - 1].get();
@@ -53,9 +54,11 @@ class SegmentRun {
 #ifdef _OPENMP
       if (threads > 1) thread = omp_get_thread_num();
 #endif
-      run_group({item * size, size, chain_.group_arenas + thread * size * segment_.arena_floats}, 1, 1.0 / double(threads));
+      run_group({item * size, size, chain_.group_arenas + thread * size * segment_.arena_floats}, 1,
+                1.0 / double(threads));
     });
-    if (status == kOk && groups * size < rows) run_group({groups * size, rows - groups * size, chain_.group_arenas}, threads, 1);
+    if (status == kOk && groups * size < rows)
+      run_group({groups * size, rows - groups * size, chain_.group_arenas}, threads, 1);
     return status;
   }
 
@@ -68,7 +71,9 @@ class SegmentRun {
       timed(at, share, [&] {
         const int64_t pieces = kernels_[at]->run(group, threads);
         if (pieces < 0) throw std::bad_alloc();
-        if (chain_.pieces) __atomic_store_n(chain_.pieces + first_ + at, share < 1 ? layer(at).rows / group.count : pieces, __ATOMIC_RELAXED);
+        if (chain_.pieces)
+          __atomic_store_n(chain_.pieces + first_ + at, share < 1 ? layer(at).rows / group.count : pieces,
+                           __ATOMIC_RELAXED);
       });
     }
   }
@@ -91,8 +96,9 @@ class SegmentRun {
 
 }  // namespace
 
-// `group_arenas` has room for min(rows, threads * group_rows) rows of any segment.
+// `group_arenas` has room for min(rows, most_threads * group_rows) rows of any segment.
 SD_EXPORT int sd_chain(const Chain* chain, int64_t threads) {
+  threads = std::min(threads, chain->most_threads);
   return guarded([&] {
     Status status = kOk;
     for (int64_t at = 0, first = 0; at < chain->segment_count && status == kOk; first += chain->segments[at++].layers) {

@@ -10,7 +10,8 @@ namespace structdrop {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// No activation, ReLU and ReLU6 are a clamp, which kernels apply in their registers. All others are a pass of their own.
+// No activation, ReLU and ReLU6 are a clamp, which kernels apply in their registers. All others are a pass of their
+// own.
 struct Clamp {
   float floor, ceiling;
 
@@ -18,7 +19,9 @@ struct Clamp {
       : floor(activation == kRelu || activation == kRelu6 ? 0 : -kInfinity),
         ceiling(activation == kRelu6 ? 6 : kInfinity) {}
   static bool covers(Activation activation) { return activation <= kRelu || activation == kRelu6; }
-  SD_INLINE Floats operator()(Floats v) const { return at_most(at_least(v, splat<Floats>(floor)), splat<Floats>(ceiling)); }
+  SD_INLINE Floats operator()(Floats v) const {
+    return at_most(at_least(v, splat<Floats>(floor)), splat<Floats>(ceiling));
+  }
 };
 
 // A curve is a long chain of dependent steps. So each step is taken for kBunch vectors before the next one is.

@@ -64,7 +64,8 @@ class Depthwise final : public Kernel {
       for (int64_t tap = 0; tap < taps; ++tap) {
         float& to = packed_[(band * taps + tap) * kBand + c];
         to = first + c < l.out_channels ? after_.scale[first + c] * share : 0;
-        if (first + c < l.out_channels && l.weight != kAbsent) to *= chain_.tensors[l.weight][(first + c) * l.out_step + tap * l.tap_step];
+        if (first + c < l.out_channels && l.weight != kAbsent)
+          to *= chain_.tensors[l.weight][(first + c) * l.out_step + tap * l.tap_step];
       }
   }
 
@@ -72,10 +73,14 @@ class Depthwise final : public Kernel {
   int64_t compute(const Group& group, std::vector<int64_t> rows, int64_t threads) const override {
     const Layer& l = layer_;
     // Four lines at least, or most of a band would be its halo.
-    const int64_t grid[] = {ceil_div(l.out[0], spread_[0]), ceil_div(l.out[1], spread_[1]), ceil_div(l.out[2], spread_[2])};
-    const int64_t cells = std::max(kBandFloats / (kBand * cells_of(l.stride)), grid[1] > 1 ? 4 * std::min<int64_t>(grid[2], 256) : 1);
+    const int64_t grid[] = {ceil_div(l.out[0], spread_[0]), ceil_div(l.out[1], spread_[1]),
+                            ceil_div(l.out[2], spread_[2])};
+    const int64_t cells =
+        std::max(kBandFloats / (kBand * cells_of(l.stride)), grid[1] > 1 ? 4 * std::min<int64_t>(grid[2], 256) : 1);
     const int64_t bands = pack_pieces(), all = int64_t(rows.size()) * cells_of(l.out) * bands;
-    const Blocks blocks(std::move(rows), grid, residues_, threads > 1 ? std::clamp<int64_t>(all / (2 * threads), std::min<int64_t>(cells, 192), cells) : cells, threads);
+    const Blocks blocks(
+        std::move(rows), grid, residues_,
+        threads > 1 ? std::clamp<int64_t>(all / (2 * threads), std::min<int64_t>(cells, 192), cells) : cells, threads);
     return in_pieces(blocks.count() * bands, threads, [&](int64_t piece) {
       thread_local std::vector<Box> boxes;
       blocks.boxes(piece / bands, boxes);
@@ -85,7 +90,8 @@ class Depthwise final : public Kernel {
 
   void run_band(const Group& group, Box box, int64_t band) const {
     const Layer& l = layer_;
-    const int64_t channels = l.out_channels, first = band * kBand, last = std::min(first + kBand, channels), taps = cells_of(l.taps);
+    const int64_t channels = l.out_channels, first = band * kBand, last = std::min(first + kBand, channels),
+                  taps = cells_of(l.taps);
     Stage stage{box, {spread_[0], spread_[1], spread_[2]}, first, last, nullptr, kBand};
     int64_t gaps[3];  // between two taps, in the stage
     for (int a = 0; a < 3; ++a) {
@@ -110,7 +116,10 @@ class Depthwise final : public Kernel {
     Line line{nullptr, packed_ + band * taps * kBand, &after_.shift[first], nullptr, nullptr, offsets.data(),
               taps, l.stride[2] * kBand, spread_[2] * channels, last - first, Clamp(after_.activation)};
     each_line(box, [&](int64_t z, int64_t y) {
-      const int64_t start = (((box.start[0] + z * spread_[0]) * l.out[1] + box.start[1] + y * spread_[1]) * l.out[2] + box.start[2]) * channels + first;
+      const int64_t start =
+          (((box.start[0] + z * spread_[0]) * l.out[1] + box.start[1] + y * spread_[1]) * l.out[2] + box.start[2]) *
+              channels +
+          first;
       for (int64_t x = 0, width = box.extent[2], runs = ceil_div(width, kMostCells); x < width; --runs) {
         const int64_t count = width - x > 4 * kMostCells ? kMostCells : ceil_div(width - x, runs);
         line.in = stage.cell(z * l.stride[0], y * l.stride[1], x * l.stride[2]);

@@ -48,7 +48,8 @@ void multiply_tile(const Tile& tile, const Depth& depth, const float* panels, in
       for (int i = 0; i < kRows; ++i) rows[i] = tile.in[i] + tile.in_shift + depth.offsets[run];
       if (depth.kept) {
         const int32_t *step = depth.kept, *const end = step + depth.kept_count;
-        const auto add = [&](int64_t k) SD_LAMBDA { sums.add([&](int i) SD_LAMBDA { return rows[i][k]; }, panel + k * kWidth); };
+        const auto add = [&](int64_t k)
+                             SD_LAMBDA { sums.add([&](int i) SD_LAMBDA { return rows[i][k]; }, panel + k * kWidth); };
         for (; step + 4 <= end; step += 4) add(step[0]), add(step[1]), add(step[2]), add(step[3]);
         for (; step < end; ++step) add(*step);
         continue;
@@ -74,14 +75,16 @@ void multiply_tile(const Tile& tile, const Depth& depth, const float* panels, in
       }
     };
     if (!count && lanes < kLanes) return write(std::true_type{}, std::false_type{});
-    tile.residual || clamp.floor == 0 ? write(std::false_type{}, std::false_type{}) : write(std::false_type{}, std::true_type{});
+    tile.residual || clamp.floor == 0 ? write(std::false_type{}, std::false_type{})
+                                      : write(std::false_type{}, std::true_type{});
   }
 }
 
 // The other way round, for a few output channels: the lanes are neighbouring cells of an input that lies in planes.
 // Returns (kChannels, kVectors * kLanes) in `sums`.
 template <int kChannels, int kVectors>
-__attribute__((noinline)) void multiply_cells(const float* in, const std::vector<int64_t>& offsets, const float* weights, float* out) {
+__attribute__((noinline)) void multiply_cells(const float* in, const std::vector<int64_t>& offsets,
+                                              const float* weights, float* out) {
   Sums<kChannels, kVectors> sums;
   for (const int64_t offset : offsets) {
     if constexpr (kChannels > kVectors) {
@@ -114,7 +117,10 @@ struct Direct::Cells {
   std::vector<int32_t> kept;
   int64_t length;
 
-  void clear() { in.clear(), residual.clear(), out.clear(), offsets.clear(), line_ends.clear(), run_ends.clear(), kept_counts.clear(); }
+  void clear() {
+    in.clear(), residual.clear(), out.clear(), offsets.clear(), line_ends.clear(), run_ends.clear(),
+        kept_counts.clear();
+  }
 
   void add_line(const float* from, int64_t from_step, float* to, const float* added, int64_t to_step, int64_t count) {
     const size_t size = in.size();
@@ -141,7 +147,8 @@ Direct::Direct(const Layer& layer, const Chain& chain, bool packs_ahead)
     taps[a].resize(out_step_[a]);
     int64_t low = INT64_MAX, high = INT64_MIN;
     for (int64_t n = 0; n < layer.taps[a]; ++n) {
-      const int64_t tap = layer.transposed ? layer.taps[a] - 1 - n : n, reach = tap * layer.dilation[a] - layer.padding[a];
+      const int64_t tap = layer.transposed ? layer.taps[a] - 1 - n : n,
+                    reach = tap * layer.dilation[a] - layer.padding[a];
       const int64_t phase = (reach % out_step_[a] + out_step_[a]) % out_step_[a];
       const int64_t offset = layer.transposed ? (phase - reach) / out_step_[a] : reach;
       taps[a][phase].push_back({tap, offset});
@@ -163,7 +170,8 @@ Direct::Direct(const Layer& layer, const Chain& chain, bool packs_ahead)
               for (int a = 0; a < 3; ++a) phase.offsets.push_back((offsets[a] - lowest_[a]) / spread_[a]);
             }
       }
-  narrow_ = layer.out_channels <= std::min(kMostNarrow, kLanes - 1) && layer.groups == 1 && in_step_[2] == 1 && grid_[2] >= 2 * kLanes && depth_ > in_ && !layer.feeds_next;
+  narrow_ = layer.out_channels <= std::min(kMostNarrow, kLanes - 1) && layer.groups == 1 && in_step_[2] == 1 &&
+            grid_[2] >= 2 * kLanes && depth_ > in_ && !layer.feeds_next;
   staged_ = narrow_ || !(within && only_drops_channels() && (!layer.mask || depth_ == layer.in_channels));
 }
 
@@ -291,13 +299,15 @@ void Direct::run_boxes(const Group& group, const std::vector<Box>& boxes, int64_
     transpose_rows({stages, channels}, 1, count, channels, planes, round_up(count, kLanes) + kLanes, plane);
     float* const panel = packs_ahead_ ? packed_ : panel_scratch.get(kLanes * depth_);
     if (!packs_ahead_) pack_panel(0, 0, panel);
-    for (size_t p = 0; p < phases_.size(); ++p) multiply_narrow(by_phase[p], stages, planes, plane, panel + phases_[p].depth_before * kLanes);
+    for (size_t p = 0; p < phases_.size(); ++p)
+      multiply_narrow(by_phase[p], stages, planes, plane, panel + phases_[p].depth_before * kLanes);
     return;
   }
   const int64_t group_slabs = ceil_div(columns_, slab);
   for (int64_t s = first_slab; s < last_slab; ++s) {
     const int64_t channel_group = s / group_slabs, first = s % group_slabs * slab, last = std::min(first + slab, out_);
-    float* const panels = packs_ahead_ ? packed_ + (channel_group * columns_ + first) * depth_ : panel_scratch.get(slab * depth_);
+    float* const panels =
+        packs_ahead_ ? packed_ + (channel_group * columns_ + first) * depth_ : panel_scratch.get(slab * depth_);
     for (int64_t column = first; column < last && !packs_ahead_; column += kPanel)
       pack_panel(channel_group, column, panels + (column - first) * depth_);
     for (size_t p = 0; p < phases_.size(); ++p)
@@ -315,8 +325,8 @@ void Direct::feed(const Group& group, const Stage& stage) const {
   each_line(part, [&](int64_t z, int64_t y) {
     z += part.start[0], y += part.start[1];
     const int64_t line = (stage.box.start[0] + z) * l.in[1] + stage.box.start[1] + y;
-    cells.add_line(in + (line * l.in[2] + stage.box.start[2] + part.start[2]) * in_, in_, stage.cell(z, y, part.start[2]),
-                   nullptr, stage.pitch, part.extent[2]);
+    cells.add_line(in + (line * l.in[2] + stage.box.start[2] + part.start[2]) * in_, in_,
+                   stage.cell(z, y, part.start[2]), nullptr, stage.pitch, part.extent[2]);
   });
   list_kept(cells, part.row);
   multiply(cells, phases_[0], packed_ + stage.first * depth_, 0, stage.first, stage.last, 0);
@@ -325,7 +335,8 @@ void Direct::feed(const Group& group, const Stage& stage) const {
 void Direct::multiply(const Cells& cells, const Phase& phase, const float* panels, int64_t channel_group, int64_t first,
                       int64_t last, int64_t out_shift) const {
   // Whole panels, and then one of fewer vectors.
-  const int64_t vectors = ceil_div(last - first, kLanes), whole = vectors / kKernelVectors, rest = vectors % kKernelVectors;
+  const int64_t vectors = ceil_div(last - first, kLanes), whole = vectors / kKernelVectors,
+                rest = vectors % kKernelVectors;
   const int64_t lanes = last - first - (vectors - 1) * kLanes, channel = channel_group * out_ + first;
   const int64_t most_rows = vectors == 1 ? kTallRows : kKernelRows;
   const Clamp clamp(after_.activation);
@@ -334,24 +345,28 @@ void Direct::multiply(const Cells& cells, const Phase& phase, const float* panel
   for (size_t run = 0; run < std::max<size_t>(cells.run_ends.size(), 1); ++run) {
     const int64_t start = run ? cells.run_ends[run - 1] : 0;
     const int64_t count = (cells.run_ends.empty() ? int64_t(cells.in.size()) : cells.run_ends[run]) - start;
-    if (!cells.run_ends.empty() && cells.kept_counts[run] < in_) depth.kept = &cells.kept[run * in_], depth.kept_count = cells.kept_counts[run];
+    if (!cells.run_ends.empty() && cells.kept_counts[run] < in_)
+      depth.kept = &cells.kept[run * in_], depth.kept_count = cells.kept_counts[run];
     for (int64_t at = start, left = count, tiles = ceil_div(count, most_rows); left; --tiles) {
-      const int64_t height = left > 6 * most_rows ? most_rows : ceil_div(left, tiles);  // the last ones are equally high
-      const Tile tile{&cells.in[at], &cells.out[at], cells.residual.empty() ? nullptr : &cells.residual[at], channel_group * in_, out_shift};
+      const int64_t height =
+          left > 6 * most_rows ? most_rows : ceil_div(left, tiles);  // the last ones are equally high
+      const Tile tile{&cells.in[at], &cells.out[at], cells.residual.empty() ? nullptr : &cells.residual[at],
+                      channel_group * in_, out_shift};
       if (vectors == 1) {
         with_count<kTallRows>(height, [&](auto rows) SD_LAMBDA {
           multiply_tile<rows(), 1>(tile, depth, panels + phase.depth_before * kLanes, 0, 1, lanes, shift, clamp);
         });
       } else {
         with_count<kKernelRows>(height, [&](auto rows) SD_LAMBDA {
-          multiply_tile<rows(), kKernelVectors>(tile, depth, panels + phase.depth_before * kPanel, depth_ * kPanel, whole,
-                                                rest ? kLanes : lanes, shift, clamp);
+          multiply_tile<rows(), kKernelVectors>(tile, depth, panels + phase.depth_before * kPanel, depth_ * kPanel,
+                                                whole, rest ? kLanes : lanes, shift, clamp);
           if (!rest) return;
           Tile tail = tile;
           tail.out_shift += whole * kPanel;
           with_count<kKernelVectors - 1>(rest, [&](auto width) SD_LAMBDA {
             const float* const panel = panels + whole * kPanel * depth_ + phase.depth_before * width() * kLanes;
-            multiply_tile<decltype(rows)::value, width()>(tail, depth, panel, 0, 1, lanes, shift + whole * kPanel, clamp);
+            multiply_tile<decltype(rows)::value, width()>(tail, depth, panel, 0, 1, lanes, shift + whole * kPanel,
+                                                          clamp);
           });
         });
       }
@@ -367,7 +382,8 @@ void Direct::multiply(const Cells& cells, const Phase& phase, const float* panel
 }
 
 // `planes` is the transpose of the `stages` that the cells point into.
-void Direct::multiply_narrow(const Cells& cells, const float* stages, const float* planes, int64_t plane, const float* weights) const {
+void Direct::multiply_narrow(const Cells& cells, const float* stages, const float* planes, int64_t plane,
+                             const float* weights) const {
   thread_local std::vector<int64_t> offsets;
   offsets.clear();
   for (const int64_t run : cells.offsets)
@@ -382,7 +398,9 @@ void Direct::multiply_narrow(const Cells& cells, const float* stages, const floa
       for (const float* in = planes + (cells.in[at] - stages) / in_; at < end;) {
         const int64_t count = std::min<int64_t>(end - at, kMost * kLanes);
         alignas(64) float sums[kChannels][kNarrowVectors * kLanes];
-        with_count<kMost>(ceil_div(count, kLanes), [&](auto vectors) SD_LAMBDA { multiply_cells<kChannels, vectors()>(in, offsets, weights, sums[0]); });
+        with_count<kMost>(ceil_div(count, kLanes), [&](auto vectors) SD_LAMBDA {
+          multiply_cells<kChannels, vectors()>(in, offsets, weights, sums[0]);
+        });
         const int64_t step = count > 1 ? cells.out[at + 1] - cells.out[at] : 0;
         float* const out = cells.out[at];
         for (int n = 0; n < kChannels; ++n) {

@@ -30,12 +30,14 @@ class Direct final : public Kernel {
   struct Cells;
 
   int64_t compute(const Group& group, std::vector<int64_t> rows, int64_t threads) const override;
-  void run_boxes(const Group& group, const std::vector<Box>& boxes, int64_t first_slab, int64_t last_slab, int64_t slab) const;
+  void run_boxes(const Group& group, const std::vector<Box>& boxes, int64_t first_slab, int64_t last_slab,
+                 int64_t slab) const;
   void pack_panel(int64_t channel_group, int64_t column, float* panel) const;
   void list_kept(Cells& cells, int64_t row) const;
   void multiply(const Cells& cells, const Phase& phase, const float* panels, int64_t channel_group, int64_t first,
                 int64_t last, int64_t out_shift) const;
-  void multiply_narrow(const Cells& cells, const float* stages, const float* planes, int64_t plane, const float* weights) const;
+  void multiply_narrow(const Cells& cells, const float* stages, const float* planes, int64_t plane,
+                       const float* weights) const;
 
   const int64_t in_, out_, columns_, depth_;  // of one group of channels; the columns are whole vectors
   const bool packs_ahead_;

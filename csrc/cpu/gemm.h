@@ -122,7 +122,8 @@ __attribute__((noinline)) inline void multiply(Matrix<const float> a, int64_t ro
   for (int64_t column = 0; column < columns; column += kPanel) {
     with_count<kKernelVectors>((columns - column) / kLanes, [&](auto vectors) SD_LAMBDA {
       const int64_t size = depth * vectors() * kLanes;
-      for (int64_t call = 0, row = 0, fetched = 0, least = rows / calls; call < calls; row += least + (call++ < taller)) {
+      for (int64_t call = 0, row = 0, fetched = 0, least = rows / calls; call < calls;
+           row += least + (call++ < taller)) {
         with_count<kKernelRows>(least + (call < taller), [&](auto height) SD_LAMBDA {
           const bool listed = kept && kept[row].steps == kept[row + height() - 1].steps;
           multiply_rows<height(), decltype(vectors)::value>({a.data + row * a.pitch, a.pitch}, panel, runs,

@@ -8,7 +8,8 @@ namespace structdrop {
 
 extern "C" int sd_count_dropped(const Mask* mask, int64_t* counts, int64_t threads);
 
-Blocks::Blocks(std::vector<int64_t> rows, const int64_t (&size)[3], const int64_t (&residues)[3], int64_t cells, int64_t threads)
+Blocks::Blocks(std::vector<int64_t> rows, const int64_t (&size)[3], const int64_t (&residues)[3], int64_t cells,
+               int64_t threads)
     : rows_(std::move(rows)), size_{size[0], size[1], size[2]}, residues_{residues[0], residues[1], residues[2]} {
   const int64_t count = maps_ = int64_t(rows_.size()) * cells_of(residues);
   // Whole lines if they fit, and then about as many in depth as in height, for the smallest halo.
@@ -140,7 +141,8 @@ int64_t Kernel::run(const Group& group, int64_t threads) const {
     const Fate fate = fates_.empty() ? kComputed : fates_[row];
     if (fate != kUnneeded) (fate == kComputed ? computed : dropped).push_back(row);
   }
-  if (in_pieces(int64_t(dropped.size()), threads, [&](int64_t at) { write_dropped(group, dropped[at]); }) < 0) return -1;
+  if (in_pieces(int64_t(dropped.size()), threads, [&](int64_t at) { write_dropped(group, dropped[at]); }) < 0)
+    return -1;
   return computed.empty() ? 0 : compute(group, std::move(computed), threads);
 }
 
@@ -149,7 +151,8 @@ void Kernel::write_dropped(const Group& group, int64_t row) const {
   float* const out = result(group, row);
   const float* const from = residual(group, row);
   const Clamp clamp(after_.activation);
-  for (int64_t i = 0; i < size; i += kLanes) store_some(out + i, from ? clamp(load_some(from + i, size - i)) : Floats{}, size - i);
+  for (int64_t i = 0; i < size; i += kLanes)
+    store_some(out + i, from ? clamp(load_some(from + i, size - i)) : Floats{}, size - i);
   after_.curve(out, channels, cells, 0, channels);
 }
 

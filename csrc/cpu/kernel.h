@@ -35,7 +35,8 @@ SD_INLINE void each_line(const Box& box, Line line) {
 // Cuts the maps of some rows into blocks of about `cells` cells: one box of a large map, or several whole small ones.
 class Blocks {
  public:
-  Blocks(std::vector<int64_t> rows, const int64_t (&size)[3], const int64_t (&residues)[3], int64_t cells, int64_t threads);
+  Blocks(std::vector<int64_t> rows, const int64_t (&size)[3], const int64_t (&residues)[3], int64_t cells,
+         int64_t threads);
 
   int64_t count() const { return count_; }
   void boxes(int64_t block, std::vector<Box>& boxes) const;
@@ -101,7 +102,9 @@ class Kernel {
   const float* residual(const Group& group, int64_t row) const;
 
   // The outputs along an axis that have this box's residue.
-  int64_t outputs(const Box& box, int axis) const { return ceil_div(layer_.out[axis] - box.residue[axis], spread_[axis]); }
+  int64_t outputs(const Box& box, int axis) const {
+    return ceil_div(layer_.out[axis] - box.residue[axis], spread_[axis]);
+  }
 
   // Fills a stage through the prologue, and with `padding` outside the map.
   void fill(const Group& group, const Stage& stage, float padding = 0) const;

@@ -38,7 +38,17 @@ struct End {
 };
 
 struct Layer {
-  enum Kind : int64_t { kMap, kDirect, kWinograd, kSmallWinograd, kDepthwise, kAverage, kMaximum, kMean, kMoments } kind;
+  enum Kind : int64_t {
+    kMap,
+    kDirect,
+    kWinograd,
+    kSmallWinograd,
+    kDepthwise,
+    kAverage,
+    kMaximum,
+    kMean,
+    kMoments
+  } kind;
   int64_t rows, in_channels, out_channels, groups, transposed;
   int64_t in[3], out[3], taps[3], stride[3], dilation[3], padding[3];
   int64_t weight, out_step, in_step, tap_step;
@@ -71,7 +81,7 @@ struct Segment {
 struct Chain {
   const Layer* layers;
   const Segment* segments;
-  int64_t segment_count;
+  int64_t segment_count, most_threads;
   float* const* tensors;
   const int64_t *state, *offsets;  // of every mask
   float *arena, *group_arenas;

@@ -15,7 +15,8 @@ class Map final : public Kernel {
   int64_t compute(const Group& group, std::vector<int64_t> rows, int64_t threads) const override {
     const Layer& l = layer_;
     const int64_t channels = l.out_channels;
-    const Blocks blocks(std::move(rows), l.out, residues_, std::clamp<int64_t>((16 << 10) / channels, 1, 2048), threads);
+    const Blocks blocks(std::move(rows), l.out, residues_, std::clamp<int64_t>((16 << 10) / channels, 1, 2048),
+                        threads);
     return in_pieces(blocks.count(), threads, [&](int64_t block) {
       thread_local std::vector<Box> boxes;
       blocks.boxes(block, boxes);
@@ -28,7 +29,10 @@ class Map final : public Kernel {
           const float* const added = residual(group, box.row);
           const Clamp clamp(after_.activation);
           for (int64_t i = 0; i < size && (added || after_.activation); i += kLanes)
-            store_some(out + i, clamp(load_some(out + i, size - i) + (added ? load_some(added + start + i, size - i) : Floats{})), size - i);
+            store_some(
+                out + i,
+                clamp(load_some(out + i, size - i) + (added ? load_some(added + start + i, size - i) : Floats{})),
+                size - i);
           after_.curve(out, channels, box.cells(), 0, channels);
         }
     });
@@ -66,7 +70,8 @@ class Moments final : public Kernel {
       for (int64_t c = 0; c < channels && l.kind == Layer::kMean; ++c) out[c] = float(total[c] * share);
       for (int64_t first = 0, size = channels / l.groups; first < channels && l.kind != Layer::kMean; first += size) {
         double mean = 0, square = 0;
-        for (int64_t c = first; c < first + size; ++c) mean += total[c] * share / size, square += total[channels + c] * share / size;
+        for (int64_t c = first; c < first + size; ++c)
+          mean += total[c] * share / size, square += total[channels + c] * share / size;
         const double variance = square - mean * mean, scale = 1 / std::sqrt((variance < 0 ? 0 : variance) + l.eps);
         std::fill_n(out + first, size, float(scale)), std::fill_n(out + channels + first, size, float(-mean * scale));
       }

@@ -1,5 +1,5 @@
 // From a chunk's logits into the running mean, variance and entropy of their softmax, in one pass. Lanes are cells.
-// `add_samples` in structdrop_fast/mc/_moments.py defines it.
+// `add_samples` in structdrop_fast/mc/_reduce/moments.py defines it.
 #include <cmath>
 
 #include "activations.h"

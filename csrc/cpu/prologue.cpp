@@ -27,10 +27,12 @@ struct Repeats {
   Floats scale[kLanes], shift[kLanes], slope[kLanes], gain[kLanes];
 
   void take(const Pass& pass) {
-    for (int64_t at = 0, n = 0, c = 0; at < pass.channels * kLanes; ++at, c = c + 1 < pass.channels ? c + 1 : (++n, 0)) {
+    for (int64_t at = 0, n = 0, c = 0; at < pass.channels * kLanes;
+         ++at, c = c + 1 < pass.channels ? c + 1 : (++n, 0)) {
       const int64_t v = at / kLanes, i = at % kLanes;
       cell[v][i] = uint32_t(n), bit[v][i] = 1u << c;
-      scale[v][i] = pass.scale[c], shift[v][i] = pass.shift[c], gain[v][i] = pass.gains[c], slope[v][i] = pass.slopes ? pass.slopes[c] : 0;
+      scale[v][i] = pass.scale[c], shift[v][i] = pass.shift[c], gain[v][i] = pass.gains[c],
+      slope[v][i] = pass.slopes ? pass.slopes[c] : 0;
     }
   }
 };
@@ -132,7 +134,8 @@ void Kernel::fill(const Group& group, const Stage& stage, float padding) const {
   const int64_t width = stage.box.extent[2], left = part.start[2], right = left + part.extent[2];
   if (part.cells() < stage.box.cells())
     each_line(stage.box, [&](int64_t z, int64_t y) {
-      const bool in = uint64_t(z - part.start[0]) < uint64_t(part.extent[0]) && uint64_t(y - part.start[1]) < uint64_t(part.extent[1]);
+      const bool in = uint64_t(z - part.start[0]) < uint64_t(part.extent[0]) &&
+                      uint64_t(y - part.start[1]) < uint64_t(part.extent[1]);
       std::fill(stage.cell(z, y, 0), stage.cell(z, y, in ? left : width), padding);
       if (in) std::fill(stage.cell(z, y, right), stage.cell(z, y, width), padding);
     });
@@ -166,7 +169,8 @@ void Kernel::apply(const Group& group, const Stage& stage, const Box& part, bool
   }
   for (int64_t c = 0, at = first; c < channels; c += kLanes, at += kLanes) {
     Floats a = load<Floats>(&before_.scale[at]) * early, b = load<Floats>(&before_.shift[at]) * early;
-    if (moments) b += a * load_some(moments + l.in_channels + at, channels - c), a *= load_some(moments + at, channels - c);
+    if (moments)
+      b += a * load_some(moments + l.in_channels + at, channels - c), a *= load_some(moments + at, channels - c);
     Floats gain = gate ? load_some(gate + at, channels - c) * late : splat<Floats>(late);
     if (words && !by_cell) {
       const uint32_t word = words[mask_.coupled ? 0 : at / 32 - window.group] >> (at & 31);
@@ -178,7 +182,8 @@ void Kernel::apply(const Group& group, const Stage& stage, const Box& part, bool
   Pass pass{scale, shift, activation == kPrelu ? &before_.slopes[first] : nullptr, Clamp(activation), gains,
                   first % 32, l.mask && !mask_.coupled ? window.cells() : 0, channels, nullptr};
   Repeats repeats;
-  if (!first && channels < kLanes && stage.pitch == channels && part.cells() > 8 * kLanes) repeats.take(pass), pass.repeats = &repeats;
+  if (!first && channels < kLanes && stage.pitch == channels && part.cells() > 8 * kLanes)
+    repeats.take(pass), pass.repeats = &repeats;
   const bool curved = !Clamp::covers(activation) && activation != kPrelu;
   const bool affine = moments || l.before.affine_count || l.masks_first || (activation && !curved);
   const Front front = activation == kPrelu ? kSloped : affine ? kClamped : kNoFront;
@@ -209,7 +214,8 @@ void Kernel::apply(const Group& group, const Stage& stage, const Box& part, bool
         for (phase += step; phase >= repeat[2]; phase -= repeat[2]) ++x;
       }
     }
-    const uint32_t* const line_words = by_cell ? words + (z * stage.step[0] * window.extent[1] + y * stage.step[1]) * window.extent[2] : nullptr;
+    const uint32_t* const line_words =
+        by_cell ? words + (z * stage.step[0] * window.extent[1] + y * stage.step[1]) * window.extent[2] : nullptr;
     if (curved) {
       if (front || from != to) kPasses[front][kNoBack](pass, from, from_pitch, to, pitch, count, nullptr, 1);
       before_.curve(to, pitch, count, first, stage.last);

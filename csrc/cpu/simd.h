@@ -69,7 +69,8 @@ SD_INLINE void store_some(float* to, Floats v, int64_t count) {
 #elif SD_VECTOR_BYTES == 32 && defined(__AVX2__)  // AMD's masked store is slower than these
   __m128 part = _mm256_castps256_ps128(v);
   if (count & 4) store(to, part), part = _mm256_extractf128_ps(v, 1), to += 4;
-  if (count & 2) _mm_storel_epi64(reinterpret_cast<__m128i*>(to), (__m128i)part), part = _mm_movehl_ps(part, part), to += 2;
+  if (count & 2)
+    _mm_storel_epi64(reinterpret_cast<__m128i*>(to), (__m128i)part), part = _mm_movehl_ps(part, part), to += 2;
   if (count & 1) store(to, part[0]);
 #else
   std::memcpy(to, &v, count * sizeof(float));

@@ -10,14 +10,15 @@ constexpr int64_t kMostPackedFloats = 3 << 20;
 
 // to (count x width, with lines `pitch` apart) = the transpose of `from` (rows x count), with zeros for missing rows.
 // `width` is whole vectors. Floats of a row lie `step` apart.
-inline void transpose_rows(Matrix<const float> from, int64_t step, int64_t rows, int64_t count, float* to, int64_t width,
-                           int64_t pitch = 0) {
+inline void transpose_rows(Matrix<const float> from, int64_t step, int64_t rows, int64_t count, float* to,
+                           int64_t width, int64_t pitch = 0) {
   pitch = pitch ? pitch : width;
   for (int64_t row = 0; row < width; row += kLanes) {
     const int64_t lanes = std::clamp<int64_t>(rows - row, 0, kLanes);
     const float* const source = lanes ? from.data + row * from.pitch : from.data;
     // Rows of under four floats are read into the ones after them.
-    const bool fours = step == 1 && lanes == kLanes && (count >= 4 || (from.pitch == count && row + kLanes + 3 <= rows));
+    const bool fours =
+        step == 1 && lanes == kLanes && (count >= 4 || (from.pitch == count && row + kLanes + 3 <= rows));
     if (from.pitch == 1) {
       for (int64_t k = 0; k < count; ++k) store(to + k * pitch + row, load_some(source + k * step, lanes));
     } else if (fours) {

@@ -1,4 +1,5 @@
-// Winograd's convolution in the plane, or along a line. Depth, and taps beyond the first three, add to the products' sum.
+// Winograd's convolution in the plane, or along a line. Depth, and taps beyond the first three, add to the products'
+// sum.
 //
 // A thread takes a block of tiles. It transforms their inputs, multiplies at each point, and writes the output
 // transform through the epilogue. A tile whose inputs differ too much in size is then computed again, directly.
@@ -38,16 +39,20 @@ class Winograd final : public Kernel {
         pitch_(odd_lines(length_)),
         columns_(round_up(layer.out_channels, kLanes)) {
     const int64_t floats = kPoints * depth_ * columns_;
-    packs_ahead_ = floats <= kMostPackedFloats && (layer.rows * cells_of(grid_) * cells_of(residues_) > 160 || floats < 1 << 16);
+    packs_ahead_ =
+        floats <= kMostPackedFloats && (layer.rows * cells_of(grid_) * cells_of(residues_) > 160 || floats < 1 << 16);
   }
 
-  int64_t packed_floats() const override { return packs_ahead_ ? ceil_div(columns_, kSlab) * kPoints * point_step(0) : 0; }
+  int64_t packed_floats() const override {
+    return packs_ahead_ ? ceil_div(columns_, kSlab) * kPoints * point_step(0) : 0;
+  }
   int64_t pack_pieces() const override { return packs_ahead_ ? ceil_div(columns_, kPanel) : 0; }
 
   // As (slabs, points, panels, depth, columns of the panel), which is read from front to back.
   void pack(int64_t piece) const override {
     const int64_t column = piece * kPanel, slab = column / kSlab;
-    transform_weights<0, Y::kPoints>(taps_of(column), width_of(column), packed_slab(slab) + column % kSlab * depth_, point_step(slab));
+    transform_weights<0, Y::kPoints>(taps_of(column), width_of(column), packed_slab(slab) + column % kSlab * depth_,
+                                     point_step(slab));
   }
 
  private:
@@ -63,8 +68,9 @@ class Winograd final : public Kernel {
   Taps taps_of(int64_t column) const {
     const Layer& l = layer_;
     const int64_t width = width_of(column);
-    const Taps taps = gather_taps({chain_.tensors[l.weight] + column * l.out_step, l.out_step, l.in_step, l.tap_step},
-                                  std::min(width, l.out_channels - column), l.in_channels, cells_of(l.taps), width, nullptr);
+    const Taps taps =
+        gather_taps({chain_.tensors[l.weight] + column * l.out_step, l.out_step, l.in_step, l.tap_step},
+                    std::min(width, l.out_channels - column), l.in_channels, cells_of(l.taps), width, nullptr);
     return l.transposed ? Taps{taps.data + (cells_of(l.taps) - 1) * taps.tap_step, taps.in_step, -taps.tap_step} : taps;
   }
 
@@ -74,9 +80,11 @@ class Winograd final : public Kernel {
     static const float kZeros[kPanel] = {};
     const int64_t* const size = layer_.taps;
     for (int64_t part = 0; part < depth_ / part_depth_; ++part, panels += part_depth_ * width) {
-      const int64_t z = part / (parts_[0] * parts_[1]), top = part / parts_[1] % parts_[0] * Y::kTaps, left = part % parts_[1] * X::kTaps;
+      const int64_t z = part / (parts_[0] * parts_[1]), top = part / parts_[1] % parts_[0] * Y::kTaps,
+                    left = part % parts_[1] * X::kTaps;
       const float* const first = taps.data + ((z * size[1] + top) * size[2] + left) * taps.tap_step;
-      const int64_t height = size[1] - top, across = size[2] - left, line_step = size[2] * taps.tap_step, channels = layer_.in_channels;
+      const int64_t height = size[1] - top, across = size[2] - left, line_step = size[2] * taps.tap_step,
+                    channels = layer_.in_channels;
       const bool whole = height >= Y::kTaps && across >= X::kTaps;
       for (int64_t in = 0; in < part_depth_; ++in)
         for (int64_t lane = 0; lane < width; lane += kLanes) {
@@ -111,10 +119,13 @@ class Winograd final : public Kernel {
     const int64_t all = int64_t(rows.size()) * cells_of(grid_) * cells_of(residues_), slabs = ceil_div(columns_, kSlab);
     const int64_t tile_floats = kPoints * (pitch_ * layer_.stride[0] + slab_width(0));
     int64_t tiles = std::clamp<int64_t>((3 << 20) / tile_floats, 24, 192);
-    if (packs_ahead_) tiles = std::clamp<int64_t>(std::max<int64_t>(packed_floats() / 2, 64 << 10) / tile_floats, layer_.taps[0] > 1 ? 64 : 24, 120);
+    if (packs_ahead_)
+      tiles = std::clamp<int64_t>(std::max<int64_t>(packed_floats() / 2, 64 << 10) / tile_floats,
+                                  layer_.taps[0] > 1 ? 64 : 24, 120);
     if (packs_ahead_ && threads > 1) tiles = std::clamp<int64_t>(all / (2 * threads), 12, tiles);
     const Blocks blocks(std::move(rows), grid_, residues_, tiles, threads);
-    const int64_t splits = blocks.count() < 2 * threads ? std::min(slabs, threads / std::gcd(threads, blocks.count())) : 1;
+    const int64_t splits =
+        blocks.count() < 2 * threads ? std::min(slabs, threads / std::gcd(threads, blocks.count())) : 1;
     return in_pieces(blocks.count() * splits, threads, [&](int64_t piece) {
       thread_local std::vector<Box> boxes;
       blocks.boxes(piece / splits, boxes);
@@ -138,18 +149,21 @@ class Winograd final : public Kernel {
       for (int64_t plane = 0; plane < planes; ++plane)
         if (plane % stride < l.taps[0])
           read_plane(group, boxes[b], boxes[b].start[0] * stride - padding_[0] + plane,
-                     inputs + (place(plane) + b * box_tiles) * pitch_, in_step, &uneven[plane * plane_tiles + b * box_tiles]);
+                     inputs + (place(plane) + b * box_tiles) * pitch_, in_step,
+                     &uneven[plane * plane_tiles + b * box_tiles]);
 
     thread_local std::vector<int64_t> offsets;
     offsets.clear();
     for (int64_t tap = 0; tap < l.taps[0]; ++tap) offsets.push_back(place(tap) * pitch_);
     const Runs runs{offsets.data(), l.taps[0], length_};
     const Kept* const kept = kept_by_tile(boxes, box_tiles);
-    const int64_t out_pitch = slab_width(0), out_step = odd_lines(tiles * out_pitch), room = odd_lines(depth_ * width_of(0));
+    const int64_t out_pitch = slab_width(0), out_step = odd_lines(tiles * out_pitch),
+                  room = odd_lines(depth_ * width_of(0));
     float* const products = product_scratch.get(kPoints * out_step + (packs_ahead_ ? 0 : X::kPoints * room));
     for (int64_t slab = first_slab; slab < last_slab; ++slab) {
       const auto multiply_at = [&](int64_t point, const float* panels, int64_t column, int64_t columns) {
-        multiply({inputs + point * in_step, pitch_}, tiles, panels, runs, columns, kept, {products + point * out_step + column, out_pitch});
+        multiply({inputs + point * in_step, pitch_}, tiles, panels, runs, columns, kept,
+                 {products + point * out_step + column, out_pitch});
       };
       for (int point = 0; point < kPoints && packs_ahead_; ++point)
         multiply_at(point, packed_slab(slab) + point * point_step(slab), 0, slab_width(slab));
@@ -159,13 +173,15 @@ class Winograd final : public Kernel {
         const int64_t width = width_of(slab * kSlab + column);
         float* const panels = products + kPoints * out_step;
         for (int y = 0; y < Y::kPoints; ++y) {
-          with_count<Y::kPoints>(y + 1, [&](auto end) { this->template transform_weights<end() - 1, end()>(taps, width, panels, room); });
+          with_count<Y::kPoints>(
+              y + 1, [&](auto end) { this->template transform_weights<end() - 1, end()>(taps, width, panels, room); });
           for (int x = 0; x < X::kPoints; ++x) multiply_at(y * X::kPoints + x, panels + x * room, column, width);
         }
       }
       for (int64_t z = 0; z < depth; ++z)
         for (size_t b = 0; b < boxes.size(); ++b)
-          write_plane(group, boxes[b], z, slab, products + (z * plane_tiles + b * box_tiles) * out_pitch, out_pitch, out_step);
+          write_plane(group, boxes[b], z, slab, products + (z * plane_tiles + b * box_tiles) * out_pitch, out_pitch,
+                      out_step);
     }
 
     thread_local std::vector<Box> again;
@@ -173,41 +189,61 @@ class Winograd final : public Kernel {
     if (std::find(uneven.begin(), uneven.end(), true) == uneven.end()) return;
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const Box& box = boxes[tile % plane_tiles / box_tiles];
-      const int64_t z = tile / plane_tiles, y = box.start[1] + tile % box_tiles / box.extent[2], x = box.start[2] + tile % box.extent[2];
+      const int64_t z = tile / plane_tiles, y = box.start[1] + tile % box_tiles / box.extent[2],
+                    x = box.start[2] + tile % box.extent[2];
       bool any = false;
-      for (int64_t tap = 0; tap < l.taps[0]; ++tap) any |= uneven[(z * stride + tap) * plane_tiles + tile % plane_tiles];
+      for (int64_t tap = 0; tap < l.taps[0]; ++tap)
+        any |= uneven[(z * stride + tap) * plane_tiles + tile % plane_tiles];
       constexpr int64_t kDown = std::min(Y::kOut, Y::kStep), kAcross = std::min(X::kOut, X::kStep);
-      if (any) again.push_back({box.row, {box.start[0] + z, y * kDown, x * kAcross}, {1, kDown, kAcross}, {0, box.residue[1], box.residue[2]}});
+      if (any)
+        again.push_back({box.row,
+                         {box.start[0] + z, y * kDown, x * kAcross},
+                         {1, kDown, kAcross},
+                         {0, box.residue[1], box.residue[2]}});
     }
-    if (!again.empty()) direct_.compute_boxes(group, again, first_slab * kSlab, std::min(last_slab * kSlab, l.out_channels));
+    if (!again.empty())
+      direct_.compute_boxes(group, again, first_slab * kSlab, std::min(last_slab * kSlab, l.out_channels));
   }
 
   // Channels that a mask takes from a whole row hold zeros, so the product may leave them out.
   const Kept* kept_by_tile(const std::vector<Box>& boxes, int64_t box_tiles) const {
     const int64_t channels = layer_.in_channels, count = int64_t(boxes.size()), tiles = boxes[0].cells() * count;
-    if (!layer_.mask || !mask_.whole_map() || length_ != part_depth_ || box_tiles < kKernelRows || channels < 32) return nullptr;
+    const bool neighbours = box_tiles >= kKernelRows || (mask_.shared && boxes[0].extent[0] == 1);
+    if (!layer_.mask || !mask_.whole_map() || length_ != part_depth_ || !neighbours || channels < 32) return nullptr;
     thread_local std::vector<int32_t> steps;
     thread_local std::vector<Kept> by_tile;
     steps.resize(count * (length_ + 1)), by_tile.assign(tiles, Kept{});
     for (int64_t b = 0; b < count; ++b) {
-      int32_t* const list = &steps[b * (length_ + 1)];
-      int64_t kept = kept_channels(boxes[b].row, list), zeros = 0;
-      if (32 * round_up(kept, kDepthStep) > 31 * length_) continue;  // following a list has a small cost too
-      while (zeros < kept && list[zeros] == zeros) ++zeros;
-      while (kept % kDepthStep) list[kept++] = int32_t(zeros);  // any channel of zeros fills the list up
-      for (int64_t z = 0; z < boxes[0].extent[0]; ++z) std::fill_n(&by_tile[(z * count + b) * box_tiles], box_tiles, Kept{list, kept});
+      const int64_t together = mask_.shared ? mask_.examples : 1;  // rows with one mask
+      Kept own = b ? by_tile[b * box_tiles - 1] : Kept{};
+      if (!b || boxes[b].row / together != boxes[b - 1].row / together) {
+        int32_t* const list = &steps[b * (length_ + 1)];
+        int64_t kept = kept_channels(boxes[b].row, list), zeros = channels - 1;
+        for (int64_t n = kept - 1; n >= 0 && list[n] == zeros; --n) --zeros;
+        const bool pays = zeros >= 0 && 32 * round_up(kept, kDepthStep) <= 31 * length_;  // a list has a small cost too
+        while (pays && kept % kDepthStep) list[kept++] = int32_t(zeros);  // any channel of zeros fills it up
+        own = pays ? Kept{list, kept} : Kept{};
+      }
+      for (int64_t z = 0; z < boxes[0].extent[0]; ++z)
+        std::fill_n(&by_tile[(z * count + b) * box_tiles], box_tiles, own);
     }
     return by_tile.data();
   }
 
-  __attribute__((noinline)) void read_plane(const Group& group, const Box& box, int64_t z, float* inputs, int64_t in_step, char* uneven) const {
+  __attribute__((noinline)) void read_plane(const Group& group, const Box& box, int64_t z, float* inputs,
+                                            int64_t in_step, char* uneven) const {
     const Layer& l = layer_;
     const int64_t height = (box.extent[1] - 1) * Y::kStep + (parts_[0] - 1) * Y::kTaps + Y::kIn;
     const int64_t width = (box.extent[2] - 1) * X::kStep + (parts_[1] - 1) * X::kTaps + X::kIn;
     const int64_t top = box.start[1] * Y::kStep * spread_[1] + box.residue[1] - padding_[1];
     const int64_t left = box.start[2] * X::kStep * spread_[2] + box.residue[2] - padding_[2];
     const int64_t most = std::min(kStageChannels, round_up(l.in_channels, kLanes)), cells = height * width;
-    Stage stage{{box.row, {z, top, left}, {1, height, width}}, {1, spread_[1], spread_[2]}, 0, 0, stage_scratch.get(cells * most), 0};
+    Stage stage{{box.row, {z, top, left}, {1, height, width}},
+                {1, spread_[1], spread_[2]},
+                0,
+                0,
+                stage_scratch.get(cells * most),
+                0};
     uint32_t* const sizes = size_scratch.get(cells * kLanes);  // each cell's largest magnitudes, as bits
     const int64_t strip_width = (kStripTiles - 1) * X::kStep + (parts_[1] - 1) * X::kTaps + X::kIn;
     float* const strip = strip_scratch.get(Y::kPoints * strip_width * most);
@@ -217,14 +253,16 @@ class Winograd final : public Kernel {
       fill(group, stage);
       for (int64_t cell = 0; cell < cells; ++cell) {
         Words size = stage.first ? load<Words>(sizes + cell * kLanes) : Words{};
-        for (int64_t c = 0; c < pitch; c += kLanes) size = larger(size, load<Words>(stage.data + cell * pitch + c) & 0x7fffffffu);
+        for (int64_t c = 0; c < pitch; c += kLanes)
+          size = larger(size, load<Words>(stage.data + cell * pitch + c) & 0x7fffffffu);
         store(sizes + cell * kLanes, size);
       }
       // Down the columns of a strip of tiles, and then along its lines.
       for (int64_t ty = 0; ty < box.extent[1]; ++ty)
         for (int64_t part = 0; part < parts_[0]; ++part)
           for (int64_t tx = 0; tx < box.extent[2]; tx += kStripTiles) {
-            const int64_t tiles = std::min(kStripTiles, box.extent[2] - tx), floats = (strip_width - (kStripTiles - tiles) * X::kStep) * pitch;
+            const int64_t tiles = std::min(kStripTiles, box.extent[2] - tx),
+                          floats = (strip_width - (kStripTiles - tiles) * X::kStep) * pitch;
             const float* lines = stage.cell(0, ty * Y::kStep + part * Y::kTaps, tx * X::kStep);
             for (int64_t at = 0; at < floats && Y::kIn > 1; at += kLanes) {
               Floats d[Y::kIn], t[Y::kPoints];
@@ -234,7 +272,8 @@ class Winograd final : public Kernel {
               SD_UNROLL
               for (int y = 0; y < Y::kPoints; ++y) store(strip + y * floats + at, t[y]);
             }
-            float* const to = inputs + (ty * box.extent[2] + tx) * pitch_ + part * parts_[1] * part_depth_ + stage.first;
+            float* const to =
+                inputs + (ty * box.extent[2] + tx) * pitch_ + part * parts_[1] * part_depth_ + stage.first;
             transform_lines(Y::kIn > 1 ? strip : lines, floats, pitch, tiles, to, in_step);
           }
     }
@@ -242,10 +281,12 @@ class Winograd final : public Kernel {
     const int64_t down = outputs(box, 1) - box.start[1] * Y::kOut, across = outputs(box, 2) - box.start[2] * X::kOut;
     for (int64_t ty = 0; ty < box.extent[1]; ++ty)
       for (int64_t tx = 0; tx < box.extent[2]; ++tx)
-        *uneven++ = is_uneven(sizes + (ty * Y::kStep * width + tx * X::kStep) * kLanes, width * kLanes, down - ty * Y::kOut, across - tx * X::kOut);
+        *uneven++ = is_uneven(sizes + (ty * Y::kStep * width + tx * X::kStep) * kLanes, width * kLanes,
+                              down - ty * Y::kOut, across - tx * X::kOut);
   }
 
-  SD_INLINE void transform_lines(const float* lines, int64_t line_step, int64_t pitch, int64_t tiles, float* to, int64_t in_step) const {
+  SD_INLINE void transform_lines(const float* lines, int64_t line_step, int64_t pitch, int64_t tiles, float* to,
+                                 int64_t in_step) const {
     const int64_t parts = parts_[1], tile_step = pitch_, part_step = part_depth_;
     for (int y = 0; y < Y::kPoints; ++y, lines += line_step, to += X::kPoints * in_step)
       for (int64_t part = 0; part < parts; ++part)
@@ -271,7 +312,8 @@ class Winograd final : public Kernel {
     const auto largest = [&](int64_t top, int64_t left, int64_t height, int64_t width) SD_LAMBDA {
       Words size{};
       for (int64_t y = top; y < top + height; ++y)
-        for (int64_t x = left; x < left + width; ++x) size = larger(size, load<Words>(sizes + y * line_step + x * kLanes));
+        for (int64_t x = left; x < left + width; ++x)
+          size = larger(size, load<Words>(sizes + y * line_step + x * kLanes));
       return reduce_lanes(size, [](auto a, auto b) SD_LAMBDA { return a > b ? a : b; });
     };
     const int64_t bottom = (std::min<int64_t>(Y::kOut, down) - 1) * Y::kStep / Y::kOut;
@@ -280,19 +322,22 @@ class Winograd final : public Kernel {
       const auto corner = [&](int64_t top, int64_t left) SD_LAMBDA { return largest(top, left, taps_y, taps_x); };
       const uint32_t low = std::min({corner(0, 0), corner(0, right), corner(bottom, 0), corner(bottom, right)});
       const uint32_t high = largest(0, 0, height, width);
-      return high >= 0x7b000000u || load<float>(&high) > kMostContrast * load<float>(&low);  // sums of 2^119 may overflow
+      return high >= 0x7b000000u ||
+             load<float>(&high) > kMostContrast * load<float>(&low);  // sums of 2^119 may overflow
     };
     if (kDoubles) return measure(2, 2, Y::kIn, X::kIn);
     if (l.taps[1] == Y::kTaps && l.taps[2] == X::kTaps) return measure(Y::kTaps, X::kTaps, Y::kIn, X::kIn);
     return measure(l.taps[1], l.taps[2], (parts_[0] - 1) * Y::kTaps + Y::kIn, (parts_[1] - 1) * X::kTaps + X::kIn);
   }
 
-  __attribute__((noinline)) void write_plane(const Group& group, const Box& box, int64_t z, int64_t slab, const float* products,
-                                             int64_t pitch, int64_t step) const {
+  __attribute__((noinline)) void write_plane(const Group& group, const Box& box, int64_t z, int64_t slab,
+                                             const float* products, int64_t pitch, int64_t step) const {
     const Layer& l = layer_;
     const int64_t first = slab * kSlab, count = std::min<int64_t>(kSlab, l.out_channels - first);
-    const int64_t cell = spread_[2] * l.out_channels, line = spread_[1] * l.out[2] * l.out_channels, bottom = outputs(box, 1);
-    const int64_t plane = (((box.start[0] + z) * l.out[1] + box.residue[1]) * l.out[2] + box.residue[2]) * l.out_channels + first;
+    const int64_t cell = spread_[2] * l.out_channels, line = spread_[1] * l.out[2] * l.out_channels,
+                  bottom = outputs(box, 1);
+    const int64_t plane =
+        (((box.start[0] + z) * l.out[1] + box.residue[1]) * l.out[2] + box.residue[2]) * l.out_channels + first;
     float* const out = result(group, box.row) + plane;
     const float* added = residual(group, box.row);
     if (added) added += plane;
@@ -351,7 +396,8 @@ class Winograd final : public Kernel {
 // Its stride in the plane is 1; or 2, with three taps, and a padding of 1 if it is transposed. A transposed one has no
 // depth. It has no groups, and a dilation only in the plane, at stride 1, untransposed.
 std::unique_ptr<Kernel> make_winograd(const Layer& layer, const Chain& chain) {
-  if (layer.kind == Layer::kSmallWinograd) return std::make_unique<Winograd<Winograd3Small, Winograd3Small>>(layer, chain);
+  if (layer.kind == Layer::kSmallWinograd)
+    return std::make_unique<Winograd<Winograd3Small, Winograd3Small>>(layer, chain);
   if (layer.stride[2] == 2 && layer.transposed)
     return std::make_unique<Winograd<Winograd3Stride2Transposed, Winograd3Stride2Transposed>>(layer, chain);
   if (layer.stride[2] == 2) return std::make_unique<Winograd<Winograd3Stride2, Winograd3Stride2>>(layer, chain);

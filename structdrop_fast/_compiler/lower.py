@@ -19,6 +19,7 @@ from .opaque import launch_opaque
 from .passes.fuse import Fused
 from .passes.layers import Native
 from .program import Program, Run, Step
+from .traits import trait_of
 
 
 class GuardFailed(Exception):
@@ -28,7 +29,7 @@ class GuardFailed(Exception):
 def lower(nodes: Sequence[Node], kept: Collection[Value], sampled: set[Value], key: Key, count: int) -> Program:
     """Of `key`, only the kind of masks counts."""
     steps = []
-    for native, group in itertools.groupby(nodes, lambda node: isinstance(node.op, Native)):
+    for native, group in itertools.groupby(_views_out_of_chains(nodes), lambda node: isinstance(node.op, Native)):
         run = list(group)
         if native:
             read = {*kept, *[value for node in set(nodes) - set(run) for value in node.inputs]}
@@ -36,6 +37,22 @@ def lower(nodes: Sequence[Node], kept: Collection[Value], sampled: set[Value], k
         else:
             steps += [_step(node, sampled, key, count) for node in run]
     return Program(steps, kept)
+
+
+def _views_out_of_chains(nodes: Sequence[Node]) -> list[Node]:
+    """Moves each view from between CPU layers to before or after their run, where it does not cut that in two."""
+    done: list[Node] = []
+    layers: list[Node] = []
+    late: list[Node] = []
+    for node in nodes:
+        native, waits = isinstance(node.op, Native), any(x in view.outputs for view in late for x in node.inputs)
+        if layers and not native and trait_of(node.op).free:
+            (late if waits or any(x in layer.outputs for layer in layers for x in node.inputs) else done).append(node)
+            continue
+        if waits or not native:
+            done, layers, late = done + layers + late, [], []
+        (layers if native else done).append(node)
+    return done + layers + late
 
 
 def _step(node: Node, sampled: set[Value], key: Key, count: int) -> Step:

@@ -60,6 +60,8 @@ def _transposed(node: Node) -> Node:
 def _batch_norm(node: Node) -> Node | None:
     x, weight, bias, mean, variance, *options = node.args
     training = len(options) == 3 and options[0]
+    if training and mean is None and x.shape[0] == 1 and len(x.shape) > 2:
+        return node.doing(functions.instance_norm, x, weight, bias, options[-1])
     return None if training else node.doing(functions.batch_norm, x, mean, variance, weight, bias, options[-1])
 
 

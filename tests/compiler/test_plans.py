@@ -208,7 +208,9 @@ def test_other_ranks(dims):
         getattr(*pair) for pair in ((nn, f"Conv{dims}d"), (nn, f"BatchNorm{dims}d"), (sd, f"DropBlock{dims}d"))
     )
     model = randomise_norms(nn.Sequential(conv(2, 5, 3), norm(5), nn.ReLU(), block(0.3, 2), conv(5, 3, 1)))
-    assert "batch_norm + relu + block mask" in assert_matches_plain_passes(model, torch.randn(2, 2, *[7] * dims))
+    assert f"block mask (p=0.3) + conv{dims}d  [fused" in assert_matches_plain_passes(
+        model, torch.randn(2, 2, *[7] * dims)
+    )
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])

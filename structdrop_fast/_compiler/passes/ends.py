@@ -90,7 +90,7 @@ class Draft:
 
     def prologue(self, frame: Frame, start: Node | None = None) -> None:
         """Take what leads to `frame`, back to its sources. `start` is a node that is taken whoever else reads it."""
-        size, before, affines = self.fields["size"], End(), []
+        size, before, affines, first = self.fields["size"], End(), [], frame.value
 
         def preceding(value: Value, axis: int) -> tuple[Frame, Node | None]:
             frame, shares = self.graph.back(Frame(value, axis))
@@ -98,8 +98,11 @@ class Draft:
             shared = self.end.value in self.sampled and frame.value not in self.sampled
             self._shares |= (shares or shared) and node is not start
             # What a sum reads is in memory anyway.
-            stored = shares and node is not start and any(r is None or is_sum(r) for r in self.graph.readers[frame.value])
-            return frame, node if node is not None and node not in self.taken and is_native(node) and not stored else None
+            cheap = node is start or (node is not None and isinstance(node.op, Site) and value is first)
+            stored = shares and not cheap and any(r is None or is_sum(r) for r in self.graph.readers[frame.value])
+            return frame, node if node is not None and node not in self.taken and is_native(
+                node
+            ) and not stored else None
 
         def take(node: Node, frame: Frame, value: Value | None = None) -> tuple[Frame, Node | None]:
             self.parts.insert(0, node)
@@ -113,7 +116,7 @@ class Draft:
                 return False
             kind = node.op.spec.kind
             fits = kind == "layer" or (frame.axis == 1 and (kind != "block" or frame.size == size))
-            return fits and (not self._shares or kind in ("layer", "channel"))
+            return fits and (not self._shares or kind in ("layer", "channel") or frame.value is first)
 
         frame, node = preceding(*frame)
         if node and masks(node, frame):

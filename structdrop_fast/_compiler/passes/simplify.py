@@ -71,13 +71,12 @@ def _on_batches(node: Node) -> list[Node]:
 
 
 def _instance_norm(node: Node, makers: dict[Value, Node]) -> Node | None:
-    """ATen spells it as a BatchNorm in training mode of one row, which has the channels of all the examples."""
+    """ATen spells it as that of one row, which has the channels of all the examples."""
     norm, shape = makers.get(node.inputs[0]), node.outputs[0].shape
-    if norm is None or norm.op not in (aten.native_batch_norm.default, aten.cudnn_batch_norm.default):
+    if norm is None or norm.op is not functions.instance_norm or len(shape) < 3:
         return None
-    row, weight, bias, mean, _, training, _, eps = norm.args
-    made = [makers.get(value) for value in (row, weight, bias) if value is not None]
-    if not training or mean is not None or len(shape) < 3 or norm.outputs[0] is not node.inputs[0] or None in made:
+    row, weight, bias, eps = norm.args
+    if None in (made := [makers.get(value) for value in (row, weight, bias) if value is not None]):
         return None
     view, *repeats = filter(None, made)
     if trait_of(view.op).axes is not Axes.RESHAPED or row.shape != (1, shape[0] * shape[1], *shape[2:]):

@@ -82,7 +82,11 @@ def skips_channels(layer: Layer) -> bool:
         return False
     if layer.kind is Kind.DIRECT:
         return layer.taps == ONES and layer.groups == 1 and layer.only_drops_channels
-    plain = layer.kind is not Kind.DEPTHWISE and max(layer.taps[1:]) == 3 and tiling(layer)[1] >= 6
+    plain = (
+        layer.kind is not Kind.DEPTHWISE
+        and max(layer.taps[1:]) == 3
+        and tiling(layer)[1] * (mask.examples if mask.shared else 1) >= 6
+    )
     return plain and mask.channels >= 32 and mask.channels * mask.threshold / CERTAIN >= max(4, mask.channels / 32)
 
 
@@ -95,8 +99,15 @@ def _cycles(layer: Layer) -> float:
     in_vectors, out_vectors = (-(-channels // _LANES) for channels in (layer.in_channels, layer.out_channels))
     multiplying = products * (depth * 0.55 + 2) * out_vectors * (1.25 if out_vectors == 1 else 1)
     packing = packed_floats(layer) / _LANES * 4 / layer.rows
-    if layer.kind is Kind.DIRECT and layer.out_channels <= 4 and layer.out_size[2] >= 16 and (layer.stride[2] == 1 or layer.transposed):
-        return rows * (products * (depth * layer.out_channels / 14 + 6) + 1.5 * layer.in_channels)  # the lanes are cells
+    if (
+        layer.kind is Kind.DIRECT
+        and layer.out_channels <= 4
+        and layer.out_size[2] >= 16
+        and (layer.stride[2] == 1 or layer.transposed)
+    ):
+        return rows * (
+            products * (depth * layer.out_channels / 14 + 6) + 1.5 * layer.in_channels
+        )  # the lanes are cells
     if layer.kind is Kind.DIRECT:
         return rows * (multiplying + 4 * math.prod(layer.stride) * in_vectors) + packing
     parts = depth // (layer.taps[0] * layer.in_channels)

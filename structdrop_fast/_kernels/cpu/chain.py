@@ -60,7 +60,7 @@ class _Layer(Structure):
 class _Chain(Structure):
     _fields_ = (
         *fields(c_void_p, "layers segments"),
-        ("segment_count", c_int64),
+        *fields(c_int64, "segment_count most_threads"),
         *fields(c_void_p, "tensors state offsets arena group_arenas seconds pieces"),
     )
 
@@ -102,6 +102,7 @@ class ChainLaunch:
             ctypes.addressof(self._structs),
             ctypes.addressof(self._segments),
             len(plan.segments),
+            threads,
             ctypes.addressof(table),
         )
         job.arena, job.group_arenas = arena.data_ptr(), arena.data_ptr() + 4 * plan.arena_floats
@@ -112,7 +113,7 @@ class ChainLaunch:
         if (rows := profile.get()) is not None:
             seconds, pieces = (c_double * len(self.layers))(), (c_int64 * len(self.layers))()
             job.seconds, job.pieces = ctypes.addressof(seconds), ctypes.addressof(pieces)
-        library.launch("sd_chain", ctypes.byref(job), threads=threads)
+        library.launch("sd_chain", ctypes.byref(job))
         if rows is not None:
             rows += zip(self.layers, seconds, pieces, strict=True)
 

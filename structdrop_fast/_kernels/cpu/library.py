@@ -69,7 +69,7 @@ def using(path: Path) -> Iterator[None]:
         _chosen.reset(token)
 
 
-def launch(name: str, *arguments: object, threads: int | None = None) -> None:
+def launch(name: str, *arguments: object) -> None:
     """Call a kernel, with torch's number of threads as its last argument."""
-    if getattr(current(), name)(*arguments, threads or torch.get_num_threads()):
+    if getattr(current(), name)(*arguments, torch.get_num_threads()):
         raise MemoryError("the CPU kernels could not allocate their scratch memory")

@@ -17,7 +17,13 @@ from structdrop_fast._kernels.cpu.layer import Kind
 WIDTHS = [1, 3, 4, 8, 13, 16, 24, 33, 40, 70]
 ACTIVATIONS = [
     *[lambda c, make=make: make() for make in (nn.ReLU, nn.ReLU6, nn.SiLU, nn.GELU, nn.Hardswish, nn.Sigmoid)],
-    *[lambda c: nn.LeakyReLU(0.2), lambda c: nn.GELU("tanh"), lambda c: nn.Hardsigmoid(), lambda c: nn.PReLU(), nn.PReLU],
+    *[
+        lambda c: nn.LeakyReLU(0.2),
+        lambda c: nn.GELU("tanh"),
+        lambda c: nn.Hardsigmoid(),
+        lambda c: nn.PReLU(),
+        nn.PReLU,
+    ],
 ]
 
 
@@ -40,7 +46,12 @@ class Maker:
         return getattr(namespace, f"{name}{self.dims}d")
 
     def mask(self, x):
-        masks = [sd.Dropout(0.2), self.of("DropChannel", sd)(0.3), self.of("DropChannel", sd)(0.1), sd.StochasticDepth(0.3)]
+        masks = [
+            sd.Dropout(0.2),
+            self.of("DropChannel", sd)(0.3),
+            self.of("DropChannel", sd)(0.1),
+            sd.StochasticDepth(0.3),
+        ]
         options = [{}, {"couple_channels": True}, {"normalize": "batch"}]
         return self.rng.choice([*masks, self.of("DropBlock", sd)(0.2, 2, **self.rng.choice(options))])
 
@@ -62,20 +73,35 @@ class Maker:
         taps = [rng.choice([1, 3, 3, 3, 2, 4, 5, 7][: 8 if self.dims < 3 else 6])] * self.dims
         taps = taps if rng.random() < 0.8 else [rng.choice([1, 2, 3, 5]) for _ in taps]
         stride = rng.choice([1, 1, 1, 2, 2, 3, [rng.choice([1, 2]) for _ in taps]])
-        dilation, groups = rng.choice([1, 1, 1, 1, 2, 5]), rng.choice([1, 1, 1, c, rng.choice([n for n in (1, 2, 4) if c % n == 0])])
+        dilation, groups = (
+            rng.choice([1, 1, 1, 1, 2, 5]),
+            rng.choice([1, 1, 1, c, rng.choice([n for n in (1, 2, 4) if c % n == 0])]),
+        )
         out = c if groups == c > 1 else groups * rng.choice(WIDTHS[2 * (groups > 1) :])
-        padding = [max(rng.choice([0, k // 2 * dilation, k // 2 * dilation, k]), (dilation * (k - 1) + 2 - n) // 2) for k, n in zip(taps, x.shape[2:], strict=True)]
+        padding = [
+            max(rng.choice([0, k // 2 * dilation, k // 2 * dilation, k]), (dilation * (k - 1) + 2 - n) // 2)
+            for k, n in zip(taps, x.shape[2:], strict=True)
+        ]
         options = {"stride": stride, "dilation": dilation, "groups": groups, "bias": rng.random() < 0.5}
         if rng.random() < 0.2 and x[0, 0].numel() < 200 and min(x.shape[2:]) > 1:
             extra = rng.choice([0, 1]) if stride in (2, 3) else 0
-            return self.of("ConvTranspose")(c, out, taps, padding=[(k - 1) // 2 for k in taps], output_padding=extra, **options)
+            return self.of("ConvTranspose")(
+                c, out, taps, padding=[(k - 1) // 2 for k in taps], output_padding=extra, **options
+            )
         return self.of("Conv")(c, out, taps, padding=padding, **options)
 
     def linear(self, x):
-        return Lambda(lambda x, layer: layer(x.movedim(1, -1)).movedim(-1, 1), nn.Linear(x.shape[1], self.rng.choice(WIDTHS)))
+        return Lambda(
+            lambda x, layer: layer(x.movedim(1, -1)).movedim(-1, 1), nn.Linear(x.shape[1], self.rng.choice(WIDTHS))
+        )
 
     def pooling(self, x):
-        return self.rng.choice([self.of("MaxPool")(3, 2, 1, ceil_mode=self.rng.random() < 0.5), nn.Identity() if min(x.shape[2:]) < 3 else self.of("AvgPool")(3, 2, 1)])
+        return self.rng.choice(
+            [
+                self.of("MaxPool")(3, 2, 1, ceil_mode=self.rng.random() < 0.5),
+                nn.Identity() if min(x.shape[2:]) < 3 else self.of("AvgPool")(3, 2, 1),
+            ]
+        )
 
     def gate(self, x):
         c, axes = x.shape[1], tuple(range(2, x.dim()))
@@ -86,11 +112,20 @@ class Maker:
         c, wide, conv, stride = x.shape[1], self.rng.choice([24, 72, 100]), self.of("Conv"), self.rng.choice([1, 2])
         depthwise = conv(wide, wide, 3, stride, 1, groups=wide)
         ends = [self.of("BatchNorm")(wide), self.activation(x.new_empty(1, wide)), self.mask(x)]
-        return nn.Sequential(self.of("DropChannel", sd)(0.2), conv(c, wide, 1), *ends, depthwise, nn.ReLU6(), conv(wide, c, 1))
+        return nn.Sequential(
+            self.of("DropChannel", sd)(0.2), conv(c, wide, 1), *ends, depthwise, nn.ReLU6(), conv(wide, c, 1)
+        )
 
     def residual(self, x):
         c, conv = x.shape[1], self.of("Conv")
-        ends = self.rng.choice([[], [sd.StochasticDepth(0.4)], [self.of("BatchNorm")(c), sd.StochasticDepth(0.4)], [self.norm(x), self.activation(x)]])
+        ends = self.rng.choice(
+            [
+                [],
+                [sd.StochasticDepth(0.4)],
+                [self.of("BatchNorm")(c), sd.StochasticDepth(0.4)],
+                [self.norm(x), self.activation(x)],
+            ]
+        )
         branch = nn.Sequential(conv(c, 20, 3, padding=1), self.activation(x.new_empty(1, 20)), conv(20, c, 1), *ends)
         return Lambda(lambda x, branch, activation: activation(x + branch(x)), branch, self.activation(x))
 
@@ -129,7 +164,9 @@ def network(seed):
 
 def any_algorithm(seed):
     """In place of the count of cycles, which would never pick Winograd for such small layers."""
-    return mock.patch.object(algorithms, "_cycles", lambda layer: hash((seed, layer.kind, layer.size)) % 7 + (layer.kind is Kind.DIRECT) * 2)
+    return mock.patch.object(
+        algorithms, "_cycles", lambda layer: hash((seed, layer.kind, layer.size)) % 7 + (layer.kind is Kind.DIRECT) * 2
+    )
 
 
 def check_network(seed):
@@ -141,6 +178,8 @@ def check_network(seed):
         warnings.filterwarnings("error", "most of the work")
         samples = mc.sample(x)
     chain.profile.reset(token)
-    expected = torch.stack([plain_pass(exact, x.double(), sample=t, strata=3 if mc.stratified else None) for t in range(3)])
+    expected = torch.stack(
+        [plain_pass(exact, x.double(), sample=t, strata=3 if mc.stratified else None) for t in range(3)]
+    )
     assert (samples - expected).abs().max() <= 3e-5 * expected.abs().max()
     return samples, [layer for layer, _, _ in ran]

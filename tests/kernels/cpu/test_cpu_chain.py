@@ -1,12 +1,174 @@
 """The CPU's chains of layers, as plans use them."""
 
+import dataclasses
+from unittest import mock
+
 import pytest
 import torch
-from chain_cases import check_network
-from support import assert_same
+import torch.nn.functional as F
+import torchvision
+from chain_cases import ACTIVATIONS, Lambda, check_network
+from support import assert_same, plain_pass, relative_error
+from torch import nn
+
+import structdrop_fast as sd
+from structdrop_fast._kernels import TensorType, Workspace
+from structdrop_fast._kernels.cpu import algorithms, chain, library
+from structdrop_fast._kernels.cpu.layer import Chain, Kind, Layer, Source
+from structdrop_fast._kernels.workspace import BufferPool
 
 
-@pytest.mark.parametrize("first", range(0, 120, 20))
-def test_random_networks(instruction_set, first):
-    for seed in range(first, first + 20):
-        check_network(seed)
+@pytest.fixture
+def ran():
+    token = chain.profile.set(rows := [])
+    yield rows
+    chain.profile.reset(token)
+
+
+def test_random_networks(instruction_set):
+    first = 70 * library.INSTRUCTION_SETS.index(instruction_set)
+    kinds = {layer.kind for seed in range(first, first + 70) for layer in check_network(seed)[1]}
+    assert kinds == set(Kind)
+
+
+@pytest.mark.parametrize("seed", range(300, 312))
+def test_threads_change_no_bit(threads, seed):
+    threads(1)
+    alone = check_network(seed)[0]
+    for count in (2, 5):
+        threads(count)
+        assert_same(check_network(seed)[0], alone)
+
+
+@pytest.mark.parametrize("make", ACTIVATIONS)
+def test_activations_over_every_range(instruction_set, make):
+    values = torch.tensor(
+        [torch.nan, torch.inf, 0, 1e-30, -1e-30, 800, -800, 3e38, -3e38, *torch.linspace(-90, 90, 3991)]
+    )
+    conv, activation = nn.Conv1d(1, 1, 1, bias=False), make(1)
+    nn.init.ones_(conv.weight)
+    mc = sd.MonteCarlo(nn.Sequential(conv, activation, sd.StochasticDepth(1e-12)), 1, seed=0)
+    mc.sample(torch.randn(1, 1, len(values)))
+    actual = mc.sample(values.view(1, 1, -1)).flatten()
+    assert "0% left to PyTorch, 0% opaque" in mc.explain(values.view(1, 1, -1))
+    exact = activation.double()(values.double()[:, None]).flatten().detach()
+    torch.testing.assert_close(actual.double(), exact, rtol=4e-7, atol=4e-7, equal_nan=True)
+
+
+WINOGRAD = {
+    "3x3": lambda: nn.Conv2d(16, 16, 3, padding=1),
+    "stride 2": lambda: nn.Conv2d(16, 16, 3, 2, 1),
+    "transposed": lambda: nn.ConvTranspose2d(16, 16, 3, 2, 1, 1),
+    "dilated": lambda: nn.Conv2d(16, 16, 3, padding=2, dilation=2),
+    "5x5": lambda: nn.Conv2d(16, 16, 5, padding=2),
+    "1d": lambda: nn.Conv1d(16, 16, 7, padding=3),
+    "3d": lambda: nn.Conv3d(16, 16, 3, padding=1),
+}
+
+
+@pytest.mark.parametrize("background", [0, 1])
+@pytest.mark.parametrize("outlier", [1e4, torch.nan, torch.inf])
+@pytest.mark.parametrize("name", WINOGRAD)
+def test_an_outlier_spoils_no_more_than_in_a_direct_convolution(name, outlier, background, ran):
+    conv = WINOGRAD[name]()
+    model, dims = nn.Sequential(sd.Dropout(0.01), conv, nn.Tanh()), len(conv.kernel_size)
+    mc = sd.MonteCarlo(model, 2, seed=0)
+    with mock.patch.object(algorithms, "_cycles", lambda layer: layer.kind is not Kind.WINOGRAD):
+        mc.sample(torch.randn(shape := (1, 16, *[19 if dims < 3 else 11] * dims)))
+    for at in range(4, 9):
+        x = background * torch.randn(shape)
+        x[(0, slice(None), *[at] * dims)] = outlier
+        exact = plain_pass(model.double(), x.double(), sample=1)
+        model.float()
+        with mock.patch.object(algorithms, "_cycles", lambda layer: layer.kind is not Kind.WINOGRAD):
+            actual = mc.sample(x)[1].double()
+        assert ran[-1][0].kind is Kind.WINOGRAD
+        assert_same(actual.isnan(), exact.isnan())
+        unsaturated = plain_pass(model[:2], x.nan_to_num(0, 0).abs().gt(100).float(), sample=1) == plain_pass(
+            model[:2], 0 * x.nan_to_num(0, 0), sample=1
+        )
+        assert (actual - exact)[unsaturated].nan_to_num(0).abs().max() < 1e-5
+
+
+def test_a_norm_keeps_its_variance_far_from_zero():
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.InstanceNorm2d(8), sd.Dropout(0.1), nn.Conv2d(8, 8, 1))
+    model[0].bias.data += 100
+    x = torch.randn(2, 8, 70, 70)
+    mc = sd.MonteCarlo(model, 2, seed=0)
+    assert relative_error(mc.sample(x)[1], plain_pass(model, x, sample=1)) < 1e-4
+    assert "var_mean  [cpu kernel]" in mc.explain(x)
+
+
+NETWORKS = {
+    "efficientnet": lambda: torchvision.models.efficientnet_b0(stochastic_depth_prob=0.3),
+    "convnext": lambda: torchvision.models.ConvNeXt([torchvision.models.convnext.CNBlockConfig(16, None, 3)], 0.5),
+    "densenet": lambda: sd.add_dropout(torchvision.models.DenseNet(8, (2, 2), 16), "channel"),
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_chunk_is_one_native_call(name, monkeypatch):
+    mc, x, calls, launch = sd.MonteCarlo(NETWORKS[name](), 2, seed=0), torch.randn(1, 3, 64, 64), [], library.launch
+    explanation = mc.explain(x)
+    monkeypatch.setattr(library, "launch", lambda kernel, *args: calls.append(kernel) or launch(kernel, *args))
+    mc.sample(x)
+    assert calls == ["sd_chain"] * 2  # the shared part, and the chunk
+    assert "0% left to PyTorch, 0% opaque" in explanation
+    assert ("band by band" in explanation) == (name == "efficientnet")
+    assert ("skips dropped rows" in explanation) == (name != "densenet")
+
+
+@pytest.mark.parametrize("samples", [1, 30])
+def test_work_splits_over_many_threads(threads, ran, samples):
+    convs = [nn.Conv2d(32, 256, 1), nn.Conv2d(256, 256, 3, padding=1, groups=256), nn.Conv2d(256, 64, 3, padding=1)]
+    model = nn.Sequential(sd.Dropout2d(0.1), *convs, nn.GroupNorm(8, 64), nn.Conv2d(64, 64, 5, 3), nn.MaxPool2d(2))
+    threads(16)
+    sd.MonteCarlo(model, samples, chunk_size=samples).sample(torch.randn(1, 32, 64 if samples > 1 else 160, 128))
+    assert [pieces >= 16 for _, _, pieces in ran] == [
+        False,
+        *[True] * 4,
+        samples > 1,
+    ]  # the first runs inside the second
+
+
+def test_memory_stays_within_the_budget(monkeypatch):
+    model = sd.add_dropout(torchvision.models.resnet18(), "channel")
+    mc, sizes, empty = sd.MonteCarlo(model, 12, memory_budget=8 << 20), [], BufferPool.empty
+    monkeypatch.setattr(
+        BufferPool, "empty", lambda pool, count, dtype: sizes.append(4 * count) or empty(pool, count, dtype)
+    )
+    mc.sample(torch.randn(1, 3, 160, 160))
+    assert 1 << 20 < max(sizes) <= 8 << 20
+
+
+def test_narrow_groups_are_left_to_pytorch():
+    model = nn.Sequential(sd.Dropout2d(), nn.Conv2d(16, 16, 3, groups=8), Lambda(lambda x: F.relu(x)))
+    assert "[PyTorch's convolution" in sd.MonteCarlo(model).explain(torch.randn(1, 16, 9, 9))
+
+
+def test_shapes_that_do_not_fit_never_reach_the_kernels():
+    x, weight = torch.randn(2, 25, 4), torch.randn(6, 4, 3, 3)
+    layer = Layer(Kind.DIRECT, (Source(0, 4),), (1, 5, 5), (1, 3, 3), 6, 2, (1, 3, 3), weight=1)
+
+    def launch(**changes):
+        types = (TensorType.of(x), TensorType.of(weight))
+        return chain.ChainLaunch(Chain(types, (dataclasses.replace(layer, **changes),), ((0, 1),), (2,)))
+
+    expected = F.conv2d(x.mT.unflatten(2, (5, 5)), weight).flatten(2).mT
+    assert relative_error(launch()([x, weight], None, Workspace())[0], expected) < 1e-5
+    wrong = [
+        {"size": (1, 5, 6)},
+        {"rows": 3},
+        {"out_channels": 7},
+        {"taps": (1, 3, 4)},
+        {"groups": 2},
+        {"stride": (1, 0, 1)},
+    ]
+    for changes in [*wrong, {"weight": None}, {"kind": Kind.MAP, "weight": None}, {"residual": 0}, {"gate": 1}]:
+        with pytest.raises(ValueError, match="does not fit"):
+            launch(**changes)
+    freed = weight.clone()
+    freed.untyped_storage().resize_(0)
+    for inputs in ([x[:1], weight], [x.double(), weight], [x, freed]):
+        with pytest.raises(ValueError, match=r"must be|storage"):
+            launch()(inputs, None, Workspace())

@@ -42,7 +42,7 @@ def test_kernels_are_clean_under_asan_and_ubsan(tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0:protect_shadow_gap=0:malloc_context_size=0",  # Python frees little at exit
     }
     result = subprocess.run(
-        [sys.executable, Path(__file__).with_name("sanitizer_workload.py"), *paths],
+        [sys.executable, Path(__file__).with_name("workload.py"), *paths],
         env=environment,
         capture_output=True,
         text=True,

@@ -1,9 +1,10 @@
-"""Checks the builds of the CPU library that the command line names. test_sanitizers.py runs it."""
+"""Checks the builds of the CPU library that the command line names. test_sanitizers.py and `make neon` run it."""
 
 import sys
 from pathlib import Path
 
 import torch
+from chain_cases import check_network
 from hypothesis import HealthCheck, given, settings
 from strategies import conv_cases, drop_cases
 from support import SPECS, check_conv, check_drop, check_gradients, check_reduction, make_conv
@@ -45,4 +46,6 @@ for path in sys.argv[1:]:
         for channels in (19, 203):
             conv = make_conv((3, 37, 7, 9), channels, 3, 1, (1, 1), SPECS[-1], sd.Key(0), {"rows", "residual"})
             check_conv(activated(conv, Activation.SILU))
+        for seed in range(50):
+            check_network(seed)
     print("checked", path)

@@ -1,0 +1,39 @@
+"""`MonteCarlo` against the best CPU engines, on the networks that people sample."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+import torch
+
+import structdrop_fast as sd
+
+from . import checks, engines, networks, peers
+from .field import FIELD, RELATIVES
+from .race import Race
+from .report import OURS
+
+SAMPLES, CHUNK = 30, 3
+
+
+@pytest.mark.parametrize("name", [*FIELD, *RELATIVES])
+def test_field(run: Callable, record: Callable, tiny: bool, tmp_path: Path, name: str) -> None:
+    entry, samples = (FIELD | RELATIVES)[name], 2 * CHUNK if tiny else SAMPLES
+    model, x = entry.build(tiny)
+    mc = sd.MonteCarlo(model, samples, task=entry.task)
+    theirs = networks.with_dropout_on(model).to(memory_format=peers.channels_last(x))
+    exported = engines.export(model, torch.cat([x] * CHUNK), tmp_path / "model.onnx")
+    contenders = {
+        OURS: lambda: mc(x),
+        **peers.eager(theirs, x, samples, (1, CHUNK)),
+        "ONNX Runtime": peers.in_chunks(engines.onnx_runtime(exported), x, samples, CHUNK, dense=True),
+        "OpenVINO": peers.in_chunks(engines.openvino(exported), x, samples, CHUNK, dense=True),
+    }
+    if not tiny:
+        torch.compiler.reset()
+        contenders["torch.compile"] = peers.compiled(theirs, x, samples, CHUNK)
+    race = Race(f"{name}, {'x'.join(map(str, x.shape[2:]))}", contenders, finalists=2)
+    run(race, 3)
+    race.row.notes.append(checks.planned(mc, x, "cpu"))
+    checks.same_distribution(race, samples)
+    record(race.row)
