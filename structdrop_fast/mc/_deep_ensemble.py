@@ -27,10 +27,12 @@ class DeepEnsemble:
         models: modules that take the same inputs, and return the same structure and shapes. They may be on different
             devices; results are then on the first one's.
         task, class_axis, outputs: what they return, as for `MonteCarlo`.
+        temperature: divides each model's logits, as for `MonteCarlo`.
     """
 
     class_axis: tasks.Axes = 1  # for pickles that lack them
     outputs: tasks.Names = "logits"
+    temperature: float = 1.0
 
     def __init__(
         self,
@@ -39,6 +41,7 @@ class DeepEnsemble:
         task: tasks.Names = "classification",
         class_axis: tasks.Axes = 1,
         outputs: tasks.Names = "logits",
+        temperature: float = 1.0,
     ) -> None:
         if not isinstance(models, Iterable) or (isinstance(models, nn.Module) and type(models) is not nn.ModuleList):
             raise TypeError(f"models must be a list of modules, got one {type(models).__name__}")
@@ -46,6 +49,7 @@ class DeepEnsemble:
         self.task = task
         self.class_axis = class_axis
         self.outputs = outputs
+        self.temperature = temperature
         self._members()
 
     def __call__(self, *args: object, **kwargs: object) -> Tree:
@@ -71,15 +75,16 @@ class DeepEnsemble:
     ) -> Tree:
         """The `Prediction` for all the examples in `loader`. The options are those of `MonteCarlo.predict`."""
         settings: dict[str, object] = dict.fromkeys(["tolerance", "seed", "drawn_seed", "masks", "stratified"])
-        settings |= {"samples": len(self.models), **self._task().as_text()}
+        settings |= {"samples": len(self.models), **self._task().as_json()}
         job = Job(self._as_one(), lambda batch, _, __, joined: self._reduce(batch, joined), inputs, callback, directory)
         return job.run(loader, lambda: settings, progress, shard)
 
     def __repr__(self) -> str:
-        return f"DeepEnsemble({len(self.models)} models, task={self.task!r})"
+        temperature = "" if self.temperature == 1 else f", temperature={self.temperature}"
+        return f"DeepEnsemble({len(self.models)} models, task={self.task!r}{temperature})"
 
     def _task(self, joined: bool = False) -> tasks.Task:
-        return tasks.Task(self.task, self.class_axis, self.outputs, joined)
+        return tasks.Task(self.task, self.class_axis, self.outputs, joined, self.temperature)
 
     @torch.no_grad()
     def _reduce(self, inputs: Inputs, joined: bool = False) -> Tree:

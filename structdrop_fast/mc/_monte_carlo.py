@@ -39,6 +39,8 @@ class MonteCarlo:
             alone, or "regression". For a model with several outputs, also a dict or tuple of these.
         class_axis: where the classes are in the output; -1 for tokens or queries. Also a dict or tuple, like `task`.
         outputs: "logits", or "probabilities" for a model that ends in softmax or sigmoid. Also a dict or tuple.
+        temperature: divides each sample's logits, or those behind its probabilities, before they are averaged.
+            `sample` and `iter_samples` return the model's own outputs.
         tolerance: stop sampling an example once the standard error of its mean, the largest over its outputs, is under
             this. It is tested after 8, 12, 16, 24, 32, 48, ... samples. `sample` ignores it.
         chunk_size: samples in one pass. By default, as many as `memory_budget` allows.
@@ -51,6 +53,7 @@ class MonteCarlo:
 
     class_axis: tasks.Axes = 1  # for pickles that lack them
     outputs: tasks.Names = "logits"
+    temperature: float = 1.0
 
     def __init__(
         self,
@@ -63,6 +66,7 @@ class MonteCarlo:
         task: tasks.Names = "classification",
         class_axis: tasks.Axes = 1,
         outputs: tasks.Names = "logits",
+        temperature: float = 1.0,
         tolerance: float | None = None,
         chunk_size: int | None = None,
         memory_budget: int | None = None,
@@ -77,6 +81,7 @@ class MonteCarlo:
         self.task = task
         self.class_axis = class_axis
         self.outputs = outputs
+        self.temperature = temperature
         self.tolerance = tolerance
         self.chunk_size = chunk_size
         self.memory_budget = memory_budget
@@ -131,7 +136,7 @@ class MonteCarlo:
             drawn = new_seed() if seed is None else seed
             counts = {"samples": checked.samples, "tolerance": checked.tolerance}
             masks = {"masks": self.masks, "stratified": self.stratified}
-            return {**counts, "seed": seed, "drawn_seed": drawn, **masks, **task.as_text()}
+            return {**counts, "seed": seed, "drawn_seed": drawn, **masks, **task.as_json()}
 
         check_model(self.model)
         job = Job(unwrap(self.model), self._reduce, inputs, callback, directory)
@@ -145,6 +150,7 @@ class MonteCarlo:
     def __repr__(self) -> str:
         options = f"samples={self.samples}, seed={self.seed}, masks={self.masks!r}"
         options += ", stratified=True" if self.stratified else ""
+        options += "" if self.temperature == 1 else f", temperature={self.temperature}"
         tolerance = "" if self.tolerance is None else f", tolerance={self.tolerance}"
         return f"MonteCarlo({type(self.model).__name__}, {options}{tolerance})"
 
@@ -172,7 +178,7 @@ class MonteCarlo:
             bool(self.cuda_graphs),
             check_tolerance(self.tolerance),
         )
-        task = tasks.Task(self.task, self.class_axis, self.outputs, len(settings.rounds) > 1)
+        task = tasks.Task(self.task, self.class_axis, self.outputs, len(settings.rounds) > 1, self.temperature)
         self._engine.options = attributes, (options := Options(unwrap(self.model), key, settings, task))
         return options
 

@@ -11,8 +11,10 @@ from ._results import (
     MemberCorrelation,
     MemberCurves,
     Reliability,
+    RiskCoverage,
 )
 from ._scores import Scores
+from ._selective import auroc, risk_coverage
 from ._temperature import apply_temperature, fit_temperature
 from ._uncertainty import entropy, mutual_information, variation_ratio
 
@@ -24,10 +26,12 @@ __all__ = [
     "MemberCorrelation",
     "MemberCurves",
     "Reliability",
+    "RiskCoverage",
     "Scores",
     "accuracy",
     "ambiguity_decomposition",
     "apply_temperature",
+    "auroc",
     "bootstrap",
     "brier",
     "calibration_decomposition",
@@ -41,5 +45,6 @@ __all__ = [
     "mutual_information",
     "nll",
     "reliability",
+    "risk_coverage",
     "variation_ratio",
 ]

@@ -28,6 +28,21 @@ class Reliability:
 
 
 @dataclasses.dataclass(frozen=True)
+class RiskCoverage:
+    """What is left when only the examples with the lowest scores are kept: 1, 2, ... N of them.
+
+    Attributes:
+        coverage: the share that is kept, from 1 / N to 1.
+        risk: the share of those that is wrong, or their mean loss.
+        area: the mean of `risk` (AURC). Lower is better.
+    """
+
+    coverage: Tensor
+    risk: Tensor
+    area: float
+
+
+@dataclasses.dataclass(frozen=True)
 class Estimate:
     """A metric's `value` on the data, its standard deviation over resamples, and their central interval."""
 

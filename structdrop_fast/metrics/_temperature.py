@@ -61,21 +61,26 @@ def fit_temperature(logits: Values, labels: Values, *, ignore_index: int | None 
 
 def apply_temperature(logits: Values, temperature: float) -> Tensor:
     """The probabilities softmax(logits / temperature) over axis 1, in float64 on the CPU."""
-    if isinstance(temperature, bool) or not isinstance(temperature, (float, int, numbers.Real)):
-        raise TypeError(f"temperature must be a number, got {temperature!r}")
-    if not 0 < temperature < math.inf:
-        raise ValueError(f"temperature must be positive and finite, got {temperature}")
+    temperature = check_temperature(temperature)
     like_probs = []
 
     def scaled(chunk: Tensor) -> Tensor:
         like_probs.append(_like_probs(chunk))
-        return ((chunk - chunk.amax(1, keepdim=True)) / float(temperature)).softmax(1)
+        return ((chunk - chunk.amax(1, keepdim=True)) / temperature).softmax(1)
 
     table = Table("logits", logits, logits=True)
     probs = table.map(scaled, table.classes).movedim(-1, 1)
     if like_probs and all(like_probs):  # no error, since a few true logits may look so by chance
         warn(_HINT)
     return probs
+
+
+def check_temperature(temperature: object) -> float:
+    if isinstance(temperature, bool) or not isinstance(temperature, (float, int, numbers.Real)):
+        raise TypeError(f"temperature must be a number, got {temperature!r}")
+    if not 0 < float(temperature) < math.inf:
+        raise ValueError(f"temperature must be positive and finite, got {temperature}")
+    return float(temperature)
 
 
 def _like_probs(values: Tensor) -> bool:

@@ -47,8 +47,8 @@ class Sums(NamedTuple):
 class Moments:
     """Reduces chunks of (samples, *shape). In `shape` the rows lie before the classes' `axis`, the cells after it."""
 
-    def __init__(self, chunk: Tensor, link: str, axis: int = 1) -> None:
-        self._link, self._axis = link, axis
+    def __init__(self, chunk: Tensor, link: str, axis: int = 1, temperature: float = 1.0) -> None:
+        self._link, self._axis, self._temperature = link, axis, float(temperature)
         self.shape = chunk.shape[1:]
         self._dtype = torch.promote_types(chunk.dtype, torch.float32)
         self.count = 0
@@ -57,6 +57,7 @@ class Moments:
 
     def add(self, chunk: Tensor) -> None:
         if chunk.numel():
+            chunk = tempered(chunk, self._link, self._axis + 1, self._temperature)
             fuses = self._link not in ("categorical", "bernoulli") and _fuses(chunk.device)
             add = add_fused if fuses else add_native if self._is_native(chunk) else add_in_blocks
             add(self._sums, self.count, chunk.reshape(len(chunk), *self._sums.mean.shape), self._link)
@@ -97,6 +98,18 @@ class Moments:
         error = self.standard_error().to(self._dtype).view(self.shape[:1])
         samples = torch.full_like(error, self.count, dtype=torch.int64)
         return dataclasses.replace(Prediction(*fields), samples=samples, standard_error=error)
+
+
+def tempered(values: Tensor, link: str, axis: int, temperature: float) -> Tensor:
+    """The values that the model would return if its logits were divided by the temperature. `axis` has the classes."""
+    if temperature == 1 or link == "identity":
+        return values
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    if link == "categorical":
+        return values.log().div_(temperature).softmax(axis)
+    if link == "bernoulli":
+        return values.clamp(0, 1).logit_().div_(temperature).sigmoid_()
+    return values / temperature
 
 
 def add_samples(sums: Sums, count: int, logits: Tensor, link: str) -> None:

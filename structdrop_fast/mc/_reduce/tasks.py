@@ -10,6 +10,7 @@ from torch import Tensor
 from ... import _tree
 from ..._keys import check_choice
 from ..._tree import Tree
+from ...metrics._temperature import check_temperature
 from .moments import JOINT, Moments
 
 # One value for the whole output, or a dict or tuple with one for each part.
@@ -28,6 +29,7 @@ class Task:
     class_axis: Axes = 1
     outputs: Names = "logits"
     by_example: bool = False  # results are joined or stopped by example, which a scalar such as a loss cannot be
+    temperature: float = 1.0
 
     def __post_init__(self) -> None:
         for name in _values(self.task):
@@ -39,11 +41,14 @@ class Task:
                 raise TypeError(f"class_axis must be an integer, got {axis!r}")
             if axis == 0:
                 raise ValueError("class_axis cannot be 0, the axis of the examples")
+        if check_temperature(self.temperature) != 1 and all(LINKS[name] == "identity" for name in _values(self.task)):
+            raise ValueError(f"temperature={self.temperature} divides logits, and task={self.task!r} has none")
 
-    def as_text(self) -> dict[str, str]:
+    def as_json(self) -> dict[str, str | float]:
         """The task, and the other options where they are not the defaults."""
         names = [name for name in ("class_axis", "outputs") if getattr(self, name) != getattr(Task, name)]
-        return {name: str(getattr(self, name)) for name in ("task", *names)}
+        texts: dict[str, str | float] = {name: str(getattr(self, name)) for name in ("task", *names)}
+        return texts if self.temperature == 1 else texts | {"temperature": float(self.temperature)}
 
 
 class Head(NamedTuple):
@@ -62,7 +67,7 @@ class Head(NamedTuple):
 
 def reducers(task: Task, chunk: Tree) -> list[Moments | None]:
     """For each tensor in a chunk of the output, its reduction, or None if it gets none."""
-    return [head and Moments(head.chunk, head.link, check_head(head)) for head in heads(task, chunk)]
+    return [head and Moments(head.chunk, head.link, check_head(head), task.temperature) for head in heads(task, chunk)]
 
 
 def heads(task: Task, chunk: Tree) -> list[Head | None]:
@@ -138,7 +143,7 @@ def _is_nested(option: object) -> bool:
     return isinstance(option, (Mapping, tuple, list))
 
 
-def _values(option: object, top: bool = True) -> list[object]:
+def _values(option: object, top: bool = True) -> list[Tree]:
     """The plain values in an option, but for a None inside a dict or tuple. One that has none is its own value."""
     if not _is_nested(option):
         return [] if option is None and not top else [option]
