@@ -6,6 +6,7 @@ from ._kernels.pins import use_route
 from ._keys import Key
 from ._version import __version__
 from .mc import DeepEnsemble, MonteCarlo, Prediction, acquire, load_prediction
+from .metrics._conformal import Conformal
 from .nn import (
     DropBlock1d,
     DropBlock2d,
@@ -28,6 +29,7 @@ from .nn import (
 )
 
 __all__ = [
+    "Conformal",
     "DeepEnsemble",
     "DropBlock1d",
     "DropBlock2d",

@@ -14,12 +14,12 @@ Tree: TypeAlias = Any  # its type is the model's own, which a checker cannot fol
 _LEAVES = (Tensor, int, float, str, type(None), nn.Module, Size)
 
 
-def tree_map(function: Callable[[Tree], object], tree: Tree) -> Tree:
+def tree_map(function: Callable[[Tree], object], tree: Tree, is_leaf: Callable[[Tree], bool] | None = None) -> Tree:
     """A tree of the same structure, with `function` of each leaf."""
-    if (opened := _open(tree)) is None:
+    if (is_leaf is not None and is_leaf(tree)) or (opened := _open(tree)) is None:
         return function(tree)
     parts, _, rebuild = opened
-    return rebuild([tree_map(function, part) for part in parts])
+    return rebuild([tree_map(function, part, is_leaf) for part in parts])
 
 
 def flatten(tree: Tree, found: list[Tree]) -> Hashable:

@@ -1,5 +1,6 @@
 """Active learning's choice: the examples of a pool that are most worth a label."""
 
+import tempfile
 from collections.abc import Iterable, MappingView, Set, Sized
 
 import numpy
@@ -10,14 +11,22 @@ from torch.utils import data
 from .. import _tree
 from .._keys import check_choice, check_int
 from .._tree import Tree
+from ._batch_bald import Candidates, stream_samples
 from ._dataset.batches import Batches, Selector
 from ._dataset.ranks import Ranks
 from ._deep_ensemble import DeepEnsemble
-from ._monte_carlo import MonteCarlo, unwrap
+from ._monte_carlo import MonteCarlo, new_seed, unwrap
 from ._prediction import Prediction
 from ._reduce.tasks import children
 
-_FIELDS = {"entropy": "entropy", "bald": "mutual_information", "variation_ratio": "variation_ratio"}
+_FIELDS = {
+    "entropy": "entropy",
+    "bald": "mutual_information",
+    "variation_ratio": "variation_ratio",
+    "power_bald": "mutual_information",
+    "variance": "variance",
+}
+_IN_MEMORY = 64 << 20  # bytes of BatchBALD's probabilities, beyond which they go to a temporary file
 
 
 def acquire(
@@ -41,19 +50,23 @@ def acquire(
         predictor: a `MonteCarlo` or a `DeepEnsemble` around your model.
         pool: a tensor, an array, a `Dataset`, or a loader as for `predict`; not a list, which could be either.
         k: how many to choose.
-        score: "entropy", "bald" (the mutual information), "variation_ratio", or "random", which runs no model. An
-            example with several values, such as pixels, scores their mean.
+        score: "entropy", "bald" (the mutual information), "variation_ratio", "variance", which serves regression too,
+            or "random", which runs no model. An example with several values, such as pixels, scores their mean.
+            Two scores avoid a batch of near copies: "power_bald" draws examples in proportion to their BALD, and
+            "batch_bald" adds the one that says most beyond those before it. That one gives all examples the same
+            masks and all the samples, and keeps their probabilities, in a temporary file if they are many.
         exclude: the places of examples that are labelled already, or a boolean mask of them.
-        seed: for "random". By default that of the `MonteCarlo`, or else one drawn from torch's generator.
+        seed: for "random", "power_bald" and "batch_bald". By default that of the `MonteCarlo`, or else one drawn from
+            torch's generator.
         batch_size: for a pool that is not a loader.
         inputs, progress, shard: as for `predict`. In a process group every rank makes this call, and gets the result.
     """
     if not isinstance(predictor, (MonteCarlo, DeepEnsemble)):
         raise TypeError(f"predictor must be a MonteCarlo or a DeepEnsemble, got {type(predictor).__name__}")
-    check_choice("score", score, (*_FIELDS, "random"))
+    check_choice("score", score, (*_FIELDS, "batch_bald", "random"))
     members = predictor.samples if isinstance(predictor, MonteCarlo) else len(predictor.models)
-    if score == "bald" and members < 2:
-        raise ValueError("score='bald' measures disagreement, so it needs at least 2 samples or models; got 1")
+    if score in ("bald", "power_bald", "batch_bald", "variance") and members < 2:
+        raise ValueError(f"score={score!r} measures disagreement, so it needs at least 2 samples or models; got 1")
     seed = None if seed is None else check_int("seed", seed, 0, 2**64 - 1)
     loader, size = _as_loader(pool, check_int("batch_size", batch_size, 1))
     best = _Best(check_int("k", k, 1), exclude)
@@ -62,18 +75,32 @@ def acquire(
     model = unwrap(predictor.model) if isinstance(predictor, MonteCarlo) else predictor._as_one()
     ranks = Ranks(shard, next((weight.device for weight in model.parameters()), None))
 
-    if score == "random":
+    drawn = 0
+    if score in ("random", "power_bald", "batch_bald"):
         seed = getattr(predictor, "seed", None) if seed is None else seed
-        seed = int(torch.randint(2**63 - 1, (), device="cpu") if seed is None else seed)
+        drawn = ranks.exchange(new_seed() if seed is None else int(seed))[0]
+
+    if score == "batch_bald":
+        with tempfile.SpooledTemporaryFile(_IN_MEMORY) as file:
+            candidates = Candidates(file)
+
+            def store(probs: Tensor, _: object, first_example: int) -> None:
+                candidates.add(*best.free(probs, first_example))
+
+            stream_samples(predictor, model, loader, inputs, store, progress, shard)
+            best.check(max(ranks.exchange(best.seen)))
+            return candidates.choose(int(k), members, drawn, ranks, progress)
+    if score == "random":
         with ranks.attempt():
             size = sum(batch.rows for batch in Batches(loader, model, inputs, ranks)) if size is None else size
-        first_seed, examples = ranks.exchange((seed, size))[0]
-        generator = torch.Generator().manual_seed(first_seed)
+        examples = ranks.exchange(size)[0]
+        generator = torch.Generator().manual_seed(drawn)
         best.add(torch.rand(examples, dtype=torch.float64, generator=generator, device="cpu"), 0)
     else:
 
         def keep(output: object, _: object, first_example: int) -> None:
-            best.add(_scores(output, score), first_example)
+            scores = _scores(output, score)
+            best.add(_raced(scores, drawn, first_example) if score == "power_bald" else scores, first_example)
 
         predictor.predict(loader, inputs=inputs, callback=keep, progress=progress, shard=shard)
         best.join(ranks)
@@ -92,14 +119,19 @@ class _Best:
         self.seen = 0
 
     def add(self, scores: Tensor, first: int) -> None:
+        scores, places = self.free(scores, first)
+        self._keep(torch.cat([self._scores, scores]), torch.cat([self.places, places]))
+
+    def free(self, scores: Tensor, first: int) -> tuple[Tensor, Tensor]:
+        """The rows of a batch that are not excluded, and their places."""
         self.seen = first + len(scores)
         start, stop = self._excluded.searchsorted([first, self.seen])
         free = torch.from_numpy(numpy.delete(numpy.arange(len(scores)), self._excluded[start:stop] - first))
         scores, places = scores[free], free + first
         if scores.isnan().any():
-            place = int(places[scores.isnan()][0])
+            place = int(places[scores.isnan().nonzero()[0, 0]])
             raise ValueError(f"example {place} of the pool scores NaN: the model's output for it is not finite")
-        self._keep(torch.cat([self._scores, scores]), torch.cat([self.places, places]))
+        return scores, places
 
     def join(self, ranks: Ranks) -> None:
         scores, places, seen = zip(*ranks.exchange((self._scores, self.places, self.seen)), strict=True)
@@ -162,6 +194,12 @@ def _as_loader(pool: Tree, batch_size: int) -> tuple[Iterable[object], int | Non
     return data.DataLoader(dataset, batch_size), len(pool)
 
 
+def _raced(scores: Tensor, seed: int, first: int) -> Tensor:
+    """Scores over exponential noise: the k largest are a draw without replacement, in proportion to the scores."""
+    stream = numpy.random.PCG64(seed).advance(first)  # so that an example's noise depends on its place alone
+    return scores / -torch.from_numpy(numpy.random.Generator(stream).random(len(scores))).log()
+
+
 def _scores(output: object, score: str) -> Tensor:
     def predictions(node: object) -> list[Prediction]:
         if isinstance(node, Prediction):
@@ -170,7 +208,7 @@ def _scores(output: object, score: str) -> Tensor:
 
     fields = _tree.leaves([getattr(prediction, _FIELDS[score]) for prediction in predictions(output)], Tensor)
     if not fields:
-        raise ValueError(f"score={score!r} needs probabilities, and task='regression' gives none")
+        raise ValueError(f"score={score!r} needs probabilities, and a regression gives none; use score='variance'")
     if len(fields) > 1:
         raise ValueError(f"the model has {len(fields)} outputs that could be scored; choose one with task=")
     values = fields[0].cpu().double()

@@ -16,6 +16,7 @@ from ._dataset.predict import Callback, Job
 from ._monte_carlo import unwrap
 from ._reduce import tasks
 from ._reduce.diagnose import diagnose
+from ._reduce.gaussian import join_pairs
 
 
 class DeepEnsemble:
@@ -96,7 +97,7 @@ class DeepEnsemble:
             for reducer, tensor in zip(reducers, _tree.leaves(output, Tensor), strict=True):
                 if reducer is not None:
                     reducer.add(tensor)
-        return _tree.replace(first, Tensor, [reducer and reducer.result() for reducer in reducers or []])
+        return join_pairs(_tree.replace(first, Tensor, [reducer and reducer.result() for reducer in reducers or []]))
 
     def _members(self) -> list[nn.Module]:
         self._task()

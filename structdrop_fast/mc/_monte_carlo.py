@@ -36,7 +36,8 @@ class MonteCarlo:
         stratified: across the samples, drop each unit as near to its expected number of times as can be. Each sample
             keeps its distribution, and their mean usually varies less. Not with `tolerance` or `extra_layers`.
         task: "classification" or "segmentation" for one class among several, "multilabel" for labels that each stand
-            alone, or "regression". For a model with several outputs, also a dict or tuple of these.
+            alone, "regression", or "gaussian" for a tuple (mean, log-variance). For a model with several outputs, also
+            a dict or tuple of these.
         class_axis: where the classes are in the output; -1 for tokens or queries. Also a dict or tuple, like `task`.
         outputs: "logits", or "probabilities" for a model that ends in softmax or sigmoid. Also a dict or tuple.
         temperature: divides each sample's logits, or those behind its probabilities, before they are averaged.

@@ -17,8 +17,8 @@ class Prediction:
     """Measures over T samples. Entropies are in nats.
 
     `mean` and `variance` have the shape of the model's output. The next three lack its class axis for classification
-    and segmentation, have one value for each label for "multilabel", and are None for regression. The last two have
-    one value for each example.
+    and segmentation, have one value for each label for "multilabel", and are None for regression. `samples` and
+    `standard_error` have one value for each example. "gaussian" counts as a regression of the predicted mean.
 
     Attributes:
         mean: of the samples' probabilities or, for regression, of the samples.
@@ -29,6 +29,7 @@ class Prediction:
         samples: T, in int64. With a tolerance it differs between examples.
         standard_error: of `mean`, the largest over the example's values: sqrt(variance / (T - 1)). Infinite if T is 1.
             This is the formula for independent samples, so it is conservative for stratified masks.
+        aleatoric_variance: for "gaussian", the mean of the variances that the samples predict; otherwise None.
     """
 
     mean: Tensor
@@ -38,6 +39,7 @@ class Prediction:
     variation_ratio: Tensor | None = None
     samples: Tensor | None = None
     standard_error: Tensor | None = None
+    aleatoric_variance: Tensor | None = None
 
     __iter__ = None  # or `mean, variance = prediction` would unpack a batch of two
 
@@ -55,12 +57,13 @@ class Prediction:
     def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
         """For regression, the ends of the central interval that holds `level` of a normal with this mean and variance.
 
-        It shows how far dropout moves the model's output, if that is about normal. It holds no observation noise, so
-        it usually covers fewer targets than `level` says.
+        For "gaussian" the variance is `variance + aleatoric_variance`. For "regression" it holds no observation noise:
+        it shows how far dropout moves the model's output, and usually covers fewer targets than `level` says.
         """
         if self.entropy is not None:
-            raise ValueError("interval() is for task='regression': probabilities are far from normal")
+            raise ValueError("interval() is for task='regression' and 'gaussian': probabilities are far from normal")
         if not isinstance(level, (float, numbers.Real)) or not 0 < level < 1:
             raise ValueError(f"level must be a number between 0 and 1, got {level!r}")
-        radius = self.variance.sqrt() * -statistics.NormalDist().inv_cdf((1 - float(level)) / 2)
+        variance = self.variance if self.aleatoric_variance is None else self.variance + self.aleatoric_variance
+        radius = variance.sqrt() * -statistics.NormalDist().inv_cdf((1 - float(level)) / 2)
         return self.mean - radius, self.mean + radius

@@ -60,9 +60,9 @@ class Table:
                         raise ValueError(f"labels must be from 0 to {last}, or equal ignore_index, got {label}")
                 yield chunk, label_chunk
 
-    def map(self, function: Callable[[Tensor], Tensor], *each: int) -> Tensor:
+    def map(self, function: Callable[[Tensor], Tensor], *each: int, dtype: torch.dtype = torch.float64) -> Tensor:
         """What `function` makes of the chunks, (n, *each), joined as (N, *space, *each)."""
-        result = torch.empty(*self._examples, *each, dtype=torch.float64, device="cpu")
+        result = torch.empty(*self._examples, *each, dtype=dtype, device="cpu")
         for tile, chunk in self._chunks():
             result[tile] = function(self._checked(chunk)).view_as(result[tile])
         return result

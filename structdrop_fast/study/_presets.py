@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 DATA_SETS = ("svhn", "cifar10", "cifar100")
 KINDS = ("element", "block", "channel", "layer")
 ACQUISITIONS = ("entropy", "bald", "variation_ratio", "random")
+ALL_ACQUISITIONS = (*ACQUISITIONS, "power_bald", "batch_bald")  # the last two run only if they are named
 COMMON_RATE = 0.1  # of the agreement table, and of active learning
 MAX_ENSEMBLE = 1000  # also how far apart the ensembles of two seeds start, so that they share no member
 

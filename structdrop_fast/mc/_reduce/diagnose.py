@@ -28,7 +28,7 @@ def diagnose(predictor: object, model: nn.Module, task: Task, inputs: Tree, chun
     _refuse_detections(chunk, {id(y) for y, head in zip(tensors, found, strict=True) if head}, examples)
     filled = [head for head in found if head and head.chunk.numel()]
     for head in filled:
-        if head.task != "regression":
+        if head.link != "identity":
             _check_values(model, head, check_head(head))
     if filled:
         done.add(kind)

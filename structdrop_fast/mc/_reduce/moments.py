@@ -114,7 +114,7 @@ def tempered(values: Tensor, link: str, axis: int, temperature: float) -> Tensor
 
 def add_samples(sums: Sums, count: int, logits: Tensor, link: str) -> None:
     """Add (samples, rows, classes, cells) to the sums of `count` earlier samples."""
-    values = _apply(link, logits)
+    values = probabilities(link, logits)
     if sums.entropies is not None:
         sums.entropies.add_(_total(_entropy(values, link).double()))
     if count == 0:
@@ -161,7 +161,8 @@ def _measures(sums: Sums, count: int, link: str) -> tuple[Tensor, ...]:
     return mean, variance, entropy, information, ratio
 
 
-def _apply(link: str, logits: Tensor) -> Tensor:
+def probabilities(link: str, logits: Tensor) -> Tensor:
+    """Of (samples, rows, classes, cells). Quantities stay as they are."""
     if link == "identity":
         return logits
     if link == "sigmoid":

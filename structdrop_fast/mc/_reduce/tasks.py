@@ -11,13 +11,20 @@ from ... import _tree
 from ..._keys import check_choice
 from ..._tree import Tree
 from ...metrics._temperature import check_temperature
+from .gaussian import LogVariances, is_pair
 from .moments import JOINT, Moments
 
 # One value for the whole output, or a dict or tuple with one for each part.
 Names: TypeAlias = "str | Mapping[Tree, Names] | Sequence[Names] | None"
 Axes: TypeAlias = "int | Mapping[Tree, Axes] | Sequence[Axes] | None"
 
-LINKS = {"classification": "softmax", "segmentation": "softmax", "multilabel": "sigmoid", "regression": "identity"}
+LINKS = {
+    "classification": "softmax",
+    "segmentation": "softmax",
+    "multilabel": "sigmoid",
+    "regression": "identity",
+    "gaussian": "identity",
+}
 _OF_PROBABILITIES = {"softmax": "categorical", "sigmoid": "bernoulli", "identity": "identity"}
 
 
@@ -59,6 +66,7 @@ class Head(NamedTuple):
     task: str
     class_axis: int
     outputs: str
+    log_variance: bool = False  # the second of a "gaussian" pair
 
     @property
     def link(self) -> str:
@@ -67,7 +75,12 @@ class Head(NamedTuple):
 
 def reducers(task: Task, chunk: Tree) -> list[Moments | None]:
     """For each tensor in a chunk of the output, its reduction, or None if it gets none."""
-    return [head and Moments(head.chunk, head.link, check_head(head), task.temperature) for head in heads(task, chunk)]
+
+    def reducer(head: Head) -> Moments:
+        kind = LogVariances if head.log_variance else Moments
+        return kind(head.chunk, head.link, check_head(head), task.temperature)
+
+    return [head and reducer(head) for head in heads(task, chunk)]
 
 
 def heads(task: Task, chunk: Tree) -> list[Head | None]:
@@ -77,15 +90,24 @@ def heads(task: Task, chunk: Tree) -> list[Head | None]:
     only_scalars = all(tensor.dim() == 1 for tensor in tensors if tensor.is_floating_point())
     found: dict[int, Head] = {}
 
-    def visit(node: object, path: str, named: bool, options: dict[str, Tree]) -> None:
+    def visit(node: Tree, path: str, named: bool, options: dict[str, Tree]) -> None:
         name = options["task"]
         if name is None:
+            return
+        if name == "gaussian" and is_pair(node) and isinstance(node[0], Tensor):
+            if node[0].shape != node[1].shape:
+                shapes = " and ".join(str(tuple(part.shape[1:])) for part in node)
+                raise ValueError(f"the mean and log-variance in {path} have the shapes {shapes}; use expand_as(mean)")
+            for number, part in enumerate(node):
+                found[id(part)] = Head(part, f"{path}[{number}]", name, 1, "logits", log_variance=number == 1)
             return
         parts = {} if isinstance(node, Tensor) else children(node)
         spread = {option: _spread(option, value, node, parts, path) for option, value in options.items()}
         if isinstance(node, Tensor):
             loss = node.dim() == 1 and not only_scalars and (task.by_example or name != "regression")
             if isinstance(name, str) and (named or (node.is_floating_point() and not loss)):
+                if name == "gaussian":
+                    raise ValueError(f"task='gaussian' needs a tuple (mean, log-variance), but {path} is not in one")
                 found[id(node)] = Head(
                     node, path, name, int(options["class_axis"] or 1), options["outputs"] or "logits"
                 )
@@ -110,6 +132,7 @@ def check_head(head: Head) -> int:
         "segmentation": ("of shape (batch, classes, *space) with 1 to 3 spatial axes", 3 <= len(shape) <= 5),
         "multilabel": ("of shape (batch, ...)", len(shape) >= 1),
         "regression": ("of any shape", True),
+        "gaussian": ("of any shape", True),
     }[head.task]
     if head.link in JOINT:
         if fits and abs(head.class_axis) >= len(shape):
@@ -119,7 +142,7 @@ def check_head(head: Head) -> int:
         axis = head.class_axis % max(1, len(shape))
         needs, fits = f"{needs} and two classes or more on class_axis={head.class_axis}", fits and shape[axis] >= 2
     if not fits or not head.chunk.is_floating_point():
-        needs = f"{'values' if head.task == 'regression' else head.outputs} {needs}"
+        needs = f"{'values' if head.link == 'identity' else head.outputs} {needs}"
         hint = "A single logit takes task='multilabel', and a quantity 'regression'. " if not fits else ""
         raise ValueError(
             f"{head.task} needs floating-point {needs}, but {head.path} is {head.chunk.dtype} of shape {shape}. "

@@ -9,6 +9,7 @@ from torch import Tensor
 from ... import _tree
 from ..._tree import Tree
 from .._reduce import tasks
+from .._reduce.gaussian import join_pairs
 from .settings import Settings
 from .stopping import Stopping
 
@@ -51,7 +52,7 @@ def predictions(chunks: Chunks, settings: Settings, task: tasks.Task, inspect: C
         moments = tasks.reducers(task, chunk)
         return moments if stopping is None else stopping.watch(moments)
 
-    return _reduce(chunks, make, stopping)
+    return join_pairs(_reduce(chunks, make, stopping))
 
 
 def _reduce(chunks: Chunks, make: Callable[[Tree], Sequence[Reducer | None]], stopping: Stopping | None = None) -> Tree:

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..._keys.key import SAMPLES, SEEDS
 from ...models._preact_resnet import _DEPTHS
 from .._errors import SOME_UNREADABLE
-from .._presets import ACQUISITIONS, COMMON_RATE, DATA_SETS, DEMO_RATES, KINDS, MAX_ENSEMBLE, PRESETS
+from .._presets import ACQUISITIONS, ALL_ACQUISITIONS, COMMON_RATE, DATA_SETS, DEMO_RATES, KINDS, MAX_ENSEMBLE, PRESETS
 from . import _values
 
 _MANY = 10**9
@@ -63,7 +63,9 @@ def active(parser: ArgumentParser) -> None:
     _samples(parser)
     _seed_and_device(parser)
     group = parser.add_argument_group("labelling", "Numbers default to the preset's.")
-    group.add_argument("--acquisitions", choices=ACQUISITIONS, nargs="+", default=ACQUISITIONS, help="(default: all)")
+    group.add_argument(
+        "--acquisitions", choices=ALL_ACQUISITIONS, nargs="+", default=ACQUISITIONS, help="(default: the first four)"
+    )
     group.add_argument("--initial-labels", type=_values.integer(2, _MANY), metavar="N", help="drawn at random")
     group.add_argument("--acquire", type=_values.integer(1, _MANY), metavar="N", help="labels added in each round")
     group.add_argument("--final-labels", type=_values.integer(3, _MANY), metavar="N", help="in the last round")

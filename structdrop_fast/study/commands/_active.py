@@ -16,7 +16,7 @@ from torch import Tensor
 from ... import metrics
 from ...mc import MonteCarlo, acquire
 from .._errors import CommandError
-from .._presets import ACQUISITIONS, PRESETS
+from .._presets import ALL_ACQUISITIONS, PRESETS
 from ..report import _publish
 from ..report._summary import summary
 from ..storage import _folders, _locks
@@ -78,7 +78,7 @@ class _Learner:
                 f"lower it, and perhaps --initial-labels ({first}) and --acquire ({self.schedule.acquire})"
             )
         self.sizes = self.schedule.sizes()
-        self.acquisitions = [name for name in ACQUISITIONS if name in args.acquisitions]
+        self.acquisitions = [name for name in ALL_ACQUISITIONS if name in args.acquisitions]
         self.architecture = Architecture(self.recipe.depth, self.recipe.width, args.dropout, args.p)
         self.out, self.samples, self.seed = args.out, args.samples, args.seed
         self.settings: Settings = {

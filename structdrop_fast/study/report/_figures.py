@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from ..storage._results import ActiveCurve, Bin, MembersCurve, Method, RateCurve, Unfamiliar
+from ..storage._results import ActiveCurve, Bin, MembersCurve, Method, RateCurve, RiskCurve, Unfamiliar
 from ._looks import Look, look
 from ._svg import Chart, Panel
 
@@ -75,6 +75,16 @@ def _reliability_panel(row: Method, points: list[Point], every: list[Point]) -> 
 
     title = style.label if ece is None else f"{style.label}, ECE {ece:.2%}"
     return Panel(title, "Confidence (%)", "Accuracy \N{MINUS SIGN} confidence (%)", draw)
+
+
+def risks(curves: list[RiskCurve]) -> Chart:
+    def draw(axes: Axes) -> None:
+        for curve in curves:
+            _line(axes, [100 * x for x in curve["coverage"]], 100 * np.array(curve["risk"]), look(curve["method"]))
+
+    panel = Panel("Errors among the most confident", "Coverage (%)", "Risk (%)", draw)
+    looks = [(look(curve["method"]), curve["area"]) for curve in curves]
+    return Chart([panel], [style._replace(label=f"{style.label}, area {area:.2%}") for style, area in looks])
 
 
 def members(curves: list[MembersCurve]) -> Chart:

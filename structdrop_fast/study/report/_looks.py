@@ -24,6 +24,8 @@ _LOOKS = {
     "entropy": Look("Entropy", "#332288", "s"),
     "bald": Look("BALD", "#AA4499", "^"),
     "variation_ratio": Look("Variation ratio", "#117733", "D"),
+    "power_bald": Look("PowerBALD", "#999933", "v"),
+    "batch_bald": Look("BatchBALD", "#44AA99", "P"),
     "random": Look("Random", "#888888", "o"),
 }
 

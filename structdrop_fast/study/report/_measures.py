@@ -93,13 +93,15 @@ class Measures:
             "calibration": cast(_results.Calibration, dataclasses.asdict(calibration)),
         }
         self.results.setdefault("methods", []).append(row)
+        self.results.setdefault("risk_coverage", []).append(_risk_curve(method, probs["test"], self._test))
         if "unfamiliar" in probs:
             test, unfamiliar = metrics.entropy(probs["test"]), metrics.entropy(probs["unfamiliar"])
+            both = torch.cat([test, unfamiliar])
             entropies: _results.Unfamiliar = {
                 "method": method,
                 "test_entropy": test.mean().item(),
                 "unfamiliar_entropy": unfamiliar.mean().item(),
-                "auroc": auroc(test, unfamiliar),
+                "auroc": metrics.auroc(both, torch.arange(len(both)) >= len(test)),
             }
             self.results.setdefault("unfamiliar", []).append(entropies)
 
@@ -133,11 +135,11 @@ class Measures:
         self.results.setdefault("against_members", []).append(curve)
 
 
-def auroc(negatives: Tensor, positives: Tensor) -> float:
-    """The chance that a positive's score is above a negative's; a tie counts half."""
-    ordered = negatives.sort().values
-    below, not_above = (torch.searchsorted(ordered, positives, right=right) for right in (False, True))
-    return (below + not_above).sum().item() / (2 * len(negatives) * len(positives))
+def _risk_curve(method: str, probs: Tensor, labels: Tensor) -> _results.RiskCurve:
+    curve = metrics.risk_coverage(metrics.variation_ratio(probs), probs.argmax(1) != labels)
+    ends = ((torch.arange(1, 101) * len(labels) - 1) // 100).unique()  # of each hundredth of the images
+    coverage, risk = curve.coverage[ends].tolist(), curve.risk[ends].tolist()
+    return {"method": method, "coverage": coverage, "risk": risk, "area": curve.area}
 
 
 def _softmax(logits: _Sets, temperature: float = 1.0) -> dict[str, Tensor]:

@@ -62,6 +62,10 @@ _CALIBRATION = (
     "forecast of being right, and the label variance is that of being right. Resolution is the variance of the bins' "
     "accuracies, and the last column is what binning hides."
 )
+_RISK = (
+    "Set aside the test images that a model is least confident of. Coverage is the share that is kept, and risk is the "
+    "error rate among those. A lower curve is better; its area is the mean risk over all coverages."
+)
 _AMBIGUITY = (
     "These are Brier scores. Averaging takes the members' spread, their ambiguity, off their mean score. The "
     "correlation of their errors predicts the floor that ever more members approach, and how many are enough to come "
@@ -127,6 +131,7 @@ def _sections(results: Results) -> list[tuple[str, str, str]]:
         ("Test results", tables.measures(results.get("methods", [])), _MEASURES),
         ("Reliability", _figure(_figures.reliability, results.get("methods"), "reliability"), _RELIABILITY),
         ("Calibration error", tables.calibration(results.get("methods", [])), _CALIBRATION),
+        ("Risk and coverage", _figure(_figures.risks, results.get("risk_coverage"), "risk"), _RISK),
         ("Agreement", tables.agreement(results.get("agreement", [])), _AGREEMENT),
         ("Gain from averaging", tables.ambiguity(results.get("ambiguity", [])), _AMBIGUITY),
         ("Number of members", _figure(_figures.members, results.get("against_members"), "members"), _MEMBERS),

@@ -98,6 +98,15 @@ class RateCurve(TypedDict):
     test_accuracy: list[float]
 
 
+class RiskCurve(TypedDict):
+    """The error rate among the most confident test images, at each hundredth of them."""
+
+    method: str
+    coverage: list[float]
+    risk: list[float]
+    area: float  # over all the images
+
+
 class Unfamiliar(TypedDict):
     """The entropy of the mean prediction, on the test set and on inputs from outside the classes."""
 
@@ -108,7 +117,7 @@ class Unfamiliar(TypedDict):
 
 
 class ActiveCurve(TypedDict):
-    acquisition: str  # "entropy", "bald", "variation_ratio" or "random"
+    acquisition: str  # a score of `acquire`
     labels: list[int]  # the size of the training set in each round
     accuracy: list[list[float]]  # on the test set: a list for each repeat, as long as `labels`
 
@@ -148,5 +157,6 @@ class Results(TypedDict, total=False):
     against_members: list[MembersCurve]
     against_p: list[RateCurve]
     diverged: list[str]  # the networks that the search left out, by the names of their folders
+    risk_coverage: list[RiskCurve]
     unfamiliar: list[Unfamiliar]
     active: list[Active]  # one for each kind and rate of dropout

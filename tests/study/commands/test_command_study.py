@@ -161,8 +161,12 @@ def test_the_rate_is_chosen_on_validation_alone():
     assert measures.results["against_p"][0]["validation_nll"][2] is None
 
 
-def test_auroc_counts_ties_as_half():
-    assert _measures.auroc(torch.tensor([3.0, 1, 2]), torch.tensor([2.0, 4])) == 0.75
+def test_risk_curves_end_at_the_error_rate(studied):
+    results = results_in(studied)
+    for method, curve in zip(results["methods"], results["risk_coverage"], strict=True):
+        assert (curve["method"], curve["coverage"][-1]) == (method["method"], 1)
+        assert curve["risk"][-1] == pytest.approx(1 - method["accuracy"]["value"])
+        assert curve["area"] == pytest.approx(np.mean(curve["risk"]))  # under 100 images, each has its point
 
 
 def test_studies_with_different_seeds_share_no_member(study):
@@ -243,6 +247,13 @@ def test_active_labels_what_scores_highest_and_resumes(active, studied, files, t
     assert wait(start(*active, *flags, "--out", tmp_path / "killed", die_at=8)) == [-signal.SIGKILL]
     assert run(*active, *flags, "--out", tmp_path / "killed") == 0
     assert contents(tmp_path / "killed") == contents(tmp_path / "whole")
+
+
+def test_active_takes_the_scores_for_batches(active, tmp_path, monkeypatch):
+    monkeypatch.setattr("structdrop_fast.study.report._publish.write_report", lambda *_: None)
+    names = ["power_bald", "batch_bald"]
+    assert run(*active, "--final-labels", 10, "--acquisitions", *names, "--repeats", 1, "--out", tmp_path / "out") == 0
+    assert [curve["acquisition"] for curve in results_in(tmp_path / "out")["active"][0]["curves"]] == names
 
 
 @pytest.mark.filterwarnings("always::UserWarning")

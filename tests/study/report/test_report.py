@@ -6,7 +6,7 @@ import matplotlib
 import pytest
 from matplotlib.figure import Figure
 
-from structdrop_fast.study.report._figures import learning, members, rates, reliability_points
+from structdrop_fast.study.report._figures import learning, members, rates, reliability_points, risks
 from structdrop_fast.study.report._page import write_report
 
 ODD = '<script>"$\\bad{$&\udce9\0\u732b'
@@ -47,6 +47,7 @@ RESULTS = {
     "agreement": [{"method": ODD, "p": None, "members": 5, "kappa": None, "member_accuracy": 1, "correlation": None}],
     "against_members": [{"method": ODD, "p": 0.1, "members": [1, 2], "accuracy": [0.8, 0.9], "ece": [0.1, 0.05]}],
     "against_p": [{"method": "channel", "chosen": 0.1, "p": [0.1, 0.2], **RATES, "test_nll": [None, None]}],
+    "risk_coverage": [{"method": ODD, "coverage": [0.5, 1], "risk": [0.1, 0.3], "area": 0.2}],
     "unfamiliar": [{"method": ODD, "test_entropy": 0, "unfamiliar_entropy": 0, "auroc": 0.4}],
     "ambiguity": [{"method": ODD, "p": 0.1, "members": 30, "enough_members": None, **ERRORS}],
     "active": [{"settings": {"dropout": kind, "p": 0.1}, "data": DATA, "curves": CURVES} for kind in ("block", ODD)],
@@ -66,7 +67,7 @@ def page(tmp_path_factory):
 
 
 def test_the_page_stands_alone(page):
-    assert page.count("<section") == 13
+    assert page.count("<section") == 14
     assert not re.search(r"<script|<link|<img|https?:|src=|\0", page)
     assert "<h1>Calibration on &lt;script&gt;&quot;$\\bad{$&amp;\\udce9\\x00\u732b</h1>" in page
     ids = re.findall(r' id="([^"]*)"', page)
@@ -111,6 +112,7 @@ def test_sparse_bins_are_pooled_and_no_image_is_lost():
         (members(RESULTS["against_members"]), 0, [80, 90]),
         (members(RESULTS["against_members"]), 1, [10, 5]),
         (rates(RESULTS["against_p"]), 2, [50, 60]),
+        (risks(RESULTS["risk_coverage"]), 0, [10, 30]),
         (learning(CURVES), 1, [50, 15]),
     ],
 )

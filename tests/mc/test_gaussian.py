@@ -1,0 +1,96 @@
+"""task="gaussian", against the moments of torch's mixture of normals."""
+
+import collections
+import pickle
+
+import pytest
+import torch
+from torch import distributions, nn
+
+import structdrop_fast as sd
+
+Pair = collections.namedtuple("Pair", ["mean", "log_variance"])
+X = torch.randn(12, 3, generator=torch.Generator().manual_seed(0)) * torch.linspace(0.1, 3, 12)[:, None]
+
+
+class Net(nn.Module):
+    def __init__(self, pack=lambda *pair: pair, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.body, self.pack = nn.Sequential(nn.Linear(3, 16), sd.Dropout(0.3), nn.Linear(16, 4)), pack
+
+    def forward(self, x):
+        return self.pack(*self.body(x).chunk(2, 1))
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(vars(actual), vars(expected))
+
+
+@pytest.mark.parametrize("pack", [lambda *pair: pair, lambda *pair: list(pair), Pair])
+@pytest.mark.parametrize("ensemble", [False, True])
+def test_the_moments_are_the_mixtures(pack, ensemble):
+    predictor = sd.MonteCarlo(Net(pack), 10, seed=0, task="gaussian", chunk_size=3)
+    if ensemble:
+        predictor = sd.DeepEnsemble([Net(pack, seed) for seed in range(10)], task="gaussian")
+    mean, log_variance = (y.movedim(0, -1) for y in predictor.sample(X))
+    normals = distributions.Normal(mean, (log_variance / 2).exp())
+    mixture = distributions.MixtureSameFamily(distributions.Categorical(torch.ones_like(mean)), normals)
+    prediction = predictor(X)
+    assert type(prediction) is sd.Prediction
+    torch.testing.assert_close(prediction.variance, mean.var(-1, correction=0))
+    torch.testing.assert_close(prediction.variance + prediction.aleatoric_variance, mixture.variance)
+    normal = distributions.Normal(mixture.mean, mixture.stddev)
+    torch.testing.assert_close(prediction.interval(0.9), [normal.icdf(torch.tensor(q)) for q in (0.05, 0.95)])
+
+
+def test_a_tolerance_watches_the_mean_alone():
+    model = Net(lambda mean, log_variance: (mean, log_variance + 9))
+    mc = sd.MonteCarlo(model, 48, seed=0, task="gaussian", tolerance=0.07)
+    prediction = mc(X)
+    alone = sd.MonteCarlo(model, 48, seed=0, task=("regression", None), tolerance=0.07)(X)[0]
+    assert prediction.samples.equal(alone.samples)
+    assert len(prediction.samples.unique()) > 2
+    variances = mc.sample(X)[1].exp()
+    expected = torch.stack([variances[:count, row].mean(0) for row, count in enumerate(prediction.samples)])
+    torch.testing.assert_close(prediction.aleatoric_variance, expected)
+    assert "stopped examples leave the batch" in mc.explain(X)
+
+
+def test_among_other_outputs_through_predict_and_the_disk(tmp_path):
+    model = Net(lambda mean, log_variance: {"depth": (mean, log_variance), "kind": mean})
+    mc = sd.MonteCarlo(model, 5, seed=0, task={"depth": "gaussian", "kind": "classification"}, temperature=2)
+    expected = sd.MonteCarlo(Net(), 5, seed=0, task="gaussian")(X)
+    mc.predict(X.split(5), directory=tmp_path / "out", progress=False)
+    for result in (mc(X), mc.predict(X.split(5), progress=False), sd.load_prediction(tmp_path / "out")):
+        assert_close(result["depth"], expected)
+        assert result["kind"].aleatoric_variance is None
+    assert expected[2:5].to("cpu").aleatoric_variance.equal(expected.aleatoric_variance[2:5])
+
+
+def test_half_precision_does_not_overflow():
+    model = Net(lambda mean, log_variance: (mean.half(), torch.full_like(log_variance, 20).half()))
+    variance = sd.MonteCarlo(model, 3, task="gaussian")(X).aleatoric_variance
+    torch.testing.assert_close(variance, torch.full((12, 2), 20.0).exp())
+
+
+def test_a_pickle_without_the_field():
+    old = sd.Prediction(torch.zeros(3), torch.ones(3))
+    del old.aleatoric_variance
+    loaded = pickle.loads(pickle.dumps(old))
+    assert loaded[:1].interval(0.95)[1].item() == pytest.approx(1.959964)
+
+
+@pytest.mark.parametrize(
+    ("pack", "message"),
+    [
+        (lambda mean, _: mean, r"needs a tuple \(mean, log-variance\)"),
+        (lambda *pair: (*pair, pair[0]), r"needs a tuple .* output\[0\] is not in one"),
+        (lambda mean, log: {"log": log, "mean": mean}, "needs a tuple"),
+        (lambda mean, log: (mean, log[:, 0]), r"shapes \(12, 2\) and \(12,\)"),
+        (lambda mean, log: (mean, log.long()), "needs floating-point values"),
+    ],
+)
+def test_other_outputs_are_refused(pack, message):
+    with pytest.raises(ValueError, match=message):
+        sd.MonteCarlo(Net(pack), 2, task="gaussian")(X)
