@@ -5,6 +5,9 @@ After the labels y of the batch so far, the T samples have the posterior weights
     E_y[ H(sum_t w_t p_t) - sum_t w_t H(p_t) ]
 
 to the mutual information, where p_t is its distribution under sample t. With no labels that is its BALD score.
+
+The formula takes a second label of one input for a fresh draw, and soon asks for it. A real one would be the same, so a
+copy of a chosen example waits until no other is left.
 """
 
 import copy
@@ -20,7 +23,7 @@ from torch import Tensor, nn
 from .._tree import Tree
 from ..metrics._uncertainty import entropy_of
 from ._dataset.batches import Inputs, Selector
-from ._dataset.predict import Callback, Job
+from ._dataset.predict import Callback, Job, Options
 from ._dataset.ranks import Ranks
 from ._deep_ensemble import DeepEnsemble
 from ._monte_carlo import MonteCarlo, new_seed
@@ -30,6 +33,7 @@ from ._reduce.moments import JOINT, probabilities, tempered
 
 _LABELLINGS = 512  # the most values of y that are followed
 _RESOLVED = 1e-6  # nats: an entropy of w under this leaves no gain that float32 could show
+_ROUNDING = 1e-5  # examples whose probabilities all agree so closely are copies
 _BLOCK = 1 << 18  # values that a thread works on at once
 
 
@@ -62,7 +66,8 @@ def stream_samples(
         diagnose(predictor, model, task, inputs, output)
         return _distributions(task, output)
 
-    settings = {"samples": samples, "seed": seed, "drawn_seed": new_seed() if seed is None else seed, **task.as_json()}
+    drawn = new_seed() if seed is None else seed
+    settings: Options = {"samples": samples, "seed": seed, "drawn_seed": drawn, **task.as_json()}
     Job(model, reduce, selector, callback, None).run(loader, lambda: settings, progress, shard)
 
 
@@ -109,25 +114,35 @@ class Candidates:
 
         generator, chosen = torch.Generator().manual_seed(seed), list[int]()
         places = torch.tensor(self._places, dtype=torch.int64, device="cpu")
-        taken = torch.zeros_like(places, dtype=torch.bool)
+        copies = torch.zeros_like(places)  # of each candidate in the batch; k or more once it is in there itself
         joint = prior = torch.full((1, samples), 1 / samples, dtype=torch.float64, device="cpu")
+        latest = None
         for _ in trange(k, desc="choose", unit="example", disable=not progress or ranks.rank > 0):
             offer = None
             with ranks.attempt():
-                if not taken.all():
-                    gains = self._gains(joint).masked_fill_(taken, -math.inf)
-                    row = int(gains.argmax())
-                    offer = -float(gains[row]), self._places[row], self._read(row, 1)[0].numpy()
-            _, place, probs = min(filter(None, ranks.exchange(offer)))
+                if self._places:
+                    gains = self._scan(joint, latest, copies)
+                    row = int(gains.masked_fill_(copies > copies.min(), -math.inf).argmax())
+                    offer = int(copies[row]), -float(gains[row]), self._places[row], self._read(row, 1)[0].numpy()
+            *_, place, probs = min(filter(None, ranks.exchange(offer)))
             chosen.append(place)
-            taken |= places == place
-            joint = extended(joint, torch.from_numpy(probs), generator)
-            joint = joint if len(joint) else prior  # the labels would tell all samples apart, so a new batch begins
+            copies[places == place] = k
+            latest = torch.from_numpy(probs)
+            joint = extended(joint, latest, generator)
+            # With none left, the labels would tell all samples apart, so a new batch begins.
+            joint = joint / joint.sum() if len(joint) else prior
         return torch.tensor(chosen, device="cpu")
 
-    def _gains(self, joint: Tensor) -> Tensor:
+    def _scan(self, joint: Tensor, latest: Tensor | None, copies: Tensor) -> Tensor:
+        """Each candidate's gain. Those that equal the latest choice are counted in `copies`."""
         step = max(1, _BLOCK * torch.get_num_threads() // (self._shape[1] * max(joint.shape)))
-        return torch.cat([gains(joint, self._read(first, step)) for first in range(0, len(self._places), step)])
+        result = joint.new_empty(len(self._places))  # small results between the blocks would fragment the heap
+        for first in range(0, len(result), step):
+            probs, rows = self._read(first, step), slice(first, first + step)
+            result[rows] = gains(joint, probs)
+            if latest is not None:
+                copies[rows] += (probs - latest).abs_().amax((1, 2)) <= _ROUNDING
+        return result
 
     def _read(self, first: int, count: int) -> Tensor:
         size = 4 * math.prod(self._shape)

@@ -167,11 +167,11 @@ def ranks_that_disagree_are_refused(rank, folder):
 
 @case
 def acquisition_equals_one_process(rank, folder):
-    mc = sampler(task="classification")
+    mc, x = sampler(task="classification"), torch.cat([X[:9], X[2:4]])
     for score in ("bald", "power_bald", "batch_bald", "variance"):
         for batch_size in (2, 11):  # the second leaves rank 1 with nothing
             options = {"score": score, "exclude": [3], "batch_size": batch_size, "progress": False}
-            assert sd.acquire(mc, X, 10, **options).equal(sd.acquire(mc, X, 10, shard=False, **options))
+            assert sd.acquire(mc, x, 10, **options).equal(sd.acquire(mc, x, 10, shard=False, **options))
         chosen = [None, None]
         dist.all_gather_object(chosen, sd.acquire(sampler(task="classification", seed=None), X, 9, **options))
         assert chosen[0].equal(chosen[1])

@@ -79,6 +79,14 @@ def test_copies_fill_a_bald_batch_and_not_the_others():
     assert min(distinct["power_bald"], distinct["batch_bald"]) >= 6
 
 
+def test_batch_bald_takes_no_copy_while_another_example_is_left():
+    mc = sd.MonteCarlo(nn.Sequential(nn.Dropout(0.3), nn.Linear(5, 3)), 12, seed=0)
+    pool = (torch.randn(10, 5) * torch.linspace(0.5, 8, 10)[:, None]).repeat(3, 1)
+    chosen = acquire(mc, pool, 30, score="batch_bald")
+    assert sorted(chosen.tolist()) == list(range(30))
+    assert (chosen % 10).view(3, 10).sort().values.tolist() == [list(range(10))] * 3
+
+
 def test_batch_bald_goes_on_once_the_labels_single_out_a_sample():
     pool = torch.eye(2)[torch.tensor([[0, 0], [0, 1], [1, 1], [1, 0]])]
     assert acquire(lookup(2, outputs="probabilities"), pool, 4, score="batch_bald").tolist() == [1, 3, 0, 2]

@@ -43,7 +43,7 @@ def test_prediction_follows_its_definition():
     assert prediction.samples.tolist() == [3] * 7
     torch.testing.assert_close(prediction.standard_error, (probs.var(0) / 3).sqrt().amax(1))
     sampled = sd.MonteCarlo(models[0], samples=3)(x)
-    for field in dataclasses.fields(sd.Prediction):
+    for field in dataclasses.fields(sd.Prediction)[:-1]:  # the last is for task="gaussian"
         ours, theirs = getattr(prediction, field.name), getattr(sampled, field.name)
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
 
