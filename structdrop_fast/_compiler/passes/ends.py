@@ -56,7 +56,7 @@ class Draft:
         return Layer(**self.fields)
 
     def epilogue(self, bias: Value | None) -> None:
-        """Take what follows and has no other reader. Taking in a sampled node would make a shared layer run for each."""
+        """Take what follows and has no other reader. A sampled node would make a shared layer run for each."""
         affines = [] if bias is None else [Affine(bias=self.operand(bias))]
 
         def following() -> tuple[Frame, Node | None]:

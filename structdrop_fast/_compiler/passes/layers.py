@@ -78,7 +78,7 @@ class _Finder:
         return Draft(self._graph, self._sampled, self._taken, node, end, examples, fields, parts=[node])
 
     def _core(self, node: Node) -> tuple[Draft, Frame, Value | None] | None:
-        """A convolution, a linear layer, a pooling or a mean, with its input and its bias. Any other passes the axis on."""
+        """A convolution, a linear layer, a pooling or a mean, with its input and bias. Others pass the axis on."""
         x = node.inputs[0] if node.inputs else None
         core = None
         if node.op is aten.convolution.default and self._sampled.isdisjoint(node.inputs[1:]):
