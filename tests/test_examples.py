@@ -41,6 +41,29 @@ def test_segment(tmp_path):
         assert len(numpy.unique(numpy.asarray(picture)[-34 * 4 :])) > 100
 
 
+def test_volume(tmp_path):
+    nibabel, image, _ = map(pytest.importorskip, ["nibabel", "PIL.Image", "monai"])
+    scan, affine = (
+        30 * torch.randn(28, 20, 12),
+        numpy.array([[0, -2, 0, 5], [1, 0, 0, 6], [0, 0, 3, 7], [0, 0, 0, 1.0]]),
+    )
+    scan[8:16, 6:14, 2:10] += 100
+    nibabel.save(nibabel.Nifti1Image(scan.short().numpy(), affine), tmp_path / "scan.nii.gz")
+    prediction = run(
+        "volume", tmp_path / "scan.nii.gz", "--steps", 25, "--samples", 4, "--tile", 16, "--output", tmp_path
+    )
+    assert prediction.mean[1, 9:15, 7:13, 3:9].mean() > 0.5 > prediction.mean[1, 18:].mean()
+    for name, values in {
+        "labels": prediction.mean.argmax(0),
+        "mutual_information": prediction.mutual_information,
+    }.items():
+        written = nibabel.load(tmp_path / f"{name}.nii.gz")
+        numpy.testing.assert_array_equal(written.affine, affine)
+        numpy.testing.assert_array_equal(written.get_fdata(), values)
+    with image.open(tmp_path / "slice.png") as picture:
+        assert (picture.format, picture.size) == ("PNG", (4 * 28, 20))
+
+
 def test_regress():
     alone, with_noise = run("regress", "--steps", 150, "--samples", 30)
     assert alone < 0.8

@@ -23,7 +23,7 @@ def summary(plan: Plan, count: int) -> list[str]:
     total = work.total() or 1
     lines = ["work: " + ", ".join(f"{amount / total:.0%} {kind}" for kind, amount in work.items())]
     lines += [f"  left to PyTorch, {n / total:.0%}: {why}" for why, n in reasons.most_common(5) if 200 * n > total]
-    return lines + [f"  opaque: {part.call.name}, because {_reason(part)}" for part in plan.opaque]
+    return lines + [f"  opaque: {part.call.name}, because {reason_of(part)}" for part in plan.opaque]
 
 
 def lost_speed(plan: Plan, samples: int) -> str | None:
@@ -33,7 +33,7 @@ def lost_speed(plan: Plan, samples: int) -> str | None:
     if samples == 1 or not (plan.is_plain or 2 * samples * sum(node.work for node in parts) > total):
         return None
     part = max(parts, key=lambda node: node.work).op
-    why = f"{part.call.name} is opaque, because {_reason(part)}"
+    why = f"{part.call.name} is opaque, because {reason_of(part)}"
     return f"most of the work runs once for each sample, with nothing shared or fused: {why}"
 
 
@@ -52,7 +52,7 @@ def not_sampled(plan: Plan) -> list[str]:
     return lines + [f"not sampled, since the model does not call them in eval mode: {', '.join(names)}"] * bool(names)
 
 
-def _reason(part: Opaque) -> str:
+def reason_of(part: Opaque) -> str:
     call, _, reason = part.escape
     return reason if call.name == part.call.name or call.kind == "hook" else f"{reason} (in {call.name})"
 

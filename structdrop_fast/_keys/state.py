@@ -7,7 +7,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from .key import Draw, Key
+from .key import Draw, Key, site_word
 from .spec import MaskSpec
 
 
@@ -18,11 +18,15 @@ class Sampling:
     shared: bool
     outer: "Sampling | None"
     calls: Counter[int] = dataclasses.field(default_factory=Counter)  # by site, in this pass
+    stateless: bool = False  # for `MonteCarlo.export`, which puts other ops in the place of masks with an empty state
 
     def draw(self, layer: object, spec: MaskSpec, x: Tensor) -> Draw:
         """The draw for the next call of `layer`."""
         site = self.sites[id(layer)]
         key = None if self.key is None else dataclasses.replace(self.key, site=site, call=self.calls[site])
+        if key is not None and self.stateless:
+            self.calls[site] += 1
+            return Draw.at(torch.empty(0, dtype=torch.int64, device=x.device), site_word(site, key.call), key)
         if key is not None and is_exporting():
             raise RuntimeError("a model cannot be exported under sampling(seed=...): one mask would be frozen into it")
         if key is not None and torch._C._current_graph_task_id() != -1:

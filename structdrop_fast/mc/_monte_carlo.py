@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from operator import is_
 
 import torch
@@ -18,11 +18,14 @@ from ._dataset.batches import Inputs, Selector
 from ._dataset.predict import Callback, Job
 from ._engine import Engine
 from ._explain import explain
+from ._export.program import export
 from ._reduce import tasks
 from ._reduce.diagnose import diagnose
 from ._runtime.read import Chunks, one_by_one, predictions, stacks
 from ._runtime.settings import Options, Settings
 from ._runtime.stopping import check_tolerance
+from ._tiled.job import Tiled
+from ._tiled.windows import Array
 
 
 class MonteCarlo:
@@ -129,18 +132,44 @@ class MonteCarlo:
             progress: show a progress bar.
             shard: in a torch.distributed process group, share the batches out. Every rank must then make this call.
         """
-
-        def settings() -> dict[str, object]:
-            _, _, checked, task = self._options()
-            seed = None if self.seed is None else int(self.seed)
-            drawn = new_seed() if seed is None else seed
-            counts = {"samples": checked.samples, "tolerance": checked.tolerance}
-            masks = {"masks": self.masks, "stratified": self.stratified}
-            return {**counts, "seed": seed, "drawn_seed": drawn, **masks, **task.as_json()}
-
         check_model(self.model)
         job = Job(unwrap(self.model), self._reduce, inputs, callback, directory)
-        return job.run(loader, settings, progress, shard)
+        return job.run(loader, self._settings, progress, shard)
+
+    def tiled(
+        self,
+        x: Array,
+        tile: int | Sequence[int],
+        overlap: float | Sequence[float] = 0.25,
+        blend: str = "gaussian",
+        *,
+        directory: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        shard: bool = True,
+    ) -> Tree:
+        """The `Prediction` for a large input, on the CPU: each window is sampled, and their statistics are blended.
+
+        Args:
+            x: (batch, channels, *space) in 1d, 2d or 3d. A tensor, or an array, which may be memory-mapped.
+            tile: the size of a window. A shorter axis of `x` is padded with zeros.
+            overlap: the share of a window that the next one covers too, for all axes or for each.
+            blend: "gaussian" gives a window's middle the most weight, and "constant" all its cells the same.
+            directory: a new directory to write the maps to, for `load_prediction`. The result is then None.
+            progress: show a progress bar.
+            shard: in a torch.distributed process group, share the windows out. Every rank must then make this call.
+        """
+        check_model(self.model)
+        job = Tiled(unwrap(self.model), self._reduce, None, None, directory, self._options, tile, overlap, blend)
+        return job.run(x, self._settings, progress, shard)
+
+    def export(self, *args: object, dynamic_shapes: Tree = None, **kwargs: object) -> torch.export.ExportedProgram:
+        """This predictor as one graph of ATen ops, for inputs like these. It returns a dict of `Prediction`'s fields.
+
+        `dynamic_shapes` is as for `torch.export.export` of the model. `torch.onnx.export` takes the result.
+        """
+        options = self._options()
+        inspect = functools.partial(diagnose, self, options.model, options.task, (args, kwargs))
+        return export(self._engine, options, inspect, self.seed is not None, (args, kwargs), dynamic_shapes)
 
     @torch.no_grad()
     def explain(self, *args: object, **kwargs: object) -> str:
@@ -181,6 +210,15 @@ class MonteCarlo:
         task = tasks.Task(self.task, self.class_axis, self.outputs, len(settings.rounds) > 1, self.temperature)
         self._engine.options = attributes, (options := Options(unwrap(self.model), key, settings, task))
         return options
+
+    def _settings(self) -> dict[str, object]:
+        """The options that results depend on, as ranks compare them and a directory keeps them."""
+        _, _, checked, task = self._options()
+        seed = None if self.seed is None else int(self.seed)
+        drawn = new_seed() if seed is None else seed
+        counts = {"samples": checked.samples, "tolerance": checked.tolerance}
+        masks = {"masks": self.masks, "stratified": self.stratified}
+        return {**counts, "seed": seed, "drawn_seed": drawn, **masks, **task.as_json()}
 
     def _chunks(self, inputs: Inputs, seed: int | None, first_example: int, settings: Settings) -> Chunks:
         model, key, *_ = self._options()

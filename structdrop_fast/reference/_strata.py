@@ -17,24 +17,19 @@ def stratified_numbers(counter: Words, seed: Tensor, strata: int, channels: int)
     `counter` is (position, example, sample, site_word). A unit's start is uniform and independent of its order, so its
     number is exactly uniform in every sample.
     """
-    position, example, sample, site_word = counter
-
-    def random(field: int) -> Tensor:
-        return torch.stack(
-            philox((position, example, torch.full_like(site_word, field + strata), site_word), seed), dim=-1
-        )
-
-    def halves(first_call: int) -> Tensor:
-        words = torch.cat([random(START_TAG + (first_call + i) * SAMPLES) for i in range((channels + 7) // 8)], dim=-1)
-        return torch.stack([words & HALF, words >> 16], dim=-1).flatten(-2)[..., :channels]
-
-    start = (halves(0) << 16) + halves(4)
-    k0, k1, k2, k3 = random(ORDER_TAG).split(1, dim=-1)
+    position, example, sample, site_word = (part.unsqueeze(-1) for part in counter)
+    calls = (channels + 7) // 8  # for the start's high halves, and as many for its low ones
+    high = START_TAG + torch.arange(calls, device=seed.device) * SAMPLES
+    field = torch.cat([high, high + 4 * SAMPLES, high.new_full((1,), ORDER_TAG)]) + strata
+    words = torch.stack(philox((position, example, field, site_word), seed), dim=-1)
+    halves = torch.stack([words & HALF, words >> 16], dim=-1).flatten(-3)
+    start = (halves[..., :channels] << 16) + halves[..., 8 * calls : 8 * calls + channels]
+    k0, k1, k2, k3 = words[..., -1, :].split(1, dim=-1)
     channel = torch.arange(channels, device=seed.device)
     turn_key = (k2 + channel * k3) & HALF
     # Without the square, evenly spaced channels would have evenly spaced factors.
     factor_key = ((k0 + channel * k1) ^ (turn_key * turn_key)) & HALF
-    rank = rank_of(sample.unsqueeze(-1), factor_key, turn_key, strata)
+    rank = rank_of(sample, factor_key, turn_key, strata)
     return (start + (rank << 32) // strata) & WORD
 
 

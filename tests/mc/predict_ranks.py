@@ -182,6 +182,22 @@ def a_failure_reaches_every_rank(rank, folder):
     assert not list(folder.glob("failed*"))
 
 
+@case
+def ranks_share_the_windows_of_one_input(rank, folder):
+    x, mc, numbers = X[None, None], sampler(), []
+    expected = mc.tiled(x, (4, 3), shard=False, progress=False)
+    mc._reduce = lambda *arguments, reduce=mc._reduce: numbers.append(arguments[2]) or reduce(*arguments)
+    assert_same(mc.tiled(x, (4, 3), progress=False), expected)
+    assert numbers == [rank, rank + 2]
+    assert mc.tiled(x, (4, 3), directory=folder / "maps", progress=False) is None
+    assert_same(load_prediction(folder / "maps"), expected)
+    assert_same(mc.tiled(x, 12, progress=False), mc.tiled(x, 12, shard=False, progress=False))  # rank 1 has none
+    with pytest.raises(ValueError, match="inputs differ"):
+        mc.tiled(x + rank, 4, progress=False)
+    with pytest.raises(ValueError, match="agree on tile"):
+        mc.tiled(x, 4 + rank, progress=False)
+
+
 if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])
     timeout = datetime.timedelta(seconds=60)

@@ -5,7 +5,8 @@ import dataclasses
 import itertools
 import os
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,12 @@ Callback = Callable[[Tree, Tree, int], object]
 Options = dict[str, object]
 
 
+class Source(Protocol):
+    def count(self) -> int | None: ...
+
+    def __iter__(self) -> Iterator[Batch]: ...
+
+
 @dataclasses.dataclass
 class Job:
     """One call of `MonteCarlo.predict`."""
@@ -34,12 +41,18 @@ class Job:
     callback: Callback | None
     directory: str | os.PathLike[str] | None
 
+    _NAME, _UNIT = "predict", "batch"
+    _UNLIKE = (
+        "the ranks' loaders differ, from example {} on. predict shards the data itself, so each rank "
+        "needs all of it, in one order; pass shard=False for a loader that yields this rank's part"
+    )
+
     def __post_init__(self) -> None:
         tensors = itertools.chain(self.model.parameters(), self.model.buffers())
         self._device = next((tensor.device for tensor in tensors), None)
         self._returns = self.callback is None and self.directory is None
 
-    def run(self, loader: Iterable[object], settings: Callable[[], Options], progress: bool, shard: bool) -> Tree:
+    def run(self, loader: Tree, settings: Callable[[], Options], progress: bool, shard: bool) -> Tree:
         """`settings` checks the options, and gives those that results depend on."""
         from tqdm.auto import tqdm  # it looks for a notebook on import
 
@@ -51,22 +64,27 @@ class Job:
                 own = settings()
                 if self.callback is not None and not callable(self.callback):
                     raise TypeError(f"callback must be a function, got {self.callback!r}")
-                batches = Batches(loader, self.model, self.selector, ranks)
+                batches = self._batches(loader, ranks, own)
             agreed, seed = self._agree(ranks, own)
             with ranks.attempt():
-                if self._returns:
-                    store = MemoryStore()
-                elif self.directory is not None and ranks.rank == 0:
-                    store = DiskStore(self.directory, agreed)
+                if self._returns or (self.directory is not None and ranks.rank == 0):
+                    store = self._store(agreed)
                     stack.callback(store.close)
                 hidden = not progress or ranks.rank > 0
-                bar = stack.enter_context(tqdm(total=batches.count(), desc="predict", unit="batch", disable=hidden))
+                bar = stack.enter_context(tqdm(total=batches.count(), desc=self._NAME, unit=self._UNIT, disable=hidden))
             ranks.exchange()
             self._stream(ranks, batches, seed, store, bar.update)
             with ranks.attempt():
                 result = None if store is None else store.finish()
             ranks.exchange()
         return result
+
+    def _batches(self, loader: Tree, ranks: Ranks, settings: Options) -> Source:
+        """It may add to the `settings` that the ranks must agree on."""
+        return Batches(loader, self.model, self.selector, ranks)
+
+    def _store(self, settings: Options) -> Store:
+        return MemoryStore() if self.directory is None else DiskStore(self.directory, settings)
 
     def _agree(self, ranks: Ranks, settings: Options) -> tuple[Options, int]:
         """Rank 0's settings and seed, once the others are known to match."""
@@ -98,7 +116,7 @@ class Job:
         return agreed, agreed["seed"]
 
     def _stream(
-        self, ranks: Ranks, batches: Batches, seed: int, store: Store | None, advance: Callable[[int], object]
+        self, ranks: Ranks, batches: Source, seed: int, store: Store | None, advance: Callable[[int], object]
     ) -> None:
         stream, done = iter(batches), 0
         keeps = self._returns or self.directory is not None
@@ -115,10 +133,7 @@ class Job:
                     done += batch.rows
                     del batch
             if any(theirs != seen for theirs in ranks.exchange(seen)):
-                raise ValueError(
-                    f"the ranks' loaders differ, from example {start} on. predict shards the data itself, so each rank "
-                    "needs all of it, in one order; pass shard=False for a loader that yields this rank's part"
-                )
+                raise ValueError(self._UNLIKE.format(start))
             if not seen:
                 break
             results = ranks.gather(kept, everywhere=self._returns)[: len(seen)] if keeps else []

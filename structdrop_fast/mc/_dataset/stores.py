@@ -1,13 +1,14 @@
 """Where `predict` keeps its results: in memory, or in a directory. docs/predictions.md gives the format."""
 
 import contextlib
+import functools
 import json
 import mmap
 import os
 import shutil
 import struct
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -107,6 +108,18 @@ class DiskStore(Store):
 
     def _write(self, column: int, values: memoryview) -> None:
         self._files[column].write(values)
+
+    def reserve(self, whole: Any) -> list[Callable[[], ndarray]]:
+        """In place of `append`: zeros in the shapes of all the results, and for each array a function that maps it."""
+        arrays = _tree.leaves(whole, ndarray)
+        self.append(_tree.replace(whole, ndarray, [array[:0] for array in arrays]))
+        self.examples, maps, zeros = len(arrays[0]), [], memoryview(bytes(1 << 20))
+        for file, array in zip(self._files, arrays, strict=True):
+            maps.append(functools.partial(numpy.memmap, file.name, array.dtype, "r+", file.tell(), array.shape))
+            # Written out, since a full disk under a sparse mapping would kill the process.
+            file.writelines(zeros[:left] for left in range(array.nbytes, 0, -len(zeros)))
+            file.flush()
+        return list(maps)
 
     def finish(self) -> None:
         for file, column in zip(self._files, _tree.leaves(self._template, ndarray), strict=True):

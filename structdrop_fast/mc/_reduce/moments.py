@@ -100,6 +100,26 @@ class Moments:
         return dataclasses.replace(Prediction(*fields), samples=samples, standard_error=error)
 
 
+def statistics(stack: Tensor, link: str, axis: int, temperature: float) -> Prediction:
+    """What `Moments` gives for all the samples at once, in ops that any runtime has and that take symbolic shapes."""
+    count, shape = stack.shape[0], stack.shape[1:]
+    values = tempered(stack.to(torch.promote_types(stack.dtype, torch.float32)), link, axis + 1, temperature)
+    values = values.movedim(axis + 1, -1).unsqueeze(-1) if link in JOINT else values  # (..., classes, one cell)
+    values = values.softmax(-2) if link == "softmax" else values.sigmoid() if link == "sigmoid" else values
+    mean = values[0] + (values - values[0]).mean(0)  # exact where the samples agree
+    fields = [mean, (values - mean).square().mean(0)]
+    largest = fields[1].reshape(*shape[:1], -1).amax(-1)
+    error = (largest / (count - 1)).sqrt() if count > 1 else torch.full_like(largest, math.inf)
+    if link != "identity":
+        fields[0] = mean.clamp(0, 1)
+        entropy, ratio = measures_of_mean(fields[0], link)
+        fields += [entropy, (entropy - _entropy(values, link).mean(0)).clamp_min(0), ratio]
+    if link in JOINT:
+        fields = [x.squeeze(-1).movedim(-1, axis) for x in fields[:2]] + [x[..., 0, 0] for x in fields[2:]]
+    samples = torch.full_like(error, count, dtype=torch.int64)
+    return dataclasses.replace(Prediction(*fields), samples=samples, standard_error=error)
+
+
 def tempered(values: Tensor, link: str, axis: int, temperature: float) -> Tensor:
     """The values that the model would return if its logits were divided by the temperature. `axis` has the classes."""
     if temperature == 1 or link == "identity":
@@ -155,10 +175,13 @@ def _measures(sums: Sums, count: int, link: str) -> tuple[Tensor, ...]:
     if sums.entropies is None:
         return sums.mean, variance
     mean = sums.mean.clamp(0, 1)
-    entropy = _entropy(mean, link)
-    information = (entropy - sums.entropies / count).clamp_min_(0)
-    ratio = 1 - mean.amax(1, keepdim=True) if link in JOINT else torch.minimum(mean, 1 - mean)
-    return mean, variance, entropy, information, ratio
+    entropy, ratio = measures_of_mean(mean, link)
+    return mean, variance, entropy, (entropy - sums.entropies / count).clamp_min_(0), ratio
+
+
+def measures_of_mean(mean: Tensor, link: str) -> tuple[Tensor, Tensor]:
+    """The entropy and the variation ratio of probabilities of (..., classes, cells)."""
+    return _entropy(mean, link), 1 - mean.amax(-2, keepdim=True) if link in JOINT else torch.minimum(mean, 1 - mean)
 
 
 def _apply(link: str, logits: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from ... import _tree
 from ..._keys import check_choice
 from ..._tree import Tree
 from ...metrics._temperature import check_temperature
+from .._prediction import Prediction
 from .moments import JOINT, Moments
 
 # One value for the whole output, or a dict or tuple with one for each part.
@@ -100,6 +101,24 @@ def heads(task: Task, chunk: Tree) -> list[Head | None]:
     if not found:
         raise ValueError(f"task={task.task!r} finds no floating-point tensor in the model's output; sample() takes any")
     return [found.get(id(tensor)) for tensor in tensors]
+
+
+def predictions_in(task: Task, result: Tree) -> list[tuple[Prediction, Head]]:
+    """Each `Prediction` in a predictor's result, with its options. The head's chunk is the mean, as one sample."""
+
+    def visit(node: Tree, path: str, options: dict[str, Tree]) -> Iterator[tuple[Prediction, Head]]:
+        if isinstance(node, Prediction):
+            axis, outputs = int(options["class_axis"] or 1), options["outputs"] or "logits"
+            yield node, Head(node.mean[None], path, options["task"], axis, outputs)
+        elif parts := children(node):
+            spread = {option: _spread(option, value, node, parts, path) for option, value in options.items()}
+            for key, part in parts.items():
+                yield from visit(part, f"{path}[{key!r}]", {option: spread[option].get(key) for option in spread})
+        elif any(leaf is not None for leaf in _tree.leaves(node)):
+            raise TypeError(f"{path} is a {type(node).__name__}; return tuples, lists, dicts or dataclasses")
+
+    options = {"task": task.task, "class_axis": task.class_axis, "outputs": task.outputs}
+    return list(visit(result, "the model's output", options))
 
 
 def check_head(head: Head) -> int:

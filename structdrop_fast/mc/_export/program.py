@@ -1,0 +1,117 @@
+"""The exported program: what is shared once, the samples as one batch, and then their statistics."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, fx
+from torch._ops import OpOverload
+from torch.export import ExportedProgram
+from torch.utils import _pytree
+
+from ..._compiler.explain import reason_of
+from ..._compiler.plan import Plan
+from ..._compiler.traits import name_of
+from ..._tree import Tree
+from .._dataset.batches import Inputs
+from .._engine import Engine
+from .._reduce.moments import statistics
+from .._reduce.tasks import Head, check_head, heads
+from .._runtime.settings import Options, Settings
+from .batch import Batcher
+from .capture import Captured, Function, capture
+from .masks import Masks, Site
+
+
+def export(
+    engine: Engine,
+    options: Options,
+    inspect: Callable[[Tree], None],
+    seeded: bool,
+    inputs: Inputs,
+    dynamic_shapes: Tree,
+) -> ExportedProgram:
+    """`inspect` sees a chunk of the model's output."""
+    model, key, settings, task = options
+    if settings.tolerance is not None:
+        raise ValueError(f"cannot export tolerance={settings.tolerance}: a graph has a fixed number of samples")
+    one = Settings(1, 1, None, settings.extra_layers, cuda_graphs=False)
+    with torch.no_grad():
+        chunk, *_ = engine.chunks(model, inputs, key, one)
+        plan = engine.begin(model, inputs, key, one, None).plan
+    _check_plan(plan)
+    inspect(chunk)
+    found = {at: head for at, head in enumerate(heads(task, chunk)) if head}
+    captured = capture(plan.subject, key, inputs, dynamic_shapes, list(found))
+    _check_ops(captured.graph)
+    sites = {node: Site.of(node, captured.stored) for node in captured.graph.nodes if _is_mask(node)}
+    names = {node: node.name.replace("_model_", "_", 1) for node in captured.stored}
+
+    def predict(*args: object, **kwargs: object) -> dict[str, Tensor]:
+        values = {node: module.get_buffer(name) for node, name in names.items()}
+        values |= dict(zip(captured.inputs, _pytree.tree_leaves((args, kwargs)), strict=True))
+        _assume_the_same(captured.inputs, values)
+        stacks = _run(captured, values, Masks(sites, key, seeded, settings.samples), settings.samples)
+        return _as_dict(list(found.values()), stacks, task.temperature)
+
+    module = Function(predict, model).eval()
+    for node, name in names.items():
+        module.register_buffer(name, captured.stored[node])
+    with torch._C._DisableAutocast():  # the graph has its casts
+        return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes, strict=False)
+
+
+def _check_plan(plan: Plan) -> None:
+    for part in plan.opaque:
+        raise ValueError(f"cannot export {part.call.name}, which is opaque because {reason_of(part)}")
+
+
+def _is_mask(node: fx.Node) -> bool:
+    state: Tree = node.target is torch.ops.structdrop.drop.default and node.args[2]
+    return bool(state) and not state.meta["val"].numel()
+
+
+def _check_ops(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if isinstance(node.target, OpOverload) and node.target.namespace != "aten" and not _is_mask(node):
+            what = "a mask with a key of its own" if name_of(node.target) == "drop" else node.target.name()
+            raise ValueError(f"cannot export {what}, which is not an ATen op")
+
+
+def _assume_the_same(inputs: Sequence[fx.Node], values: dict[fx.Node, Tree]) -> None:
+    """The model's Python has run only in the capture. What it assumed of the shapes there must hold here too."""
+    tensors = [node for node in inputs if isinstance(node.meta.get("val"), Tensor)]
+    before = [node.meta["val"] for node in tensors]
+    if any(isinstance(size, torch.SymInt) for x in before for size in x.shape):
+        shapes = before[0].fake_mode.shape_env
+        shapes.evaluate_guards_for_args(before, [values[node] for node in tensors], ignore_static=False)
+
+
+def _run(captured: Captured, values: dict[fx.Node, Tree], masks: Masks, samples: int) -> list[Tensor]:
+    """The outputs, each as (samples, *shape)."""
+    sampled: set[fx.Node] = set()
+    batcher = Batcher(samples, values, sampled)
+    for node in captured.graph.nodes:
+        if node.op != "call_function":
+            continue
+        if _is_mask(node):
+            x: Tree = node.args[0]
+            values[node] = masks.apply(node, batcher.folded(x), batcher.stacked(x).shape[1:])
+        elif sampled.isdisjoint(node.all_input_nodes):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
+            values[node] = node.target(*args, **kwargs)
+            continue
+        else:
+            values[node] = batcher.run(node)
+        if isinstance(values[node], (Tensor, tuple, list)):  # and not a size
+            sampled.add(node)
+    return [batcher.stacked(node) for node in captured.outputs]
+
+
+def _as_dict(found: Sequence[Head], stacks: Sequence[Tensor], temperature: float) -> dict[str, Tensor]:
+    """Flat, as ONNX's outputs are. With several outputs, each name starts with its place: "out.mean", "0.mean"."""
+    results = {}
+    for head, stack in zip(found, stacks, strict=True):
+        keys = [key.strip("'") for key in head.path.rstrip("]").replace("]", "").split("[")[1:]] * (len(found) > 1)
+        prediction = statistics(stack, head.link, check_head(head), temperature)
+        results |= {".".join([*keys, name]): x for name, x in vars(prediction).items() if x is not None}
+    return results

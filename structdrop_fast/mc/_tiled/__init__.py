@@ -1,0 +1,1 @@
+"""`MonteCarlo.tiled`: a large input cut into windows, whose statistics are blended into maps."""
