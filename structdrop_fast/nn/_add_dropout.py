@@ -1,7 +1,6 @@
 """Adds dropout to a model that has none, and takes it out again."""
 
 import fnmatch
-import re
 from collections.abc import Callable, Iterable, Sequence
 
 from torch import nn
@@ -10,7 +9,7 @@ from .._keys import check_choice, check_int, check_probability
 from .._keys.spec import KINDS
 from .._warn import warn
 from . import _masks
-from ._anatomy import CONVOLUTIONS, anatomy_of
+from ._anatomy import CONVOLUTIONS, SHORTCUT_NAME, anatomy_of, transformer_ends
 from ._attach import attach, detach, upgrade
 from ._checks import check_model, some
 from ._convert import Model
@@ -20,8 +19,6 @@ from ._swaps import record_places
 Test = Callable[[str, nn.Module], bool]
 Where = Test | str | Sequence[str]
 Places = tuple[list[str], dict[str, bool]]  # the names that were chosen; from each place to whether it downsamples
-
-_SHORTCUT_NAME = re.compile(r"(^|\.)(shortcut|skip|downsample)(\.|$)")
 
 
 def add_dropout(
@@ -57,6 +54,7 @@ def add_dropout(
         warn(f"add_dropout found no {what} that matches {', '.join(map(repr, idle))} in `where`")
     for module in modules.values():
         upgrade(module)
+    sequences = transformer_ends(model) if kind == "layer" else {}
     for index, (name, downsamples) in enumerate(places.items()):
         share = index / (len(places) - 1) if len(places) > 1 else 1.0
         rate = last if share == 1 else first + (last - first) * share
@@ -65,8 +63,12 @@ def add_dropout(
             vars(module).setdefault("_own_rate", masking.p)
             _set_rate(module, rate)
         else:
-            layer = _mask_layer(kind, module, rate, block_size).train(module.training)
-            attach(module, layer, on_output=kind == "layer", sample_at_test=not downsamples)
+            layer = (
+                _masks.DropSequence(rate, sequences[name])
+                if name in sequences
+                else _mask_layer(kind, module, rate, block_size)
+            )
+            attach(module, layer.train(module.training), on_output=kind == "layer", sample_at_test=not downsamples)
     record_places(model)
     return model
 
@@ -113,7 +115,7 @@ def _inputs(model: nn.Module, chosen: Test | None, patterns: Sequence[str]) -> P
         anatomy = anatomy_of(model)
         traced = anatomy.first_convolution is not None
         left_out = {anatomy.first_convolution if traced else next(iter(convolutions), None), *anatomy.shortcuts}
-        names = [name for name in convolutions if name not in left_out and (traced or not _SHORTCUT_NAME.search(name))]
+        names = [name for name in convolutions if name not in left_out and (traced or not SHORTCUT_NAME.search(name))]
     if not names:
         if not convolutions:
             raise ValueError(
@@ -126,13 +128,14 @@ def _inputs(model: nn.Module, chosen: Test | None, patterns: Sequence[str]) -> P
 
 
 def _branch_ends(model: nn.Module, chosen: Test | None) -> Places:
-    anatomy = anatomy_of(model)
-    ends = anatomy.branch_ends
-    modules = dict(model.named_modules())
-    if ends or chosen is None:
-        names = [name for name in modules if name in ends and (not chosen or chosen(name, modules[name]))]
-        places = {name: ends[name] for name in names}
-    else:  # nothing could be traced, so take the user's word, down to the last layer of a Sequential
+    modules, narrow, wide = dict(model.named_modules()), anatomy_of(model), anatomy_of(model, wide=True)
+    # The wide search only steps in, so that a call that found places before it existed finds the same ones.
+    for anatomy in (narrow, wide):
+        ends = anatomy.branch_ends
+        if names := [name for name in modules if name in ends and (not chosen or chosen(name, modules[name]))]:
+            break
+    places = {name: ends[name] for name in names}
+    if not (places or narrow.branch_ends or chosen is None):  # take the user's word, down to a Sequential's last layer
         names = [name for name, module in modules.items() if chosen(name, module)]
         outermost = [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
         places = {_last_layer(name, modules[name]): False for name in outermost}
@@ -143,8 +146,10 @@ def _branch_ends(model: nn.Module, chosen: Test | None) -> Places:
             anatomy.unreachable
         )
         raise ValueError(f"no residual branch was found{found}; name the modules whose output is a branch with `where`")
-    if anatomy.unreachable and chosen is None:
-        warn(f"add_dropout left out the branches of {some(anatomy.unreachable)}: none ends in a module of its own")
+    if wide.unreachable and chosen is None:
+        warn(f"add_dropout left out the branches of {some(wide.unreachable)}: none ends in a module of its own")
+    if chosen is None and (others := [name for name in wide.branch_ends if name not in places]):
+        warn(f"add_dropout left out the branches that end in {some(others)}; a second call can name them in `where`")
     return names, places
 
 

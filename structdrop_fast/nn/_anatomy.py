@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,8 @@ from ._structure import structural_copy
 from ._tracing import Tracer
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+SHORTCUT_NAME = re.compile(r"(^|\.)(shortcut|skip|downsample)(\.|$)")
 
 _ADDITIONS = (operator.add, torch.add, "add", "add_")
 # Operations that a row's factor passes through unchanged, so a mask before them is a mask after them.
@@ -32,24 +35,38 @@ class Anatomy:
     unreachable: list[str] = dataclasses.field(default_factory=list)  # blocks whose branch ends in no module of its own
 
 
-def anatomy_of(model: nn.Module) -> Anatomy:
+def anatomy_of(model: nn.Module, wide: bool = False) -> Anatomy:
+    """`wide` also finds branches in torch's transformer layers, in blocks of their own, and beside long shortcuts."""
     found, copy = Anatomy(), structural_copy(model)
     for module in copy.modules():
         unmask(module)
-    _examine(copy, "", found)
+    _examine(copy, "", found, wide)
+    if wide:
+        found.branch_ends |= dict.fromkeys(transformer_ends(model), False)
     return found
 
 
-def _examine(module: nn.Module, prefix: str, found: Anatomy) -> None:
+def transformer_ends(model: nn.Module) -> dict[str, bool]:
+    """For the end of each branch in torch's transformer layers, which cannot be traced: whether the batch is first."""
+    return {
+        f"{name}.{end}".lstrip("."): layer.self_attn.batch_first
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer)
+        for end in ("dropout1", "dropout2", "dropout3")
+        if end in layer._modules
+    }
+
+
+def _examine(module: nn.Module, prefix: str, found: Anatomy, wide: bool) -> None:
     tracer = _Tracer()
     try:
         graph = tracer.trace(_Caller(module))
     except Exception:  # its blocks may be traceable all the same
         for name, child in module.named_children():
             if not tracer.is_leaf_module(child, name):
-                _examine(child, f"{prefix}{name}.", found)
+                _examine(child, f"{prefix}{name}.", found, wide)
         return
-    _Reader(graph, tracer.root, prefix).read(found)
+    _Reader(graph, tracer, prefix, wide).read(found)
 
 
 class _Caller(nn.Module):
@@ -66,8 +83,17 @@ class _Caller(nn.Module):
 
 
 class _Tracer(Tracer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: Counter[nn.Module] = Counter()
+        self.blocks: dict[fx.Node, nn.Module] = {}  # from a result to the innermost module that returns it
+
     def record(self, m: nn.Module, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-        return super().record(m, m.forward, args, kwargs)  # not through its hooks
+        result = super().record(m, m.forward, args, kwargs)  # not through its hooks
+        self.calls[m] += 1
+        if isinstance(result, fx.Proxy) and not isinstance(m, nn.Sequential):  # which would call a new child
+            self.blocks.setdefault(result.node, m)
+        return result
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if isinstance(m, (*CONVOLUTIONS, nn.modules.batchnorm._BatchNorm)) or masking_of(m) is not None:
@@ -76,11 +102,11 @@ class _Tracer(Tracer):
 
 
 class _Reader:
-    def __init__(self, graph: fx.Graph, root: nn.Module, prefix: str) -> None:
+    def __init__(self, graph: fx.Graph, tracer: _Tracer, prefix: str, wide: bool) -> None:
         self._nodes = list(graph.nodes)
-        self._prefix = prefix
+        self._tracer, self._prefix, self._wide, root = tracer, prefix, wide, tracer.root
         self._modules = {n: root.get_submodule(n.target) for n in self._nodes if n.op == "call_module"}
-        self._calls = Counter(self._modules.values())
+        self._calls = tracer.calls
         # For each node that is computed from the input, the nodes that its values come from.
         self._sources: dict[fx.Node, set[fx.Node]] = {}
         for node in self._nodes:
@@ -102,18 +128,20 @@ class _Reader:
             (shortcut, _), (branch, end) = sorted(paths, key=lambda path: len(self._weighted(path[0])))
             weights = len(self._weighted(shortcut))
             # A path that holds whole blocks is the network's trunk, as beside a long skip connection.
-            if weights > 1 or len(self._weighted(branch)) <= weights or branch & additions:
+            named = self._wide and all(SHORTCUT_NAME.search(self._name(n)) for n in self._weighted(shortcut))
+            if (weights > 1 and not named) or len(self._weighted(branch)) <= weights or branch & additions:
                 continue
             additions.add(node)
             found.shortcuts.update(map(self._name, self._weighted(shortcut)))
-            last = self._last_module(end, branch)
+            last = self._last_module(end, branch) or self._last_block(end)
             if last is None:
                 found.unreachable.append(self._name(max(self._weighted(branch), key=self._nodes.index)))
             else:
                 found.branch_ends[self._name(last)] = any(_is_strided(self._modules.get(part)) for part in branch)
 
     def _name(self, node: fx.Node) -> str:
-        return (self._prefix + str(node.target).removeprefix("module").removeprefix(".")).rstrip(".")
+        path = node.target if node in self._modules else self._tracer.path_of_module(self._tracer.blocks[node])
+        return (self._prefix + str(path).removeprefix("module").removeprefix(".")).rstrip(".")
 
     def _weighted(self, nodes: set[fx.Node]) -> list[fx.Node]:
         return [
@@ -136,6 +164,12 @@ class _Reader:
                 return None
             node = inputs[0]
         return None
+
+    def _last_block(self, node: fx.Node) -> fx.Node | None:
+        """The node, if a module that is called once returns it for the addition alone."""
+        block = self._tracer.blocks.get(node) if self._wide else None
+        alone = sum(user in self._sources for user in node.users) == 1
+        return node if block is not None and self._calls[block] == 1 and alone else None
 
 
 def _is_strided(module: nn.Module | None) -> bool:

@@ -233,3 +233,23 @@ class StochasticDepth(MaskLayer):
 
     def extra_repr(self) -> str:
         return f"p={self.p}, mode={self.mode!r}"
+
+
+class DropSequence(StochasticDepth):
+    """Layer dropout of whole sequences, laid out as torch's transformers have them: (N, L, E), (L, N, E) or (L, E)."""
+
+    def __init__(self, p: float, batch_first: bool) -> None:
+        super().__init__(p)
+        self.batch_first = batch_first
+
+    def forward(self, input: Tensor) -> Tensor:
+        if is_fx_leaf(self, input, DropSequence.forward):
+            return fx_leaf(self, input)
+        if not (self.training or sampling_of(self)):
+            return input
+        if input.dim() == 2:
+            return super().forward(input[None])[0]
+        return super().forward(input) if self.batch_first else super().forward(input.transpose(0, 1)).transpose(0, 1)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}, batch_first={self.batch_first}"

@@ -222,3 +222,40 @@ def test_transformers_branches_are_found_and_survive_converting(make, rate_of):
     model = sd.convert(sd.add_dropout(make(), "layer", p=0.3))
     assert model.get_submodule(rate_of).p == 0.3
     assert model(torch.randn(2, 3, 16, 16)).shape == (2, 1000)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize(("batch_first", "shape"), [(True, (16, 5, 8)), (False, (5, 16, 8)), (False, (5, 8))])
+def test_a_transformer_encoder_drops_each_branch_for_whole_sequences(batch_first, shape, norm_first):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=batch_first, norm_first=norm_first)
+    model, x = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval(), torch.randn(shape)
+    before = model(x)
+    sd.add_dropout(model, "layer", p=0.5)
+    assert list(rates(model)) == [f"layers.{depth}.dropout{end}" for depth in (0, 1) for end in (1, 2)]
+    assert_same(model(x), before)
+    assert_matches_plain_passes(model, x)
+    factors = model.train().layers[0].dropout1(torch.ones(shape))
+    sequences = factors[None] if len(shape) == 2 else factors if batch_first else factors.transpose(0, 1)
+    assert_same(sequences, sequences[:, :1, :1].expand_as(sequences))
+    assert len(shape) == 2 or set(sequences.unique().tolist()) == {0, 2}
+    assert not rates(sd.remove_dropout(model))
+
+
+def test_places_in_torchs_transformers():
+    assert len(rates(sd.add_dropout(nn.Transformer(8, 2, 1, 1, 8, batch_first=True), "layer"))) == 5
+    named = sd.add_dropout(nn.TransformerEncoderLayer(8, 2, 8), "layer", where="linear2")
+    assert list(rates(named)) == ["linear2"]
+    with pytest.warns(UserWarning, match="branches that end in '1.dropout1', '1.dropout2'"):
+        mixed = sd.add_dropout(nn.Sequential(Block(F.relu), nn.TransformerEncoderLayer(4, 2, 8)), "layer")
+    assert list(rates(sd.add_dropout(mixed, "layer", where="1.*"))) == ["0.body.1", "1.dropout1", "1.dropout2"]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_ghostnets_branches_end_in_blocks():
+    model = sd.add_dropout(timm.create_model("ghostnet_050"), "layer", p=1)
+    blocks = {name: block for name, block in model.named_modules() if hasattr(block, "ghost2")}
+    assert list(rates(model)) == [f"{name}.ghost2" for name in blocks]
+    for block in blocks.values():
+        x = torch.randn(2, block.ghost1.primary_conv[0].in_channels, 4, 4)
+        assert_same(block(x), block.shortcut(x))
+        assert torch.equal(plain_pass(block, x, sample=0), block.eval().shortcut(x)) == (block.stride == 1)
