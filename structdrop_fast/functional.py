@@ -1,11 +1,10 @@
 """The ops as functions, on the fastest backend. `key=Key(...)` fixes the mask; without it torch's generator does."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from . import _ops
 from ._keys import Key, MaskSpec, check_probability
-from .reference import __all__, _functions, _Pair  # noqa: F401
+from .reference import __all__, _functions, _Sizes  # noqa: F401
 
 
 def dropout(
@@ -100,9 +99,18 @@ def stochastic_depth(
     return _drop(input, MaskSpec.layer(mode), p, training, False, key)
 
 
+def drop_conv1d(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None,
+    stride: _Sizes = 1, padding: _Sizes | str = 0, dilation: _Sizes = 1, groups: int = 1,
+    *, kind: str, p: float, block_size: int = 3, training: bool = True, key: Key | None = None,
+) -> Tensor:  # fmt: skip
+    """`drop_conv2d` for `torch.nn.functional.conv1d`."""
+    return _drop_conv(1, input, weight, bias, (stride, padding, dilation, groups), kind, p, block_size, training, key)
+
+
 def drop_conv2d(
     input: Tensor, weight: Tensor, bias: Tensor | None = None,
-    stride: _Pair = 1, padding: _Pair | str = 0, dilation: _Pair = 1, groups: int = 1,
+    stride: _Sizes = 1, padding: _Sizes | str = 0, dilation: _Sizes = 1, groups: int = 1,
     *, kind: str, p: float, block_size: int = 3, training: bool = True, key: Key | None = None,
 ) -> Tensor:  # fmt: skip
     """`torch.nn.functional.conv2d` of the masked input, with the same first seven arguments.
@@ -114,10 +122,26 @@ def drop_conv2d(
         training: if False, nothing is dropped.
         key: fixes the mask. Without one it is drawn from torch's generator.
     """
-    spec, options = MaskSpec.of_conv2d(kind, block_size), (stride, padding, dilation, groups)
+    return _drop_conv(2, input, weight, bias, (stride, padding, dilation, groups), kind, p, block_size, training, key)
+
+
+def drop_conv3d(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None,
+    stride: _Sizes = 1, padding: _Sizes | str = 0, dilation: _Sizes = 1, groups: int = 1,
+    *, kind: str, p: float, block_size: int = 3, training: bool = True, key: Key | None = None,
+) -> Tensor:  # fmt: skip
+    """`drop_conv2d` for `torch.nn.functional.conv3d`."""
+    return _drop_conv(3, input, weight, bias, (stride, padding, dilation, groups), kind, p, block_size, training, key)
+
+
+def _drop_conv(
+    dims: int, x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple,
+    kind: str, p: float, block_size: int, training: bool, key: Key | None,
+) -> Tensor:  # fmt: skip
+    spec = MaskSpec.of_conv(dims, kind, block_size)
     if (p := check_probability(p)) == 0 or not training:
-        return F.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    return _ops.drop_conv2d(input, weight, bias, options, spec, _ops.rate_tensor(p), spec.draw(input, key))
+        return _ops.CONVOLUTIONS[dims](x, weight, bias, *options)
+    return _ops.drop_conv(dims, x, weight, bias, options, spec, _ops.rate_tensor(p), spec.draw(x, key))
 
 
 def _drop(x: Tensor, spec: MaskSpec, p: float, training: bool, inplace: bool, key: Key | None) -> Tensor:

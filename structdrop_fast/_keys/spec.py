@@ -42,10 +42,10 @@ class MaskSpec(NamedTuple):
         return MaskSpec("layer", couple_channels=True, whole_batch=whole_batch)
 
     @staticmethod
-    def of_conv2d(kind: str, block_size: int) -> "MaskSpec":
+    def of_conv(dims: int, kind: str, block_size: int) -> "MaskSpec":
         if check_choice("kind", kind, KINDS) == "block":
-            return MaskSpec.block(2, block_size, 0.0, False, "expected", False)
-        return MaskSpec(kind, 2, couple_channels=kind == "layer")
+            return MaskSpec.block(dims, block_size, 0.0, False, "expected", False)
+        return MaskSpec(kind, dims, couple_channels=kind == "layer")
 
     def draw(self, x: Tensor, key: Key | None) -> Draw:
         """Check `x`, and return the draw of `key` for its rows."""

@@ -21,6 +21,24 @@ _SCHEMA = f"(Tensor x, Tensor weight, Tensor? bias, {_OPTIONS}) -> Tensor"
 _PIN = 4 + len(MASK_SCHEMA.split(","))
 _PIN_CODES = (None, *pins.ROUTES)
 
+CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+
+
+def drop_conv(
+    dims: int, x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple, spec: MaskSpec, p: Tensor, draw: Draw
+) -> Tensor:
+    """A convolution of mask(x) over `dims` axes, differentiably."""
+    if dims == 2:
+        return drop_conv2d(x, weight, bias, options, spec, p, draw)
+    # Only a weight's gradient would keep the masked input. Compilers, transforms and autocast get the two ops.
+    eager = not (torch.compiler.is_compiling() or transforms_active()) and is_unobserved(x) and is_unobserved(weight)
+    if eager and torch.is_grad_enabled() and weight.requires_grad and not torch.is_autocast_enabled(x.device.type):
+        stride, padding, dilation, groups = options
+        if x.dim() == dims + 2 and not isinstance(padding, str):
+            sizes = [[n] if isinstance(n, int) else list(n) for n in (stride, padding, dilation)]
+            return _MaskThenConv.apply(x, weight, bias, *sizes, groups, p, *draw, *spec, None)
+    return CONVOLUTIONS[dims](drop(x, spec, p, draw), weight, bias, *options)
+
 
 def drop_conv2d(
     x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple, spec: MaskSpec, p: Tensor, draw: Draw
@@ -206,7 +224,7 @@ def _composed(ctx: _Context, gradient: Tensor, needs: list[bool]) -> tuple:
     mask = parse((p, state, *ctx.fields))
     masked = drop(x, *mask) if needs[1] else x  # the other gradients read only its shape
     to_masked, to_weight, to_bias = torch.ops.aten.convolution_backward(
-        gradient, masked, weight, [len(weight)], stride, padding, dilation, False, [0, 0], groups, needs
+        gradient, masked, weight, [len(weight)], stride, padding, dilation, False, [0], groups, needs
     )
     return drop(to_masked, *mask) if needs[0] else None, to_weight, to_bias if needs[2] else None
 
@@ -224,3 +242,19 @@ class _ConvDirectly(torch.autograd.Function):
         return _compute(OUTPUT, x, weight, bias, arguments)
 
     backward = staticmethod(_backward)
+
+
+class _MaskThenConv(torch.autograd.Function):
+    """The mask op and then PyTorch's convolution, with the op's arguments. Backward keeps no masked copy."""
+
+    @staticmethod
+    def forward(ctx: _Context, x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: object) -> Tensor:
+        _setup_context(ctx, (x, weight, bias, *arguments), x)
+        y = CONVOLUTIONS[x.dim() - 2](drop(x, *parse(arguments[4:_PIN])), weight, bias, *arguments[:4])
+        return y.detach()  # conv1d returns a view, which autograd would not let the caller change in place
+
+    @staticmethod
+    def backward(ctx: _Context, *gradients: Tensor) -> tuple:
+        with backends.as_in_forward(ctx.backend):
+            found = _composed(ctx, gradients[0], list(ctx.needs_input_grad[:3]))
+        return *found, *[None] * (len(ctx.needs_input_grad) - 3)

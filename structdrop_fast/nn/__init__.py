@@ -1,7 +1,7 @@
 """Drop-in layers. Import them from the top of the package."""
 
 from ._add_dropout import add_dropout, remove_dropout
-from ._composite import DropConv2d, DropLayer
+from ._composite import DropConv1d, DropConv2d, DropConv3d, DropLayer
 from ._convert import convert
 from ._masks import (
     DropBlock1d,
@@ -25,7 +25,9 @@ __all__ = [
     "DropChannel1d",
     "DropChannel2d",
     "DropChannel3d",
+    "DropConv1d",
     "DropConv2d",
+    "DropConv3d",
     "DropLayer",
     "Dropout",
     "Dropout1d",

@@ -12,16 +12,16 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from ._composite import DropConv2d
+from ._composite import DropConv, DropConv1d, DropConv2d, DropConv3d
 from ._masks import MaskLayer, fx_leaf, is_fx_leaf
 
-INPUT, OUTPUT, FUSED = "input_dropout", "output_dropout", "dropout"  # the last is DropConv2d's own
+INPUT, OUTPUT, FUSED = "input_dropout", "output_dropout", "dropout"  # the last is a DropConv's own
 
 
 def slots(module: nn.Module) -> dict[str, bool]:
     """From the name of each child that `attach` gave `module` to whether it samples at test time too."""
     found = vars(module).get("_slots")  # a tool may have copied it to a module of a class that calls no layer
-    return found if found and (is_masked(type(module)) or isinstance(module, DropConv2d)) else {}
+    return found if found and (is_masked(type(module)) or isinstance(module, DropConv)) else {}
 
 
 def is_masked(cls: type) -> bool:
@@ -33,7 +33,7 @@ def attach(module: nn.Module, layer: nn.Module | None, on_output: bool, sample_a
     base, name, state = base_class(module), OUTPUT if on_output else INPUT, vars(module)
     attributes = {*state, *module._modules}
     plain = base is nn.Conv2d and attributes.isdisjoint(("forward", "_own_forward", "parametrizations", INPUT))
-    if not on_output and isinstance(layer, MaskLayer | None) and (plain or isinstance(module, DropConv2d)):
+    if not on_output and isinstance(layer, MaskLayer | None) and (plain or isinstance(module, DropConv)):
         name, base = FUSED, DropConv2d if plain else base
         if not plain and FUSED not in slots(module):
             state["_own_dropout"] = module.dropout
@@ -92,7 +92,7 @@ def _set_class(module: nn.Module, base: type[nn.Module], masked: bool) -> None:
 @functools.cache
 def _masked_class(base: type[nn.Module]) -> type[nn.Module]:
     """It keeps the name of `base`, by which torch.fx and weight initialisers know a layer."""
-    is_ours = base.forward in (MaskLayer.forward, DropConv2d.forward)
+    is_ours = base.forward in (MaskLayer.forward, DropConv.forward)
 
     @functools.wraps(base.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -129,7 +129,7 @@ def _refuse_fusing(base: type[nn.Module], derived: type[nn.Module]) -> None:
     def refuse(*_: object) -> NoReturn:
         raise TypeError(
             "fuse_modules cannot fuse a module that holds dropout. Call structdrop_fast.remove_dropout(model) first, "
-            "and replace any DropConv2d of the model's own with an nn.Conv2d"
+            "and replace any DropConv1d, 2d or 3d of the model's own with torch's convolution"
         )
 
     mappings = sys.modules.get("torch.ao.quantization.fuser_method_mappings")
@@ -137,7 +137,9 @@ def _refuse_fusing(base: type[nn.Module], derived: type[nn.Module]) -> None:
     table |= {tuple(derived if cls is base else cls for cls in row): refuse for row in table if base in row}
 
 
+_refuse_fusing(nn.Conv1d, DropConv1d)
 _refuse_fusing(nn.Conv2d, DropConv2d)
+_refuse_fusing(nn.Conv3d, DropConv3d)
 
 
 # Earlier releases attached layers by these three hooks, which their pickles name.

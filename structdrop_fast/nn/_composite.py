@@ -80,11 +80,8 @@ class DropLayer(nn.Module):
         return "" if self.sample_at_test else "sample_at_test=False"
 
 
-class DropConv2d(nn.Conv2d):
-    """An `nn.Conv2d` whose input passes through `dropout`, one of this package's mask layers.
-
-    It has the arguments and the state dict of `nn.Conv2d`, and never overwrites its input.
-    """
+class DropConv(nn.modules.conv._ConvNd):
+    """Comes before one of torch's convolutions among a class's bases."""
 
     def __init__(self, *args: Any, dropout: MaskLayer | None = None, **kwargs: Any) -> None:
         if not isinstance(dropout, MaskLayer | None):
@@ -93,18 +90,33 @@ class DropConv2d(nn.Conv2d):
         self.dropout = dropout
 
     def forward(self, input: Tensor) -> Tensor:
-        if is_fx_leaf(self, input, DropConv2d.forward):
+        if is_fx_leaf(self, input, DropConv.forward):
             return fx_leaf(self, input)
         draw = None if self.dropout is None else self.dropout._draw(input)
-        options = (self.stride, self.padding, self.dilation, self.groups)
+        dims, options = len(self.kernel_size), (self.stride, self.padding, self.dilation, self.groups)
         if self.dropout is None or draw is None:
-            if self.training and self.padding_mode == "zeros" and _trains_on_cpu(input):
+            if dims == 2 and self.training and self.padding_mode == "zeros" and _trains_on_cpu(input):
                 return _ops.unmasked_conv2d(input, self.weight, self.bias, options)
-            return super().forward(input)
+            return self._conv_forward(input, self.weight, self.bias)
         spec, rate = self.dropout._spec(), self.dropout._rate
         if self.padding_mode != "zeros":
-            return super().forward(_ops.drop(input, spec, rate, draw))
-        return _ops.drop_conv2d(input, self.weight, self.bias, options, spec, rate, draw)
+            return self._conv_forward(_ops.drop(input, spec, rate, draw), self.weight, self.bias)
+        return _ops.drop_conv(dims, input, self.weight, self.bias, options, spec, rate, draw)
+
+
+class DropConv1d(DropConv, nn.Conv1d):
+    """`DropConv2d` for `nn.Conv1d`."""
+
+
+class DropConv2d(DropConv, nn.Conv2d):
+    """An `nn.Conv2d` whose input passes through `dropout`, one of this package's mask layers.
+
+    It has the arguments and the state dict of `nn.Conv2d`, and never overwrites its input.
+    """
+
+
+class DropConv3d(DropConv, nn.Conv3d):
+    """`DropConv2d` for `nn.Conv3d`."""
 
 
 def _trains_on_cpu(x: Tensor) -> bool:

@@ -12,9 +12,9 @@ from .._keys.fusion import Operands, Prologue
 from . import _masks
 
 __all__ = ["drop_block1d", "drop_block2d", "drop_block3d", "drop_channel1d", "drop_channel2d", "drop_channel3d"]
-__all__ += ["drop_conv2d", "dropout", "stochastic_depth"]
+__all__ += ["drop_conv1d", "drop_conv2d", "drop_conv3d", "dropout", "stochastic_depth"]
 
-_Pair = int | tuple[int, int]
+_Sizes = int | tuple[int, ...]
 
 
 def dropout(
@@ -79,14 +79,34 @@ def stochastic_depth(
     return _drop(input, MaskSpec.layer(mode), p, training, False, key)
 
 
+def drop_conv1d(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None,
+    stride: _Sizes = 1, padding: _Sizes | str = 0, dilation: _Sizes = 1, groups: int = 1,
+    *, kind: str, p: float, block_size: int = 3, training: bool = True, key: Key | None = None,
+) -> Tensor:  # fmt: skip
+    """`functional.drop_conv1d` in plain PyTorch."""
+    masked = _drop(input, MaskSpec.of_conv(1, kind, block_size), p, training, False, key)
+    return F.conv1d(masked, weight, bias, stride, padding, dilation, groups)
+
+
 def drop_conv2d(
     input: Tensor, weight: Tensor, bias: Tensor | None = None,
-    stride: _Pair = 1, padding: _Pair | str = 0, dilation: _Pair = 1, groups: int = 1,
+    stride: _Sizes = 1, padding: _Sizes | str = 0, dilation: _Sizes = 1, groups: int = 1,
     *, kind: str, p: float, block_size: int = 3, training: bool = True, key: Key | None = None,
 ) -> Tensor:  # fmt: skip
     """`functional.drop_conv2d` in plain PyTorch."""
-    masked = _drop(input, MaskSpec.of_conv2d(kind, block_size), p, training, False, key)
+    masked = _drop(input, MaskSpec.of_conv(2, kind, block_size), p, training, False, key)
     return F.conv2d(masked, weight, bias, stride, padding, dilation, groups)
+
+
+def drop_conv3d(
+    input: Tensor, weight: Tensor, bias: Tensor | None = None,
+    stride: _Sizes = 1, padding: _Sizes | str = 0, dilation: _Sizes = 1, groups: int = 1,
+    *, kind: str, p: float, block_size: int = 3, training: bool = True, key: Key | None = None,
+) -> Tensor:  # fmt: skip
+    """`functional.drop_conv3d` in plain PyTorch."""
+    masked = _drop(input, MaskSpec.of_conv(3, kind, block_size), p, training, False, key)
+    return F.conv3d(masked, weight, bias, stride, padding, dilation, groups)
 
 
 def _drop(x: Tensor, spec: MaskSpec, p: float, training: bool, inplace: bool, key: Key | None) -> Tensor:
