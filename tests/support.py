@@ -68,9 +68,11 @@ def calibrated(model, *args, **kwargs):
     return model.eval()
 
 
-def plain_pass(model, *args, sample, seed=0, first_example=0, masks="independent", strata=None, **kwargs):
+def plain_pass(
+    model, *args, sample, seed=0, first_example=0, masks="independent", strata=None, functional=False, **kwargs
+):
     key = {"seed": seed, "sample": sample, "first_example": first_example, "masks": masks}
-    key |= {"stratified": strata is not None, "samples": strata}
+    key |= {"stratified": strata is not None, "samples": strata, "functional": functional}
     with torch.no_grad(), sd.use_backend("reference"), sd.sampling(model, **key):
         return model(*[a.clone() if isinstance(a, torch.Tensor) else a for a in args], **kwargs)
 
@@ -82,7 +84,8 @@ def assert_matches_plain_passes(model, x, samples=3, planned=True, **options):
     result = mc.sample(x)
     assert_same(x, before)
     for t in range(samples):
-        expected = plain_pass(model, x, sample=t, masks=mc.masks, strata=samples if mc.stratified else None)
+        strata = samples if mc.stratified else None
+        expected = plain_pass(model, x, sample=t, masks=mc.masks, strata=strata, functional=mc.functional)
         assert relative_error(result[t], expected) < 1e-4
     explanation = mc.explain(x)
     assert ("opaque:" not in explanation) == planned, explanation

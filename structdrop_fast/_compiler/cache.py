@@ -47,14 +47,20 @@ class Cache:
         self._entries: dict[Hashable, _Entry] = {}
 
     def find(
-        self, model: nn.Module, extra_layers: ExtraLayers, inputs: Tree, key: Key, workspace: Workspace
+        self,
+        model: nn.Module,
+        extra_layers: ExtraLayers,
+        functional: bool,
+        inputs: Tree,
+        key: Key,
+        workspace: Workspace,
     ) -> tuple[Plan, Run | None, Recorded | None]:
         """The plan; its start, if its guards had to be tried; and the recording, if it is new."""
-        if (subject := self._current(model, extra_layers)) is None:
+        if (subject := self._current(model, extra_layers, functional)) is None:
             with lock:  # another thread may only have had the model on loan
-                if (subject := self._current(model, extra_layers)) is None:
+                if (subject := self._current(model, extra_layers, functional)) is None:
                     _check_model(model, extra_layers)
-                    self._entries, self._subject = {}, (subject := Subject(model, extra_layers))
+                    self._entries, self._subject = {}, (subject := Subject(model, extra_layers, functional))
         signature = _signature(inputs, key, subject)
         entry = self._entries.get(signature)
         for plan in entry.plans if entry is not None and entry.types.check(*entry.weights) else ():
@@ -83,10 +89,11 @@ class Cache:
         for entry in self._entries.values():
             entry.plans[:] = [new if plan is old else plan for plan in entry.plans]
 
-    def _current(self, model: nn.Module, extra_layers: ExtraLayers) -> Subject | None:
+    def _current(self, model: nn.Module, extra_layers: ExtraLayers, functional: bool) -> Subject | None:
         subject = self._subject
-        same = subject is not None and subject.model is model and subject.extra_layers == extra_layers
-        return subject if subject is not None and same and subject.watch.holds() else None
+        if subject is None or (subject.extra_layers, subject.functional) != (extra_layers, functional):
+            return None
+        return subject if subject.model is model and subject.watch.holds() else None
 
 
 def _new_plan(subject: Subject, inputs: Tree, key: Key) -> tuple[Plan, Tree]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ..nn._sites import masking_of
+from ..nn._sites import by_class, masking_of
 from .graph import Guard, Node, Opaque, Site
 from .passes.fuse import Fused
 from .plan import Plan
@@ -44,11 +44,22 @@ def steps(plan: Plan, count: int) -> list[str]:
     return [*_section("shared, computed once", shared), *_section("computed for each sample", sampled)]
 
 
+def left_off(plan: Plan) -> str:
+    """The dropout that is not a module and does not sample; empty if there is none."""
+    where = by_class((plan.subject.names[module], module) for module in plan.trace.left_off)
+    hint = "" if plan.subject.functional else ". Pass functional=True to sample it"
+    return where and f"F.dropout or attention's dropout, which is off in eval mode, in {where}{hint}"
+
+
 def not_sampled(plan: Plan) -> list[str]:
-    called, off = {site for _, site in plan.trace.draws}, plan.trace.switched_off
-    layers = [(name, masking) for module, name in plan.subject.names.items() if (masking := masking_of(module))]
-    names = [name for site, (name, masking) in enumerate(layers) if masking.p and site not in called]
-    lines = [f"not sampled: F.dropout, which is off in eval mode, in {', '.join(off)}"] * bool(off)
+    called, modules = {site for _, site in plan.trace.draws}, plan.subject.names
+    layers = [(module, masking) for module in modules if (masking := masking_of(module))]
+    # Attention keeps its rate in a layer that it never calls.
+    held = {child for at, m in enumerate(modules, len(layers)) if at in called for child in m.children()}
+    names = [
+        modules[m] for site, (m, masking) in enumerate(layers) if masking.p and site not in called and m not in held
+    ]
+    lines = [f"not sampled: {left_off(plan)}"] * bool(plan.trace.left_off)
     return lines + [f"not sampled, since the model does not call them in eval mode: {', '.join(names)}"] * bool(names)
 
 

@@ -16,6 +16,7 @@ from .._keys import Key
 from .._keys.state import current
 from .._tree import Tree, tree_map
 from ..nn import sampling
+from ..nn._functional import FunctionalDropout, dropout_in
 from ..nn._sites import ExtraLayers
 from .watch import Watch, is_users
 
@@ -25,8 +26,9 @@ lock = threading.RLock()  # held while any model is on loan
 class Subject:
     """A model, and what is known of it while its watch holds."""
 
-    def __init__(self, model: nn.Module, extra_layers: ExtraLayers) -> None:
+    def __init__(self, model: nn.Module, extra_layers: ExtraLayers, functional: bool) -> None:
         self.model, self.extra_layers, self.watch = model, extra_layers, Watch(model)
+        self.functional = functional
         self.names = {module: name for name, module in model.named_modules()}
         everywhere = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
         tables = [(hooks, "a global forward hook") for hooks in everywhere]
@@ -82,6 +84,7 @@ class Loan:
     def __init__(self, subject: Subject, key: Key) -> None:
         self.subject, self.key = subject, key
         self.buffers: dict[Tensor, Tensor] = {}  # from each stand-in to the model's own
+        self.running: list[nn.Module] = []  # the innermost owns a dropout function that is called now
 
     @contextlib.contextmanager
     def lent(self, overwritten: Sequence[Tensor] = ()) -> Iterator[None]:
@@ -101,17 +104,24 @@ class Loan:
             yield
 
     @contextlib.contextmanager
-    def sampling(self) -> Iterator[None]:
+    def sampling(self, left_off: dict[nn.Module, None] | None = None) -> Iterator[None]:
+        """`left_off` gains the modules whose functional dropout does not sample."""
         key, subject = self.key, self.subject
         options: dict[str, Tree] = {name: getattr(key, name) for name in ("first_example", "masks", "stratified")}
-        with sampling(subject.model, seed=key.seed, samples=key.samples, extra_layers=subject.extra_layers, **options):
+        options |= {"extra_layers": subject.extra_layers, "functional": subject.functional}
+        with sampling(subject.model, seed=key.seed, samples=key.samples, **options), contextlib.ExitStack() as stack:
             state = current.get()
             assert state is not None
+            if left_off is not None and not subject.functional:
+                stack.enter_context(FunctionalDropout(subject.model, state, subject.extra_layers, on=False).opened())
             self.state = state
+            if (dropout := dropout_in(state)) is not None:
+                dropout.running, dropout.left_off = self.running, {} if left_off is None else left_off
             yield
 
-    def resume(self, sample: int, calls: Mapping[int, int]) -> None:
-        """Go on with this sample, from a point where each site has been called so often."""
+    def resume(self, sample: int, calls: Mapping[int, int], running: Sequence[nn.Module]) -> None:
+        """Go on with this sample, inside these modules, from a point where each site has been called so often."""
+        self.running[:] = running
         self.state.key, self.state.calls = dataclasses.replace(self.key, sample=sample), Counter(calls)
 
 

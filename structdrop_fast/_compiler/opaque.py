@@ -84,7 +84,7 @@ def _call(part: Opaque, run: Run, sample: int, arguments: Tree, own: dict[Value,
     call, (args, kwargs), loan = part.call, arguments, run.loan
     target = call.target._call_impl if call.kind == "module" else call.target  # type: ignore[attr-defined]
     if loan is not None:
-        loan.resume(sample, part.calls_before)
+        loan.resume(sample, part.calls_before, call.running)
     if call.parent is None and run.before_sample is not None:
         run.before_sample()
     before = _tree.leaves(arguments)

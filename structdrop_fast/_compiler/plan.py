@@ -153,7 +153,7 @@ class Plan:
                 yield
             return
         generator = None if trace.complete else torch.get_rng_state()
-        with loan.lent(list(trace.overwritten)), loan.sampling():
+        with loan.lent(list(trace.overwritten)), loan.sampling(None if trace.complete else trace.left_off):
             written = Snapshot(self.subject, [*trace.overwritten, *loan.buffers]) if trace.writes else None
             start.loan, start.before_sample = loan, written.restore if written else None
             yield

@@ -14,6 +14,7 @@ from .spec import MaskSpec
 @dataclasses.dataclass(eq=False)
 class Sampling:
     sites: dict[int, int]  # from a layer's id() to its site
+    modules: dict[int, int]  # from every module's id() to its index in the model
     key: Key | None  # None draws every mask from torch's generator
     shared: bool
     outer: "Sampling | None"
@@ -21,7 +22,9 @@ class Sampling:
 
     def draw(self, layer: object, spec: MaskSpec, x: Tensor) -> Draw:
         """The draw for the next call of `layer`."""
-        site = self.sites[id(layer)]
+        return self.draw_at(self.sites[id(layer)], spec, x)
+
+    def draw_at(self, site: int, spec: MaskSpec, x: Tensor) -> Draw:
         key = None if self.key is None else dataclasses.replace(self.key, site=site, call=self.calls[site])
         if key is not None and is_exporting():
             raise RuntimeError("a model cannot be exported under sampling(seed=...): one mask would be frozen into it")
@@ -46,6 +49,14 @@ def sampling_of(layer: object) -> Sampling | None:
         # Checkpointing runs the layer again; on a GPU, in autograd's own thread.
         return next((state for state in open_contexts[::-1] if id(layer) in state.sites), None)
     while state is not None and id(layer) not in state.sites:
+        state = state.outer
+    return state
+
+
+def holder_of(module: object) -> Sampling | None:
+    """This thread's innermost `sampling` context whose model holds `module`, stochastic or not."""
+    state = current.get()
+    while state is not None and id(module) not in state.modules:
         state = state.outer
     return state
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from .._compiler.cache import Cache, Recorded
 from .._compiler.check import disagreement
-from .._compiler.explain import lost_speed
+from .._compiler.explain import left_off, lost_speed
 from .._compiler.opaque import Mismatch, ModelError
 from .._compiler.plan import Plan
 from .._compiler.program import Run
@@ -48,13 +48,13 @@ class Engine:
         self.options: tuple[list[object], Options] | None = None  # the predictor's attributes, and what they came to
         self._cache = Cache()
         self._workspace = Workspace(BufferPool())
-        self._warned = False
+        self._warned = self._named_left_off = False
 
     def __reduce__(self) -> tuple[object, ...]:
         return Engine, ()  # all that it holds is a cache
 
     def begin(self, model: nn.Module, inputs: Tree, key: Key, settings: Settings, stopping: Stopping | None) -> Call:
-        found = self._cache.find(model, settings.extra_layers, inputs, key, self._workspace)
+        found = self._cache.find(model, settings.extra_layers, settings.functional, inputs, key, self._workspace)
         return Call(inputs, key, settings, stopping, *found)
 
     def chunks(
@@ -68,14 +68,19 @@ class Engine:
         yield from self.run(call)
         trace = call.plan.trace
         if not (trace.draws or trace.random):
-            where = f" (here in {trace.switched_off[0]})" if trace.switched_off else ""
-            warn(
-                "no stochastic layer with p > 0 ran, so all Monte Carlo samples are identical. Only dropout modules "
-                f"sample; F.dropout(training=self.training){where} is off in eval mode."
-            )
-        elif key.stratified and trace.random:
+            off = f" Not sampled: {left_off(call.plan)}." if trace.left_off else ""
+            warn(f"no stochastic layer with p > 0 ran, so all Monte Carlo samples are identical.{off}")
+        elif trace.left_off and not self._named_left_off:
+            self._named_left_off = True
+            warn(f"the samples vary too little, since some dropout is not sampled: {left_off(call.plan)}.")
+        if key.stratified and trace.random:
             warn("the model draws random numbers of its own, which stratified=True does not stratify.")
-        elif call.plan.opaque and not self._warned and (loss := lost_speed(call.plan, settings.samples)):
+        elif (
+            (trace.draws or trace.random)
+            and call.plan.opaque
+            and not self._warned
+            and (loss := lost_speed(call.plan, settings.samples))
+        ):
             self._warned = True
             warn(f"{loss}. The results are right, but slow; explain() has the details.")
 

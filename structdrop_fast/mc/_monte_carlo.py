@@ -13,7 +13,7 @@ from .. import _tree
 from .._keys import Key, check_int
 from .._keys.key import SAMPLES
 from .._tree import Tree
-from ..nn._sampling import check_extra_layers, check_model, check_stratifiable
+from ..nn._sampling import check_extra_layers, check_functional, check_model, check_stratifiable
 from ._dataset.batches import Inputs, Selector
 from ._dataset.predict import Callback, Job
 from ._engine import Engine
@@ -46,11 +46,13 @@ class MonteCarlo:
             CPU, and an eighth of a GPU's memory.
         extra_layers: other stochastic layers, as classes or modules. They run in training mode, so they draw from
             torch's generator and not from `seed`.
+        functional: also sample dropout that is not a module: `F.dropout` and its kin, and attention's.
         cuda_graphs: replay a CUDA graph when a shape repeats.
     """
 
     class_axis: tasks.Axes = 1  # for pickles that lack them
     outputs: tasks.Names = "logits"
+    functional = False
 
     def __init__(
         self,
@@ -67,6 +69,7 @@ class MonteCarlo:
         chunk_size: int | None = None,
         memory_budget: int | None = None,
         extra_layers: Iterable[type[nn.Module] | nn.Module] = (),
+        functional: bool = False,
         cuda_graphs: bool = True,
     ) -> None:
         self.model = model
@@ -81,6 +84,7 @@ class MonteCarlo:
         self.chunk_size = chunk_size
         self.memory_budget = memory_budget
         self.extra_layers = check_extra_layers(extra_layers)
+        self.functional = functional
         self.cuda_graphs = cuda_graphs
         self._engine = Engine()
         self._options()
@@ -130,7 +134,7 @@ class MonteCarlo:
             seed = None if self.seed is None else int(self.seed)
             drawn = new_seed() if seed is None else seed
             counts = {"samples": checked.samples, "tolerance": checked.tolerance}
-            masks = {"masks": self.masks, "stratified": self.stratified}
+            masks = {"masks": self.masks, "stratified": self.stratified, "functional": self.functional}
             return {**counts, "seed": seed, "drawn_seed": drawn, **masks, **task.as_text()}
 
         check_model(self.model)
@@ -145,6 +149,7 @@ class MonteCarlo:
     def __repr__(self) -> str:
         options = f"samples={self.samples}, seed={self.seed}, masks={self.masks!r}"
         options += ", stratified=True" if self.stratified else ""
+        options += ", functional=True" if self.functional else ""
         tolerance = "" if self.tolerance is None else f", tolerance={self.tolerance}"
         return f"MonteCarlo({type(self.model).__name__}, {options}{tolerance})"
 
@@ -171,6 +176,7 @@ class MonteCarlo:
             extra_layers,
             bool(self.cuda_graphs),
             check_tolerance(self.tolerance),
+            check_functional(self.functional),
         )
         task = tasks.Task(self.task, self.class_axis, self.outputs, len(settings.rounds) > 1)
         self._engine.options = attributes, (options := Options(unwrap(self.model), key, settings, task))

@@ -77,7 +77,7 @@ def convert(model: Model, *, normalize: str = "expected") -> Model:
     ours = {old: new for old in model.modules() if (new := _replacement(old, normalize)) is not None}
     for parent in list(model.modules()):
         parent._modules.update({name: ours[child] for name, child in parent._modules.items() if child in ours})
-    left = unknown_layers(model)
+    left = unknown_layers(model, functional=True)
     if left:
         warn(f"convert left these layers as they are, since none of ours has their distribution: {left}")
     return ours.get(model, model)  # type: ignore[return-value]

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from .. import _ops
 from .._keys import Key, check_probability
-from .._keys.state import Sampling, current, open_contexts, sampling_of
+from .._keys.state import Sampling, current, holder_of, open_contexts, sampling_of
 from ._checks import check_dropout, check_model
+from ._functional import FunctionalDropout
 from ._masks import MaskLayer, drop_nested
 from ._modes import eval_mode
 from ._sites import ExtraLayers, is_named, masking_of, stochastic_layers
@@ -30,6 +31,7 @@ def sampling(
     stratified: bool = False,
     samples: int | None = None,
     extra_layers: Iterable[type[nn.Module] | nn.Module] = (),
+    functional: bool = False,
 ) -> Iterator[None]:
     """Within this context, `model` is in eval mode and its stochastic layers sample.
 
@@ -47,9 +49,11 @@ def sampling(
         samples: how many samples there are.
         extra_layers: other stochastic layers, as classes or modules. They run in training mode, so they draw from
             torch's generator and not from `seed`.
+        functional: also sample dropout that is not a module: `F.dropout` and its kin, and attention's.
     """
     check_model(model)
     extras = check_extra_layers(extra_layers)
+    check_functional(functional)
     key = Key(
         0 if seed is None else seed,
         sample=sample,
@@ -65,10 +69,11 @@ def sampling(
     check_dropout(model)
     modules, layers = list(model.modules()), stochastic_layers(model)
     sites = {id(layer): site for site, layer in enumerate(layers)}
-    state = Sampling(sites, None if seed is None else key, masks == "shared", current.get())
+    indices = {id(module): index for index, module in enumerate(modules)}
+    state = Sampling(sites, indices, None if seed is None else key, masks == "shared", current.get())
 
     def start_pass(*_: object) -> None:
-        if layers and sampling_of(layers[0]) is state:
+        if holder_of(layers[0] if layers else model) is state:
             state.calls.clear()
 
     def mask_output(layer: nn.Module, _: object, output: Tensor) -> Tensor:
@@ -95,7 +100,15 @@ def sampling(
             if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
                 stack.callback(setattr, module, "use_nested_tensor", True)
                 module.use_nested_tensor = False
+        if functional:
+            stack.enter_context(FunctionalDropout(model, state, extras, on=True).opened())
         yield
+
+
+def check_functional(functional: object) -> bool:
+    if not isinstance(functional, bool):
+        raise TypeError(f"functional must be True or False, got {functional!r}")
+    return functional
 
 
 def check_extra_layers(layers: object) -> ExtraLayers:

@@ -1,7 +1,7 @@
 """Which modules of a model are stochastic, and the mask that each one draws."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -50,7 +50,7 @@ _FOREIGN: dict[str, Callable[[Any], Masking | None]] = {
 }
 
 _STOCHASTIC_NAME = re.compile("drop|stochasticdepth|rrelu", re.IGNORECASE)
-_DROPOUT_FUNCTIONS = frozenset(("dropout", "dropout1d", "dropout2d", "dropout3d"))
+_DROPOUT_FUNCTIONS = frozenset(("dropout", "dropout1d", "dropout2d", "dropout3d", "multi_head_attention_forward"))
 _RATE_NAMES = ("p", "drop_prob", "prob", "drop_rate", "rate", "dropout")
 
 
@@ -76,12 +76,21 @@ def is_named(module: nn.Module, extra_layers: ExtraLayers) -> bool:
     return any(module is extra or (isinstance(extra, type) and isinstance(module, extra)) for extra in extra_layers)
 
 
-def unknown_layers(model: nn.Module, extra_layers: ExtraLayers = ()) -> str:
-    """The layers that look stochastic but that we have no mask for, as text; empty if there are none."""
+def unknown_layers(model: nn.Module, extra_layers: ExtraLayers = (), functional: bool = False) -> str:
+    """The layers that look stochastic but that we have no mask for, as text; empty if there are none.
+
+    Those that drop by PyTorch's functions count only with `functional`.
+    """
+    modules = [(name, m) for name, m in model.named_modules() if masking_of(m) is None and _looks_stochastic(m)]
+    return by_class(
+        (n, m) for n, m in modules if not is_named(m, extra_layers) and (functional or not _calls_dropout(m))
+    )
+
+
+def by_class(modules: Iterable[tuple[str, nn.Module]]) -> str:
     found: dict[str, list[str]] = {}
-    for name, module in model.named_modules():
-        if masking_of(module) is None and not is_named(module, extra_layers) and _looks_stochastic(module):
-            found.setdefault(type(module).__name__, []).append(name or "the model")
+    for name, module in modules:
+        found.setdefault(type(module).__name__, []).append(name or "the model")
     return ", ".join(
         f"{kind} ({names[0]}{f' and {len(names) - 1} more' if names[1:] else ''})" for kind, names in found.items()
     )
@@ -92,7 +101,15 @@ def _looks_stochastic(module: nn.Module) -> bool:
     if not (by_name or isinstance(module, (nn.MultiheadAttention, nn.RNNBase))):
         return False
     # A layer that hands torch's dropout function no training flag, as baal's do, is always on.
-    names = getattr(getattr(_forward_owner(module).forward, "__code__", None), "co_names", ())
-    if "training" not in names and not _DROPOUT_FUNCTIONS.isdisjoint(names) and {"F", "functional"} & {*names}:
+    if "training" not in _names_in_forward(module) and _calls_dropout(module):
         return False
     return next((vars(module)[name] for name in _RATE_NAMES if name in vars(module)), True) not in (0, None)
+
+
+def _calls_dropout(module: nn.Module) -> bool:
+    names = _names_in_forward(module)
+    return bool(names & _DROPOUT_FUNCTIONS and names & {"F", "functional"})
+
+
+def _names_in_forward(module: nn.Module) -> set[str]:
+    return set(getattr(getattr(_forward_owner(module).forward, "__code__", None), "co_names", ()))

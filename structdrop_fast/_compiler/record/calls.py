@@ -27,7 +27,7 @@ class Calls:
     def __init__(self, loan: Loan) -> None:
         self._loan, subject = loan, loan.subject
         self.trace = Trace(Call(subject.model, "model", "the model", None, 0, autocast_state()))
-        self.current, self.current_module, self.time = self.trace.root, subject.model, 0
+        self.current, self.time = self.trace.root, 0
         self._known = {x: x for x in subject.watch.tensors} | loan.buffers
         self.memory = Memory(self._known, lambda op, args, result: self.emit(op, args, {}, [result]))
         self._last_event = self._last_effect = -1
@@ -89,15 +89,14 @@ class Calls:
     def run(self, kind: str, target: Tree, args: Tree, kwargs: Tree, function: Callable[..., Tree], *,
             name: str | None = None, reason: str | None = None) -> Tree:  # fmt: skip
         """Call `function`, which does what `target` does. With a `reason`, the call is opaque and has effects."""
-        outer, module = self.current, self.current_module
+        outer = self.current
         with torch._C.DisableTorchFunction():
             self.poll()
             given = _tree.leaves((args, kwargs))
             arguments = self._template((args, kwargs))
         self.time += 1
         call = self.current = Call(target, kind, name or outer.name, outer, self.time, autocast_state())
-        self.current_module = target if kind == "module" else module
-        call.arguments = arguments
+        call.arguments, call.running = arguments, tuple(self._loan.running)
         outer.children.append(call)
         if reason is not None:
             self.escape(reason)
@@ -113,7 +112,7 @@ class Calls:
             raise
         finally:
             self.time += 1
-            call.stop, self.current, self.current_module = self.time, outer, module
+            call.stop, self.current = self.time, outer
 
     def finish(self, call: Call, given: list[Tree], result: Tree) -> Tree:
         self.poll()

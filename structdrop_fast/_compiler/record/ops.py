@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
@@ -14,7 +13,6 @@ from ..._kernels import TensorType
 from ..._keys import MaskSpec
 from ..._keys.key import CALLS
 from ..._tree import Tree, leaves
-from ...nn._sites import masking_of
 from .. import traits
 from ..functions import OnCopies, tensors_in
 from ..graph import Guard, Lifetime, Site, Value
@@ -23,7 +21,6 @@ from .calls import Calls
 from .memory import Untrackable, is_plain
 
 _MASKS = {"structdrop::drop": 1, "structdrop::drop_": 1, "structdrop::drop_conv2d": 7}  # where the mask's arguments are
-_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
 _READS = [
     "item",
     "tolist",
@@ -217,8 +214,4 @@ class Reads(TorchFunctionMode):
             parts = [*args[1], *args[2:]] if "item__" in name and type(args[1]) is tuple else [*args, *kwargs.values()]
             for x in leaves([part for part in parts if isinstance(part, (list, tuple))], Tensor):
                 ops.read(x)
-        elif func in _DROPOUTS and kwargs.get("p") and not kwargs.get("training"):
-            owner = calls.current_module
-            if masking_of(owner) is None and calls.current.name not in calls.trace.switched_off:
-                calls.trace.switched_off.append(calls.current.name)
         return result

@@ -31,7 +31,7 @@ def record(subject: Subject, inputs: Tree, key: Key) -> tuple[Trace, Tree]:
             for x in _tree.leaves((args, kwargs), Tensor):
                 trace.inputs.append(calls.memory.define(x, 0) if is_plain(x) else Value.of(torch.empty(0)))
         # The model's own `eval()` is recorded too, since it may merge weights.
-        with calls.following(), ops, Reads(calls, ops), loan.sampling():
+        with calls.following(), ops, Reads(calls, ops), loan.sampling(trace.left_off):
             before, attributes = subject.watch.renewed(), Snapshot(subject)
             output = subject.model(*args, **kwargs)
             with calls.unobserved():

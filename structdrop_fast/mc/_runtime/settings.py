@@ -22,6 +22,7 @@ class Settings:
     extra_layers: ExtraLayers = ()
     cuda_graphs: bool = True
     tolerance: float | None = None
+    functional: bool = False
 
     @functools.cached_property
     def rounds(self) -> list[range]:
