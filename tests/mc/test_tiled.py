@@ -123,6 +123,13 @@ def test_several_outputs_with_the_classes_anywhere(tmp_path):
     assert [manifest[name] for name in ("examples", "tile", "starts")] == [2, [6, 6], [[0, 3], [0, 4, 5]]]
 
 
+def test_the_aleatoric_variance_is_a_weighted_mean():
+    model = network(2, 4)
+    model.forward = lambda x: nn.Sequential.forward(model, x).chunk(2, 1)
+    mc, x = predictor(model, task="gaussian"), torch.randn(1, 1, 9, 11)
+    assert_fields(mc.tiled(x, 6, progress=False), by_monai(mc, x, 6, names=("mean", "aleatoric_variance"))[0])
+
+
 def test_empty_background_stops_early():
     mc, x = predictor(samples=16, tolerance=1e-4), torch.zeros(2, 1, 8, 20)
     x[0, ..., :6], x[1] = torch.randn(8, 6), torch.randn(8, 20)

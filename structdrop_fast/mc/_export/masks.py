@@ -92,7 +92,8 @@ class Masks:
 
     def _from_stream(self, node: fx.Node, examples: int, channels: int, origins: int, device: torch.device) -> Tensor:
         """Which origins fire, as (samples * examples, channels, origins)."""
-        groups = (channels + 31) // 32
+        # A spare group keeps a symbolic count from being 1 in the example, which torch would then take it to be always.
+        groups = (channels + 31) // 32 + (not isinstance(channels, int))
         if node not in self._drawn:
             self._draw(node, examples, groups * origins, device)
         fired = self._drawn.pop(node)[1]

@@ -1,5 +1,7 @@
 """The exported program: what is shared once, the samples as one batch, and then their statistics."""
 
+import dataclasses
+import re
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,9 +16,10 @@ from ..._compiler.traits import name_of
 from ..._tree import Tree
 from .._dataset.batches import Inputs
 from .._engine import Engine
+from .._prediction import Prediction
 from .._reduce.moments import statistics
 from .._reduce.tasks import Head, check_head, heads
-from .._runtime.settings import Options, Settings
+from .._runtime.settings import Options
 from .batch import Batcher
 from .capture import Captured, Function, capture
 from .masks import Masks, Site
@@ -34,7 +37,7 @@ def export(
     model, key, settings, task = options
     if settings.tolerance is not None:
         raise ValueError(f"cannot export tolerance={settings.tolerance}: a graph has a fixed number of samples")
-    one = Settings(1, 1, None, settings.extra_layers, cuda_graphs=False)
+    one = dataclasses.replace(settings, samples=1, cuda_graphs=False)
     with torch.no_grad():
         chunk, *_ = engine.chunks(model, inputs, key, one)
         plan = engine.begin(model, inputs, key, one, None).plan
@@ -57,7 +60,10 @@ def export(
     for node, name in names.items():
         module.register_buffer(name, captured.stored[node])
     with torch._C._DisableAutocast():  # the graph has its casts
-        return torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes, strict=False)
+        program = torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes, strict=False)
+    program.graph.eliminate_dead_code()  # ops that were only there to give a shape
+    program.graph_module.recompile()
+    return program
 
 
 def _check_plan(plan: Plan) -> None:
@@ -94,24 +100,29 @@ def _run(captured: Captured, values: dict[fx.Node, Tree], masks: Masks, samples:
         if node.op != "call_function":
             continue
         if _is_mask(node):
-            x: Tree = node.args[0]
-            values[node] = masks.apply(node, batcher.folded(x), batcher.stacked(x).shape[1:])
-        elif sampled.isdisjoint(node.all_input_nodes):
-            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)  # type: ignore[misc]
-            values[node] = node.target(*args, **kwargs)
-            continue
+            values[node] = masks.apply(node, batcher.folded(node.args[0]), batcher.shape(node.args[0]))
         else:
             values[node] = batcher.run(node)
-        if isinstance(values[node], (Tensor, tuple, list)):  # and not a size
+        varies = _is_mask(node) or not sampled.isdisjoint(node.all_input_nodes)
+        if varies and isinstance(values[node], (Tensor, tuple, list)):  # and not a size
             sampled.add(node)
     return [batcher.stacked(node) for node in captured.outputs]
 
 
 def _as_dict(found: Sequence[Head], stacks: Sequence[Tensor], temperature: float) -> dict[str, Tensor]:
     """Flat, as ONNX's outputs are. With several outputs, each name starts with its place: "out.mean", "0.mean"."""
-    results = {}
+    predictions: list[tuple[list[str], Prediction]] = []
     for head, stack in zip(found, stacks, strict=True):
-        keys = [key.strip("'") for key in head.path.rstrip("]").replace("]", "").split("[")[1:]] * (len(found) > 1)
-        prediction = statistics(stack, head.link, check_head(head), temperature)
-        results |= {".".join([*keys, name]): x for name, x in vars(prediction).items() if x is not None}
-    return results
+        if head.log_variance:
+            keys, prediction = predictions[-1]
+            prediction.aleatoric_variance = stack.to(prediction.mean.dtype).exp().mean(0)
+            keys.pop()
+        else:
+            keys = re.findall(r"\['?(.*?)'?\]", head.path)
+            predictions.append((keys, statistics(stack, head.link, check_head(head), temperature)))
+    return {
+        ".".join([*keys, name]) if len(predictions) > 1 else name: x
+        for keys, prediction in predictions
+        for name, x in vars(prediction).items()
+        if x is not None
+    }
