@@ -19,6 +19,7 @@ Node: TypeAlias = Tree  # an `fx.Node`, the types of whose arguments depend on i
 
 _RESIZERS = ["upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d", "upsample_trilinear3d"]
 _BY_DIMS = ["adaptive_avg_pool{}d", "max_pool{}d", "upsample_nearest{}d", "_upsample_nearest_exact{}d"]
+_BY_DIMS += ["reflection_pad{}d", "replication_pad{}d"]
 
 # Ops that are not taken apart, by name: runtimes have kernels for them as they are.
 WHOLE = {
@@ -181,7 +182,12 @@ def _fold(y: Tree) -> Tree:
     """From (samples, *shape) to a sampled value, for one result or several."""
     if isinstance(y, (tuple, list)):
         return [_fold(part) for part in y]
-    return y.flatten(0, 1) if y.dim() > 1 else y
+    if y.dim() < 2:
+        return y
+    shape = (y.shape[0] * y.shape[1], *y.shape[2:])
+    if not all(isinstance(size, int) for size in shape[1:]):
+        y = y.reshape(-1)  # or a stride would be the minimum of two products, which torch cannot simplify
+    return y.reshape(shape)
 
 
 def _trait(op: OpOverload) -> Trait:

@@ -43,7 +43,7 @@ def capture(subject: Subject, key: Key, inputs: Inputs, dynamic_shapes: Tree, wa
     module, loan = Function(one_sample, subject.model), Loan(subject, key)
     module.model = subject.model
     table = torch.export.default_decompositions()
-    for op in [op for op in table.keys() if name_of(op) in WHOLE]:
+    for op in [op for op, _ in table.items() if name_of(op) in WHOLE]:
         del table[op]
     table[torch.ops.structdrop.drop_conv2d.default] = _mask_then_convolve
     with loan.lent(), loan.sampling():

@@ -68,8 +68,6 @@ class Masks:
         origins = [1] * len(space) if spec.kind in ("channel", "layer") else space
         if spec.kind == "block":
             origins = list(mask.size if mask.centred else mask.origins)
-        if mask.threshold == CERTAIN and spec.kind != "block":
-            return x * 0
         if self._seeded or mask.strata:
             fired = self._from_stream(node, examples, drawn, math.prod(origins), x.device)
         else:
@@ -85,36 +83,31 @@ class Masks:
         else:
             factors = _normalised(factors, samples, channels // drawn, mask.eps)
         if mask.shared:
-            factors = factors.unsqueeze(1).expand(-1, rows, *factors.shape[1:]).flatten(0, 1)
+            factors = factors.unsqueeze(1).expand(-1, rows, *factors.shape[1:]).reshape(-1, *factors.shape[1:])
         if len(shape) == factors.dim():
             return (x * factors).to(x.dtype)
         return (x.reshape(samples * rows, channels, *space) * factors).reshape(x.shape).to(x.dtype)
 
     def _from_stream(self, node: fx.Node, examples: int, channels: int, origins: int, device: torch.device) -> Tensor:
-        """Which origins fire, as (samples * examples, channels, origins)."""
+        """Which origins fire, as (samples, examples, channels * origins)."""
         # A spare group keeps a symbolic count from being 1 in the example, which torch would then take it to be always.
         groups = (channels + 31) // 32 + (not isinstance(channels, int))
         if node not in self._drawn:
             self._draw(node, examples, groups * origins, device)
         fired = self._drawn.pop(node)[1]
         lanes = fired.shape[-1]
-        by_channel = fired.reshape(self._samples * examples, groups, origins, lanes).transpose(2, 3).flatten(1, 2)
-        return by_channel.index_select(1, torch.arange(channels, device=device))
+        channel, origin = torch.arange(channels, device=device)[:, None], torch.arange(origins, device=device)
+        places = (channel // 32 * origins + origin) * lanes + channel % 32
+        return fired.flatten(2).index_select(2, places.flatten())
 
     def _draw(self, first: fx.Node, examples: int, positions: int, device: torch.device) -> None:
         """For this mask and later ones with the same rows, booleans of (samples, examples, positions, 32 channels)."""
-        site = self._waiting[first]
-        sites, total = {}, 0
+        site = self._waiting.pop(first)
+        sites, total = {first: site}, site.positions
         for node, other in list(self._waiting.items()):
-            fits = (other.rows, other.dynamic) == (site.rows, site.dynamic) and other.mask.threshold < CERTAIN
-            fits = (
-                fits
-                and node.meta["val"].device == device
-                and total + site.positions + other.positions <= _MOST_POSITIONS
-            )
-            if node is first or fits:
-                sites[node] = self._waiting.pop(node)
-                total += other.positions * (node is not first)
+            alike = (other.rows, other.dynamic, node.meta["val"].device) == (site.rows, site.dynamic, device)
+            if alike and total + other.positions <= _MOST_POSITIONS:
+                sites[node], total = self._waiting.pop(node), total + other.positions
         sizes = [positions if site.dynamic else other.positions for other in sites.values()]
         lanes = 32 if site.dynamic else min(32, max(other.mask.drawn_channels for other in sites.values()))
 
@@ -148,7 +141,7 @@ class Masks:
 
 
 def _under(words: Tensor, thresholds: Tensor) -> Tensor:
-    """Bit j says whether the number that bit j of the (8, 4, ...) words spells, first word first, is under the threshold."""
+    """Bit j says whether the number that bit j of the (8, 4, ...) words spells is under the threshold."""
     powers = torch.tensor([1 << bit for bit in range(31, -1, -1)], device=words.device)
     bits = ((thresholds & powers[:, None, None, None]) != 0) * WORD
     words = words.flatten(0, 1)

@@ -89,7 +89,8 @@ def _assume_the_same(inputs: Sequence[fx.Node], values: dict[fx.Node, Tree]) -> 
     before = [node.meta["val"] for node in tensors]
     if any(isinstance(size, torch.SymInt) for x in before for size in x.shape):
         shapes = before[0].fake_mode.shape_env
-        shapes.evaluate_guards_for_args(before, [values[node] for node in tensors], ignore_static=False)
+        holds = shapes.evaluate_guards_for_args(before, [values[node] for node in tensors], ignore_static=False)
+        torch._check(bool(holds))  # reading it is what adds the guards
 
 
 def _run(captured: Captured, values: dict[fx.Node, Tree], masks: Masks, samples: int) -> list[Tensor]:
