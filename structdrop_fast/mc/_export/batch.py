@@ -131,7 +131,7 @@ class Batcher:
 
     def _along_given(self, node: Node) -> Tree:
         op = node.target
-        args = (*node.args, *schema_of(op).defaults[len(node.args) :])
+        args: Tree = (*node.args, *schema_of(op).defaults[len(node.args) :])
         at, operands = _trait(op).at, list(args[0] if op is aten.cat.default else args[:1])
         given, rank = args[at], len(shape_of(operands[0]))
         if not rank or given in (None, []) or any(len(shape_of(a)) != rank for a in operands):

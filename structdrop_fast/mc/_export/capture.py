@@ -37,11 +37,11 @@ def capture(subject: Subject, key: Key, inputs: Inputs, dynamic_shapes: Tree, wa
     """`wanted` counts among the tensors of the model's output."""
 
     def one_sample(*args: object, **kwargs: object) -> list[Tensor]:
-        tensors = _tree.leaves(module.model(*args, **kwargs), Tensor)
+        tensors = _tree.leaves(subject.model(*args, **kwargs), Tensor)
         return [tensors[at] for at in wanted]
 
     module, loan = Function(one_sample, subject.model), Loan(subject, key)
-    module.model = subject.model
+    module.model = subject.model  # so that its tensors count as the module's
     table = torch.export.default_decompositions()
     for op in [op for op, _ in table.items() if name_of(op) in WHOLE]:
         del table[op]

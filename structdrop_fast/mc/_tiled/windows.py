@@ -51,7 +51,7 @@ class Windows:
             own = itertools.pairwise(itertools.chain(reads, [None]))  # which starts each read a turn early
             for number in range(count):
                 read = next(own)[0] if number % size == rank else None
-                yield Batch(1, mark, None, read and ((self._padded(number, read.result()),), {}))
+                yield Batch(1, mark, None, None if read is None else ((self._padded(number, read.result()),), {}))
 
     def _read(self, number: int) -> Tensor:
         example, window = divmod(number, self._grid.count)
@@ -67,7 +67,7 @@ class Windows:
     def _padded(self, number: int, part: Tensor) -> Tensor:
         """In memory of its own, so that all windows have the same strides, and one plan."""
         window = part.new_zeros(*part.shape[:2], *self._grid.tile)
-        window[(..., *self._grid.boxes(number % self._grid.count)[1])] = part
+        window[(slice(None), slice(None), *self._grid.boxes(number % self._grid.count)[1])] = part
         return window
 
 
