@@ -109,7 +109,7 @@ class DiskStore(Store):
     def _write(self, column: int, values: memoryview) -> None:
         self._files[column].write(values)
 
-    def reserve(self, whole: Any) -> list[Callable[[], ndarray]]:
+    def reserve(self, whole: _tree.Tree) -> list[Callable[[], ndarray]]:
         """In place of `append`: zeros in the shapes of all the results, and for each array a function that maps it."""
         arrays = _tree.leaves(whole, ndarray)
         self.append(_tree.replace(whole, ndarray, [array[:0] for array in arrays]))
