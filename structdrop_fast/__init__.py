@@ -5,7 +5,7 @@ from ._kernels.backends import use_backend
 from ._kernels.pins import use_route
 from ._keys import Key
 from ._version import __version__
-from .mc import DeepEnsemble, MonteCarlo, Prediction, acquire, load_prediction
+from .mc import DeepEnsemble, MonteCarlo, Prediction, acquire, load_prediction, tune
 from .nn import (
     DropBlock1d,
     DropBlock2d,
@@ -57,6 +57,7 @@ __all__ = [
     "reference",
     "remove_dropout",
     "sampling",
+    "tune",
     "use_backend",
     "use_route",
 ]

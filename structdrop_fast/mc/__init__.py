@@ -5,5 +5,6 @@ from ._dataset.stores import load_prediction
 from ._deep_ensemble import DeepEnsemble
 from ._monte_carlo import MonteCarlo
 from ._prediction import Prediction
+from ._tune.tune import tune
 
-__all__ = ["DeepEnsemble", "MonteCarlo", "Prediction", "acquire", "load_prediction"]
+__all__ = ["DeepEnsemble", "MonteCarlo", "Prediction", "acquire", "load_prediction", "tune"]

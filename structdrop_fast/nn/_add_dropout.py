@@ -34,15 +34,17 @@ def add_dropout(
     Args:
         model: any module.
         kind: "element", "channel" and "block" mask the input of convolutions. "layer" drops residual branches; those
-            that downsample drop in training only.
+            that downsample drop in training only. "own" adds nothing, and sets the rate of the dropout that the model
+            has; 0 turns it off.
         p: the rate, or (first, last) for one that changes evenly from the first place to the last.
         where: the places, as glob patterns for module names or as a test of (name, module). A place is a convolution,
             or the module that ends a branch. By default: every branch, or every convolution but the stem and the
-            shortcuts. A pattern that matches no convolution may name linear layers; a test sees none.
+            shortcuts. A pattern that matches no convolution may name linear layers; a test sees none. For "own" the
+            places are dropout layers, by default those that the model has a rate above 0 for.
         block_size: the side of a block, for "block".
     """
     check_model(model)
-    check_choice("kind", kind, KINDS)
+    check_choice("kind", kind, (*KINDS, "own"))
     check_int("block_size", block_size, 1)
     if isinstance(p, (tuple, list)) and len(p) != 2:
         raise ValueError(f"p must be a rate or a pair (first, last), got {p!r}")
@@ -51,9 +53,13 @@ def add_dropout(
     patterns = _patterns(where)
     chosen = where if where is None or callable(where) else lambda name, _: bool(_matches([name], patterns))
 
-    matched, places = _branch_ends(model, chosen) if kind == "layer" else _inputs(model, chosen, patterns)
+    if kind == "layer":
+        what, (matched, places) = "end of a residual branch", _branch_ends(model, chosen)
+    elif kind == "own":
+        what, (matched, places) = "dropout layer", _own_layers(model, chosen)
+    else:
+        what, (matched, places) = "convolution or linear layer", _inputs(model, chosen, patterns)
     if idle := [pattern for pattern in patterns if not _matches(matched, [pattern])]:
-        what = "end of a residual branch" if kind == "layer" else "convolution or linear layer"
         warn(f"add_dropout found no {what} that matches {', '.join(map(repr, idle))} in `where`")
     for module in modules.values():
         upgrade(module)
@@ -61,9 +67,9 @@ def add_dropout(
         share = index / (len(places) - 1) if len(places) > 1 else 1.0
         rate = last if share == 1 else first + (last - first) * share
         module, masking = modules[name], masking_of(modules[name])
-        if masking is not None and masking.spec.kind == "layer":  # the model has its own layer for this
-            vars(module).setdefault("_own_rate", masking.p)
-            _set_rate(module, rate)
+        if masking is not None and (kind == "own" or masking.spec.kind == "layer"):  # the model has a layer for this
+            vars(module).setdefault("_own_rate", getattr(module, _rate_name(module)))
+            setattr(module, _rate_name(module), rate)
         else:
             layer = _mask_layer(kind, module, rate, block_size).train(module.training)
             attach(module, layer, on_output=kind == "layer", sample_at_test=not downsamples)
@@ -77,14 +83,15 @@ def remove_dropout(model: Model) -> Model:
     for module in list(model.modules()):
         upgrade(module)
         detach(module)
+    for module in model.modules():  # only now are the layers back that added ones had displaced
         if "_own_rate" in vars(module):
-            _set_rate(module, vars(module).pop("_own_rate"))
+            setattr(module, _rate_name(module), vars(module).pop("_own_rate"))
     record_places(model)
     return model
 
 
-def _set_rate(layer: nn.Module, p: float) -> None:
-    setattr(layer, "drop_prob" if hasattr(layer, "drop_prob") else "p", p)
+def _rate_name(layer: nn.Module) -> str:
+    return "drop_prob" if hasattr(layer, "drop_prob") else "p"
 
 
 def _patterns(where: Where | None) -> Sequence[str]:
@@ -122,6 +129,19 @@ def _inputs(model: nn.Module, chosen: Test | None, patterns: Sequence[str]) -> P
             )
         which = "matches `where`" if chosen else "is left beside the stem and the shortcuts, which `where` can name"
         raise ValueError(f"no convolution {which}; the model has {some(list(convolutions))}")
+    return names, dict.fromkeys(names, False)
+
+
+def _own_layers(model: nn.Module, chosen: Test | None) -> Places:
+    layers = {name: (module, masking.p) for name, module in model.named_modules() if (masking := masking_of(module))}
+    names = [
+        name
+        for name, (module, p) in layers.items()
+        if (chosen(name, module) if chosen else vars(module).get("_own_rate") or p)
+    ]
+    if not names:
+        which = "matches `where`" if chosen else "has a rate above 0"
+        raise ValueError(f"no dropout layer {which}; the model has {some(list(layers))}")
     return names, dict.fromkeys(names, False)
 
 

@@ -1,0 +1,168 @@
+"""The labelled examples of a search: read once, shuffled, and split into a part to choose on and one to report on."""
+
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ... import _tree
+from ..._tree import Tree
+from ...metrics._inputs import SUM_TOLERANCE
+from .._dataset.batches import Batches, Inputs, Selector
+from .._dataset.ranks import Ranks
+from .._reduce.tasks import children
+
+_LABEL_KEYS = ("label", "labels", "target", "targets", "y", "mask", "masks", "seg")
+_FEWEST = 4
+_BATCH_ROWS, _BATCH_VALUES = 64, 2**20
+_PIXELS = 2**16  # of all the examples together. Every sample of these is kept, to fit the temperature on.
+
+
+class Example(NamedTuple):
+    inputs: Inputs  # a batch of one
+    labels: Tensor
+
+
+class Batch(NamedTuple):
+    inputs: Inputs
+    labels: Tensor
+    first: int  # the number of its first example
+
+
+class Reader(NamedTuple):
+    """Takes the logits and the labels of a few positions in each example, the same for every candidate."""
+
+    class_axis: int
+    outputs: str
+    ignore_index: int | None
+    examples: int
+
+    def positions(self, batch: Batch, output: Tree) -> tuple[Tensor, Tensor]:
+        """Indices into the flattened labels of `batch`, and those labels. `output` is that of a plain pass."""
+        scores = scores_of(output)
+        if not 0 < abs(self.class_axis) < scores.dim() or scores.shape[self.class_axis] < 2:
+            raise ValueError(
+                f"tune needs two classes or more on class_axis={self.class_axis}, but the model's output has shape "
+                f"{tuple(scores.shape)}; for a single logit z, let the model return (0, z)"
+            )
+        labels = _fitted(batch.labels, scores, self.class_axis).reshape(len(scores), -1)
+        valid = torch.ones_like(labels, dtype=torch.bool) if self.ignore_index is None else labels != self.ignore_index
+        if (outside := labels[valid & ((labels < 0) | (labels >= scores.shape[self.class_axis]))]).numel():
+            last = scores.shape[self.class_axis] - 1
+            raise ValueError(f"labels must be from 0 to {last}, or equal ignore_index, got {int(outside[0])}")
+        # Ignored positions are drawn too and then left out, so that an example weighs as much as it has labels.
+        draws = torch.rand(labels.shape, generator=torch.Generator().manual_seed(batch.first), device="cpu")
+        drawn = draws.topk(min(labels.shape[1], max(64, _PIXELS // self.examples))).indices
+        indices = (valid & torch.zeros_like(valid).scatter_(1, drawn, True)).flatten().nonzero()[:, 0]
+        return indices, labels.flatten()[indices]
+
+    def check(self, scores: Tensor) -> None:
+        if scores.isnan().any() or scores.isposinf().any():
+            raise ValueError("the model's output is not finite")
+        sums = scores.float().sum(self.class_axis)
+        if bool(scores.min() >= 0 and (sums - 1).abs().max() <= SUM_TOLERANCE) != (self.outputs == "probabilities"):
+            found = "logits" if self.outputs == "probabilities" else "probabilities"
+            raise ValueError(f"the model seems to return {found} on class_axis={self.class_axis}; pass outputs={found!r}")
+
+    def logits(self, scores: Tensor, indices: Tensor) -> Tensor:
+        """From samples (T, *output's shape) to logits (T, positions, classes), on the CPU."""
+        rows = scores.movedim(self.class_axis + (self.class_axis > 0), -1).flatten(1, -2)
+        rows = rows[:, indices.to(rows.device)].cpu().float()
+        return rows.clamp_(min=torch.finfo().tiny).log_() if self.outputs == "probabilities" else rows
+
+
+def scores_of(output: Tree) -> Tensor:
+    """The part of a model's output that holds the classes."""
+    parts = children(output)
+    for tensor in _tree.leaves(parts.get("logits", parts.get("out", output)), Tensor):
+        if tensor.is_floating_point() and tensor.dim() > 1:
+            return tensor
+    raise ValueError("tune needs a model that returns class scores, floating-point of shape (batch, classes, ...)")
+
+
+def split(
+    loader: Iterable[object], model: nn.Module, inputs: Selector, labels: Selector, seed: int
+) -> tuple[list[Batch], list[Batch]]:
+    """Two random halves, as batches on the CPU."""
+    examples = list(_examples(loader, model, inputs, labels))
+    if len(examples) < _FEWEST:
+        raise ValueError(f"tune needs at least {_FEWEST} examples, and the loader gave {len(examples)}")
+    order = torch.randperm(len(examples), generator=torch.Generator().manual_seed(seed), device="cpu")
+    choose, report = ([examples[index] for index in half.tolist()] for half in order.chunk(2))
+    return list(_batches(choose, 0)), list(_batches(report, len(choose)))
+
+
+def _examples(loader: Iterable[object], model: nn.Module, inputs: Selector, labels: Selector) -> Iterator[Example]:
+    if isinstance(loader, torch.utils.data.DataLoader):
+        loader = iter(loader)  # so it may shuffle: the order does not matter here
+    for batch in Batches(loader, model, inputs, Ranks(False, None)):
+        assert batch.inputs is not None
+        key, targets = _labels(batch.content, labels)
+        if targets.shape[:1] != (batch.rows,):
+            raise ValueError(f"a batch of {batch.rows} examples has labels of shape {tuple(targets.shape)}")
+        args, kwargs = batch.inputs
+        given = args, {name: value for name, value in kwargs.items() if name != key}
+        tensors = [x.detach().to("cpu", copy=True) for x in _tree.leaves(given, Tensor)]
+        if any(x.shape[:1] != (batch.rows,) for x in tensors):
+            shapes = [tuple(x.shape) for x in tensors]
+            raise ValueError(f"tune shuffles the examples, so every input must have them on axis 0; got {shapes}")
+        for row in range(batch.rows):
+            yield Example(_tree.replace(given, Tensor, [x[row : row + 1] for x in tensors]), targets[row])
+
+
+def _labels(batch: Tree, selector: Selector) -> tuple[object, Tensor]:
+    """Their key in the batch, and the labels in int64."""
+    key = selector
+    if key is None and isinstance(batch, Mapping):
+        key = next((key for key in _LABEL_KEYS if key in batch), None)
+    elif key is None and isinstance(batch, (tuple, list)) and len(batch) > 1:
+        key = -1
+    if key is None:
+        raise ValueError("tune finds no labels in the batch; yield (inputs, labels), or say where they are with labels=")
+    try:
+        found = key(batch) if callable(key) else batch[key]
+        labels = torch.as_tensor(found).detach().as_subclass(Tensor).cpu()
+    except (LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"the batch has no class numbers at {key!r} ({error}); see labels=") from error
+    if labels.is_floating_point() and (labels % 1 != 0).any():
+        raise ValueError("labels must be class numbers, got fractions; tune serves classification and segmentation")
+    return key, labels.to(torch.int64, copy=True)
+
+
+def _batches(examples: list[Example], first: int) -> Iterator[Batch]:
+    """Examples of one shape go together. The shapes take turns, so that the first batches are a fair sample."""
+    groups: dict[Hashable, list[Example]] = {}
+    for example in examples:
+        leaves: list[Tree] = []
+        structure = _tree.flatten(example, leaves)
+        kinds = [(x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in leaves]
+        groups.setdefault((structure, *kinds), []).append(example)
+    pieces = []
+    for group in groups.values():
+        values = sum(x.numel() for x in _tree.leaves(group[0], Tensor))
+        size = max(1, min(_BATCH_ROWS, _BATCH_VALUES // values))
+        pieces.append([group[start : start + size] for start in range(0, len(group), size)])
+    for piece in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*pieces))):
+        columns = zip(*(_tree.leaves(example.inputs, Tensor) for example in piece), strict=True)
+        inputs = _tree.replace(piece[0].inputs, Tensor, map(torch.cat, columns))
+        yield Batch(inputs, torch.stack([example.labels for example in piece]), first)
+        first += len(piece)
+
+
+def _fitted(labels: Tensor, scores: Tensor, class_axis: int) -> Tensor:
+    """The labels in the shape of `scores` without its classes. They may have an axis of 1, or a finer grid."""
+    shape = scores.select(class_axis, 0).shape
+    if labels.dim() == scores.dim():
+        labels = labels.squeeze(class_axis)
+    if labels.shape == shape:
+        return labels
+    if labels.dim() == len(shape) > 2 and len(labels) == shape[0] and class_axis == 1:
+        if all(ours >= theirs for ours, theirs in zip(labels.shape, shape, strict=True)):
+            return F.interpolate(labels[:, None].float(), shape[1:], mode="nearest-exact")[:, 0].long()
+    raise ValueError(
+        f"labels must be class numbers of shape {tuple(shape)}, for an output of shape {tuple(scores.shape)} with "
+        f"class_axis={class_axis}; got shape {tuple(labels.shape)}"
+    )

@@ -1,0 +1,97 @@
+"""What candidates share is computed once: the modules before a candidate's first mask answer from the plain pass."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from ..._tree import Tree
+from ...nn._attach import slots
+from ...nn._structure import structural_copy
+from .._dataset.batches import Inputs
+from .candidate import drops
+from .data import scores_of
+from .places import Call, run
+
+
+class Tail(nn.Module):
+    """Returns the scores of `model`, given the outputs of the modules in `known`. It takes the model over."""
+
+    def __init__(self, model: nn.Module, known: Iterable[str]) -> None:
+        super().__init__()
+        self.model = model
+        self.answers = {name: _Answer() for name in known}
+        for name, answer in self.answers.items():
+            module = model.get_submodule(name)
+            module.forward = answer.give  # type: ignore[method-assign]
+            module._forward_hooks.clear()  # the outputs are past them
+
+    def forward(self, inputs: Inputs, outputs: dict[str, Tensor]) -> Tensor:
+        for name, answer in self.answers.items():
+            answer.value = outputs[name]
+        try:
+            return scores_of(run(self.model, inputs))
+        finally:
+            for answer in self.answers.values():
+                answer.value = None
+
+
+class _Answer:
+    value: Tensor | None = None
+
+    def give(self, *_: object, **__: object) -> Tensor:
+        assert self.value is not None
+        return self.value.clone()
+
+
+def plain_pass(model: nn.Module, inputs: Inputs, names: Iterable[str]) -> tuple[Tree, dict[str, Tensor]]:
+    """The model's output, and the outputs of those of the named modules that return a tensor."""
+    outputs: dict[str, Tensor] = {}
+    modules = {model.get_submodule(name): name for name in names}
+
+    def keep(module: nn.Module, _: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            outputs[modules[module]] = output.clone()
+
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_hook(keep))
+        return run(model, inputs), outputs
+
+
+def first_mask(sampled: nn.Module, calls: list[Call]) -> int | None:
+    """The index of the first of `calls` that is, or directly holds, a mask of `sampled`; None if there is none."""
+    called = {call.name for call in calls}
+    idle = {  # these drop in training only
+        module._modules.get(name)
+        for module in sampled.modules()
+        for name, samples in ({"dropout": getattr(module, "sample_at_test", True)} | slots(module)).items()
+        if not samples
+    }
+    masks = [name for name, module in sampled.named_modules() if drops(module) and module not in idle]
+    hosts = {name if name in called else name.rpartition(".")[0] for name in masks}
+    return next((index for index, call in enumerate(calls) if call.name in hosts), None)
+
+
+def known_before(model: nn.Module, calls: list[Call], first: int, inputs: Inputs) -> list[str]:
+    """The outermost modules that have returned before call `first`, if the model can do without running them.
+
+    `inputs` is another example than `model` last saw, so that a module which leaves results in attributes shows.
+    """
+    counts = Counter(call.name for call in calls)
+    later, host = {call.name for call in calls[first:]}, calls[first].name
+    early = [call.name for call in calls[:first] if counts[call.name] == 1 and not _inside(call.name, [host])]
+    early = [name for name in early if not any(_inside(other, [name]) for other in later)]
+    stale = structural_copy(model)
+    output, outputs = plain_pass(structural_copy(model), inputs, early)
+    known = [name for name in outputs if not _inside(name, outputs)]
+    with contextlib.suppress(Exception):  # whatever the model raises for want of a module's side effects
+        if torch.equal(Tail(stale, known)(inputs, outputs), scores_of(output)):
+            return known
+    return []
+
+
+def _inside(name: str, others: Iterable[str]) -> bool:
+    return any(name.startswith(f"{other}.") or not other for other in others)
