@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 DATA_SETS = ("svhn", "cifar10", "cifar100")
 KINDS = ("element", "block", "channel", "layer")
 ACQUISITIONS = ("entropy", "bald", "variation_ratio", "random")
+ALL_ACQUISITIONS = (*ACQUISITIONS, "power_bald", "batch_bald")  # the last two run only if they are named
 COMMON_RATE = 0.1  # of the agreement table, and of active learning
 MAX_ENSEMBLE = 1000  # also how far apart the ensembles of two seeds start, so that they share no member
 
@@ -67,6 +68,12 @@ PRESETS = {
         Recipe(18, 16, 12, (8, 11), 64, 0.05, ("crop",)),
         dict.fromkeys(KINDS, COMMON_RATE),
         (COMMON_RATE,),
+        Schedule(500, 500, 2000, 2),
+    ),
+    "short": Preset(
+        Recipe(18, 16, 20, (14, 19), 64, 0.05, ("flip",)),
+        dict.fromkeys(KINDS, 0.05),
+        (0.05, COMMON_RATE),
         Schedule(500, 500, 2000, 2),
     ),
     "svhn": _paper(18, 250, (125, 190), (0.35, 0.1, 0.2, 0.25)),

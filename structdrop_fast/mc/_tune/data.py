@@ -1,6 +1,7 @@
 """The labelled examples of a search: read once, shuffled, and split into a part to choose on and one to report on."""
 
 import itertools
+import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -65,7 +66,9 @@ class Reader(NamedTuple):
         sums = scores.float().sum(self.class_axis)
         if bool(scores.min() >= 0 and (sums - 1).abs().max() <= SUM_TOLERANCE) != (self.outputs == "probabilities"):
             found = "logits" if self.outputs == "probabilities" else "probabilities"
-            raise ValueError(f"the model seems to return {found} on class_axis={self.class_axis}; pass outputs={found!r}")
+            raise ValueError(
+                f"the model seems to return {found} on class_axis={self.class_axis}; pass outputs={found!r}"
+            )
 
     def logits(self, scores: Tensor, indices: Tensor) -> Tensor:
         """From samples (T, *output's shape) to logits (T, positions, classes), on the CPU."""
@@ -121,7 +124,9 @@ def _labels(batch: Tree, selector: Selector) -> tuple[object, Tensor]:
     elif key is None and isinstance(batch, (tuple, list)) and len(batch) > 1:
         key = -1
     if key is None:
-        raise ValueError("tune finds no labels in the batch; yield (inputs, labels), or say where they are with labels=")
+        raise ValueError(
+            "tune finds no labels in the batch; yield (inputs, labels), or say where they are with labels="
+        )
     try:
         found = key(batch) if callable(key) else batch[key]
         labels = torch.as_tensor(found).detach().as_subclass(Tensor).cpu()
@@ -159,9 +164,8 @@ def _fitted(labels: Tensor, scores: Tensor, class_axis: int) -> Tensor:
         labels = labels.squeeze(class_axis)
     if labels.shape == shape:
         return labels
-    if labels.dim() == len(shape) > 2 and len(labels) == shape[0] and class_axis == 1:
-        if all(ours >= theirs for ours, theirs in zip(labels.shape, shape, strict=True)):
-            return F.interpolate(labels[:, None].float(), shape[1:], mode="nearest-exact")[:, 0].long()
+    if labels.dim() == len(shape) > 2 and class_axis == 1 and all(map(operator.ge, labels.shape, shape)):
+        return F.interpolate(labels[:, None].float(), shape[1:], mode="nearest-exact")[:, 0].long()
     raise ValueError(
         f"labels must be class numbers of shape {tuple(shape)}, for an output of shape {tuple(scores.shape)} with "
         f"class_axis={class_axis}; got shape {tuple(labels.shape)}"

@@ -49,7 +49,14 @@ class Search:
     """The first `choosing` of the batches serve every choice. The rest are only predicted, at the end."""
 
     def __init__(
-        self, model: nn.Module, batches: list[Batch], choosing: int, reader: Reader, samples: int, seed: int, progress: Progress
+        self,
+        model: nn.Module,
+        batches: list[Batch],
+        choosing: int,
+        reader: Reader,
+        samples: int,
+        seed: int,
+        progress: Progress,
     ) -> None:
         self.model, self.batches, self.choosing, self.reader = model, batches, choosing, reader
         self.count, self.seed, self._progress = samples, seed, progress
@@ -127,7 +134,12 @@ class Search:
             if first not in self._known:
                 self._known[first] = tail.known_before(self.model, self._calls, first, self._example(-1))
             known, share = self._known[first], 1 - self._calls[first].start / self._work
-            options: _tree.Tree = {"seed": self.seed, "stratified": True, "memory_budget": _CHUNK_BYTES, "cuda_graphs": False}
+            options: _tree.Tree = {
+                "seed": self.seed,
+                "stratified": True,
+                "memory_budget": _CHUNK_BYTES,
+                "cuda_graphs": False,
+            }
             trials.append(Trial(dropout, share, known, MonteCarlo(tail.Tail(model, known), self.count, **options)))
         return trials
 

@@ -75,8 +75,8 @@ def tune(
     plain = search.samples(None, slice(search.choosing))
     if (errors := int((plain.logits[0].argmax(1) != plain.labels).sum())) < _ENOUGH_ERRORS:
         warn(
-            f"the model is wrong on only {errors} of the {len(plain.labels)} labels that tune chooses on, so its choice "
-            "is a guess; give it more data, unseen in training"
+            f"the model is wrong on only {errors} of the {len(plain.labels)} labels that tune chooses on, so its "
+            "choice is a guess; give it more data, unseen in training"
         )
     options: Tree = {"task": task, "class_axis": class_axis, "outputs": outputs}
     options = {name: value for name, value in options.items() if value != MonteCarlo.__init__.__kwdefaults__[name]}

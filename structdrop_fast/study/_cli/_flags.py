@@ -1,12 +1,12 @@
 """The flags of the commands that need the study extra. Showing them does not need it."""
 
-from argparse import ArgumentParser, _ActionsContainer
+from argparse import ArgumentParser, Namespace, _ActionsContainer
 from pathlib import Path
 
 from ..._keys.key import SAMPLES, SEEDS
 from ...models._preact_resnet import _DEPTHS
 from .._errors import SOME_UNREADABLE
-from .._presets import ACQUISITIONS, COMMON_RATE, DATA_SETS, DEMO_RATES, KINDS, MAX_ENSEMBLE, PRESETS
+from .._presets import ACQUISITIONS, ALL_ACQUISITIONS, COMMON_RATE, DATA_SETS, DEMO_RATES, KINDS, MAX_ENSEMBLE, PRESETS
 from . import _values
 
 _MANY = 10**9
@@ -21,6 +21,9 @@ def demo(parser: ArgumentParser) -> None:
     parser.add_argument("--samples", type=_values.integer(2, SAMPLES), default=30, help=f"per image {shown}")
     parser.add_argument("--epochs", type=_values.integer(1, 10_000), default=12, help=f"of training {shown}")
     parser.add_argument("--seed", type=_values.integer(0, SEEDS - 1), default=0, help=f"of weights and masks {shown}")
+    parser.add_argument(
+        "--picture", type=_values.picture, metavar="FILE", help="draw the results into this .png or .svg"
+    )
 
 
 def train(parser: ArgumentParser) -> None:
@@ -41,6 +44,7 @@ def evaluate(parser: ArgumentParser) -> None:
     _unfamiliar(parser)
     parser.add_argument("--out", type=Path, help="a folder for results.json and report.html")
     _samples(parser)
+    _tune_and_shift(parser, "the first network")
     _seed_and_device(parser)
 
 
@@ -50,6 +54,7 @@ def study(parser: ArgumentParser) -> None:
     _samples(parser)
     size = _values.integer(2, MAX_ENSEMBLE)
     parser.add_argument("--ensemble-size", type=size, default=5, metavar="N", help="(default: 5)")
+    _tune_and_shift(parser, "the deterministic network")
     _seed_and_device(parser)
     _unfamiliar(_data(parser, validation=True, fewest_tests=1))
     _recipe(parser)
@@ -63,7 +68,9 @@ def active(parser: ArgumentParser) -> None:
     _samples(parser)
     _seed_and_device(parser)
     group = parser.add_argument_group("labelling", "Numbers default to the preset's.")
-    group.add_argument("--acquisitions", choices=ACQUISITIONS, nargs="+", default=ACQUISITIONS, help="(default: all)")
+    group.add_argument(
+        "--acquisitions", choices=ALL_ACQUISITIONS, nargs="+", default=ACQUISITIONS, help="(default: the first four)"
+    )
     group.add_argument("--initial-labels", type=_values.integer(2, _MANY), metavar="N", help="drawn at random")
     group.add_argument("--acquire", type=_values.integer(1, _MANY), metavar="N", help="labels added in each round")
     group.add_argument("--final-labels", type=_values.integer(3, _MANY), metavar="N", help="in the last round")
@@ -73,25 +80,76 @@ def active(parser: ArgumentParser) -> None:
     _recipe(parser)
 
 
+def tune(parser: ArgumentParser) -> None:
+    parser.usage = "%(prog)s (CHECKPOINT | --model MODEL) --data DATA --out FILE [options]"
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("checkpoint", nargs="?", type=Path, metavar="CHECKPOINT", help="a model.pt, or its folder")
+    parser.add_argument("--data", required=True, help=f"labelled images that it was not trained on: {_SOURCE}")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the tuned model, for predict")
+    _samples(parser, 16)
+    _seed_and_device(parser)
+    _own_model(parser, source)
+
+
 def predict(parser: ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="a model.pt, or its folder")
-    parser.add_argument("images", type=Path, metavar="IMAGES", help="a folder, one image, or an .npy or .npz file")
+    parser.usage = "%(prog)s (CHECKPOINT | --model MODEL) IMAGES [options]"
+    paths = {
+        "checkpoint": "a model.pt or its folder, or the result of tune",
+        "images": "a folder, one image, or an .npy or .npz file",
+    }
+    for name, about in paths.items():
+        # With nargs="?", argparse would take the checkpoint for the images whenever a flag stands between them.
+        parser.add_argument(name, type=Path, metavar=name.upper(), help=about).required = False
+
+    def finish(args: Namespace) -> None:
+        if args.images is None:
+            if args.model is None or args.checkpoint is None:
+                parser.error("IMAGES is required, after CHECKPOINT or with --model")
+            args.checkpoint, args.images = None, args.checkpoint
+
+    parser.set_defaults(finish=finish)
     about = "the CSV file; the same command resumes it (default: standard output)"
     parser.add_argument("--out", type=Path, metavar="FILE", help=about)
     _samples(parser)
+    sampling = parser.add_mutually_exclusive_group()
+    about = "spread each unit's drops evenly over the samples (the default for a tuned model)"
+    sampling.add_argument("--stratified", action="store_true", help=about)
+    about = "stop sampling an image once the standard error of its probabilities is under this"
+    sampling.add_argument("--tolerance", type=_values.positive, help=about)
     about = "images at a time (default: 64, or fewer if they are larger than 32x32)"
     parser.add_argument("--batch-size", type=_values.integer(1, 65536), metavar="N", help=about)
     _seed_and_device(parser)
+    _own_model(parser, parser)
     parser.epilog = f"An unreadable image is named and gets an empty row; the exit status is then {SOME_UNREADABLE}."
+
+
+def _own_model(parser: ArgumentParser, source: _ActionsContainer) -> None:
+    source.add_argument("--model", help="package.module:factory, which takes no arguments, or timm:NAME")
+    group = parser.add_argument_group("with --model", "Preprocessing defaults to timm's config, if the model has one.")
+    about = "a state dict, from torch.save or safetensors (default: the factory's, or timm's pretrained ones)"
+    group.add_argument("--weights", type=Path, metavar="FILE", help=about)
+    group.add_argument("--image-size", type=_values.image_size, metavar="SIZE", help="a side or HEIGHTxWIDTH")
+    about = "keep the image's proportions, and this share of its shorter side (default: stretch it)"
+    group.add_argument("--crop", type=_values.fraction, metavar="SHARE", help=about)
+    about = "subtracted from pixels of 0 to 1 (default: 0)"
+    group.add_argument("--mean", type=_values.several(_values.finite), metavar="R,G,B", help=about)
+    about = "divides them after that (default: 1)"
+    group.add_argument("--std", type=_values.several(_values.positive), metavar="R,G,B", help=about)
+    group.add_argument("--classes", type=Path, metavar="FILE", help="their names, one on each line")
+
+
+def _tune_and_shift(parser: ArgumentParser, network: str) -> None:
+    parser.add_argument("--tune", action="store_true", help=f"add {network}, tuned on the validation images")
+    parser.add_argument("--shift", action="store_true", help="also test under noise and under blur")
 
 
 def _out(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, help="the run's folder; the same command resumes it")
 
 
-def _samples(parser: ArgumentParser) -> None:
+def _samples(parser: ArgumentParser, default: int = 30) -> None:
     about = "Monte Carlo samples of each image (default: %(default)s)"
-    parser.add_argument("--samples", type=_values.integer(2, 1000), default=30, metavar="N", help=about)
+    parser.add_argument("--samples", type=_values.integer(2, 1000), default=default, metavar="N", help=about)
 
 
 def _seed_and_device(parser: ArgumentParser) -> None:
@@ -121,10 +179,15 @@ def _data(parser: ArgumentParser, *, validation: bool, fewest_tests: int) -> _Ac
 
 def _recipe(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("recipe", "The other flags override the preset.")
-    group.add_argument("--preset", choices=PRESETS, default="quick", help="for a laptop (the default), or the paper's")
+    group.add_argument(
+        "--preset",
+        choices=PRESETS,
+        default="quick",
+        help="short is best on a CPU; the last three are the paper's (default: quick)",
+    )
     group.add_argument("--depth", type=int, choices=_DEPTHS, help="of the PreAct-ResNet")
     group.add_argument("--width", type=_values.integer(1, 1024), metavar="N", help="its first stage's channels")
     group.add_argument("--epochs", type=_values.integer(1, 100_000), metavar="N", help="scales the schedule too")
     group.add_argument("--batch-size", type=_values.integer(2, _MANY), metavar="N", help="over all ranks")
-    group.add_argument("--learning-rate", type=_values.learning_rate, metavar="RATE", help="at the start")
+    group.add_argument("--learning-rate", type=_values.positive, metavar="RATE", help="at the start")
     group.add_argument("--augment", type=_values.augmentations, metavar="KINDS", help="crop, flip, crop,flip or none")

@@ -31,7 +31,8 @@ def run(args: argparse.Namespace) -> None:
     print(study.data.describe(), flush=True)
     print(f"The study has {len(networks)} networks, in {args.out / _NETWORKS}", file=sys.stderr)
     _locks.share({network.folder: functools.partial(study.finish, network) for network in networks})
-    results: Results = {"settings": study.settings, "data": study.data.summary(), **study.measure()}
+    results: Results = {"settings": study.settings, "data": study.data.summary()}
+    results.update(study.measure())
     print(summary(results))
     _publish.publish(args.out, results)
 
@@ -41,7 +42,8 @@ class _Study:
         self.ranks = _devices.alone("study", args.device)
         self.data, recipe = _options.data(args), _options.recipe(args)
         self.grid = sorted(set(args.p or PRESETS[args.preset].grid))
-        self.samples, self.seed = args.samples, args.seed
+        self.samples, self.seed, self.tune, self.shift = args.samples, args.seed, args.tune, args.shift
+        self.sets = _options.measured(self.data, args)
         self.settings: Settings = {
             **recipe.settings(),
             "p": self.grid,
@@ -78,11 +80,11 @@ class _Study:
         checkpoint, path = _checkpoint.load(network.path), network.folder / _outputs.FILE_NAME
         # A network's folder may have been copied from a study with other test data.
         origin = {"checkpoint": _formats.digest(network.path), "samples": self.samples, "seed": self.seed}
-        origin |= self.data.fingerprints("test", "unfamiliar")
+        origin |= self.data.fingerprints("test", "unfamiliar") | ({"shift": True} if self.shift else {})
         if not path.exists() or _outputs.FORMAT.load(path).get("origin") != origin:
             title = network.folder.name
             print(f"{title}: predicting with the weights of epoch {checkpoint.epoch}", file=sys.stderr)
-            sets, device = self.data.measured(), self.ranks.device
+            sets, device = self.sets, self.ranks.device
             outputs = _outputs.compute(checkpoint, sets, device, samples=self.samples, seed=self.seed, title=title)
             _outputs.FORMAT.save(path, {"origin": origin, **outputs})
 
@@ -91,6 +93,11 @@ class _Study:
         measures = Measures(validation=self.data.validation.labels, test=self.data.test.labels)
         members = [_outputs.load(network.folder) for network in self.ensemble]
         measures.add_one_pass("deterministic", members[0])
+        if self.tune:
+            checkpoint = _checkpoint.load(self.ensemble[0].path)
+            tuned = _outputs.tuned(checkpoint, self.sets, self.ranks.device, samples=self.samples, seed=self.seed)
+            measures.add_tuned(tuned)
+            measures.results["settings"] = {**self.settings, "tuned": tuned.result.winner.name}
         for kind in KINDS:
             rates = [p for p in self.grid if self.sampled[kind, p] not in self.diverged]
             if not rates:

@@ -16,7 +16,7 @@ class Inputs(NamedTuple):
     listing: _images.Listing
 
 
-def open_inputs(path: Path, shape: tuple[int, int, int]) -> Inputs:
+def open_inputs(path: Path, shape: tuple[int, int, int], crop: _images.Crop | None = None) -> Inputs:
     channels, size = shape[0], shape[1:]
     if not path.exists():
         raise CommandError(f"{path} does not exist")
@@ -29,12 +29,12 @@ def open_inputs(path: Path, shape: tuple[int, int, int]) -> Inputs:
         with _arrays.using(path):
             name = _array_name(path) if path.suffix.lower() == ".npz" else None
             array = _arrays.ImageArray(_arrays.read_array(path, name), path)
-        return Inputs(range(len(array)), lambda index: _images.fit(array[index], size, channels), listing)
+        return Inputs(range(len(array)), lambda index: _images.fit(array[index], size, channels, crop), listing)
     elif path.suffix.lower() not in _images.EXTENSIONS:
         raise CommandError(f"{path} is not a folder, an image, or an .npy or .npz file")
     files, doubts = listing.images, _images.Doubts()
     names = [file.relative_to(folder).as_posix() for file in files]
-    return Inputs(names, lambda index: _images.read_image(files[index], size, channels, doubts), listing)
+    return Inputs(names, lambda index: _images.read_image(files[index], size, channels, doubts, crop), listing)
 
 
 def _array_name(path: Path) -> str:

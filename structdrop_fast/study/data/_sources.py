@@ -28,14 +28,20 @@ class Source(NamedTuple):
 
 
 def read(
-    name: str, *, train: bool, size: tuple[int, int] | None, channels: int | None = None, labelled: bool = True
+    name: str,
+    *,
+    train: bool,
+    size: tuple[int, int] | None,
+    channels: int | None = None,
+    labelled: bool = True,
+    crop: _images.Crop | None = None,
 ) -> Source:
-    """`train` picks a torchvision data set's split. `size` and `channels` convert the images."""
+    """`train` picks a torchvision data set's split. `size`, `channels` and `crop` convert the images."""
     path = Path(name)
     if name in DATA_SETS:
         source = _data_set(name, train)
     elif path.is_dir():
-        source = _folder(path, size or _FOLDER_SIZE, channels, labelled)
+        source, crop = _folder(path, size or _FOLDER_SIZE, channels, labelled, crop), None
     elif not path.exists():
         raise CommandError(f"{name} does not exist; data is a folder, an .npz file or one of {', '.join(DATA_SETS)}")
     elif path.suffix.lower() == ".npz":
@@ -43,9 +49,9 @@ def read(
     else:
         raise CommandError(f"{name} is neither a folder nor an .npz file")
     _images.warn_if_dark(name, int(source.images.max()))
-    if size in (None, source.images.shape[2:]) and channels in (None, source.images.shape[1]):
+    if crop is None and size in (None, source.images.shape[2:]) and channels in (None, source.images.shape[1]):
         return source
-    return source._replace(images=np.stack([_images.fit(image, size, channels) for image in source.images]))
+    return source._replace(images=np.stack([_images.fit(image, size, channels, crop) for image in source.images]))
 
 
 def normal(classes: Iterable[str]) -> list[str]:
@@ -72,14 +78,16 @@ def _data_set(name: str, train: bool) -> Source:
         ) from None
 
 
-def _folder(folder: Path, size: tuple[int, int], channels: int | None, labelled: bool) -> Source:
+def _folder(
+    folder: Path, size: tuple[int, int], channels: int | None, labelled: bool, crop: _images.Crop | None
+) -> Source:
     listing = _images.list_images(folder)
     if labelled:
         _check_layout(folder, listing.images)
     skipped, images, names, doubts = list(listing.unreadable), [], [], _images.Doubts()
     for path in tqdm(listing.images, desc=f"reading {folder}", unit="image", disable=None, leave=False):
         try:
-            images.append(_images.read_image(path, size, channels, doubts))
+            images.append(_images.read_image(path, size, channels, doubts, crop))
             names.append(path.relative_to(folder).parts[0])
         except _images.UnreadableImage as error:
             skipped.append((path, str(error)))

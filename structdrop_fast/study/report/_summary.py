@@ -34,13 +34,24 @@ def summary(results: Results) -> str:
         [row["method"], f"{row['test_entropy']:.3f}", f"{row['unfamiliar_entropy']:.3f}", f"{row['auroc']:.3f}"]
         for row in results.get("unfamiliar", [])
     ]
+    shifted: dict[str, list[list[str]]] = {}
+    for row in results.get("shifted", []):
+        cells = [
+            _estimate(row["accuracy"], 100, ".2f"),
+            _estimate(row["nll"], 1, ".3f"),
+            _estimate(row["ece"], 100, ".2f"),
+        ]
+        shifted.setdefault(row["shift"], []).append([row["method"], *cells, _number(row["auroc"], ".3f")])
     tables = [
         _table(["Test set", "p", "accuracy %", "NLL", "Brier", "ECE %"], methods),
+        *(_table([f"Shift: {name}", "accuracy %", "NLL", "ECE %", "AUROC"], rows) for name, rows in shifted.items()),
         _table(["Agreement", "p", "members", "kappa"], agreement),
         _table(["Brier", "one member", "all", "floor", "members to 1% of it"], ambiguity),
         _table(["Entropy", "test", "unfamiliar", "AUROC"], unfamiliar),
         *(_acquisitions(active["curves"]) for active in results.get("active", [])),
     ]
+    if tuned := results.get("settings", {}).get("tuned"):
+        tables.insert(1, f"Tuned: {tuned}\n")
     return "\n".join(table for table in tables if table)
 
 

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 from .._errors import printable
-from ..storage._results import ActiveCurve, Agreement, Ambiguity, Data, Estimate, Method, Settings
+from ..storage._results import ActiveCurve, Agreement, Ambiguity, Data, Estimate, Method, Settings, Shifted
 from ._looks import Look, look
 from ._svg import swatch
 
@@ -31,6 +31,22 @@ def measures(rows: Sequence[Method]) -> str:
         _estimates([row["ece"] for row in rows], 100, 2),
     ]
     return _table(["Method", "Accuracy (%)", "NLL", "Brier", "ECE (%)"], zip(*columns, strict=True))
+
+
+def shifted(rows: Sequence[Shifted]) -> str:
+    tables = []
+    for shift in dict.fromkeys(row["shift"] for row in rows):
+        part = [row for row in rows if row["shift"] == shift]
+        columns = [
+            [name(look(row["method"])) for row in part],
+            _estimates([row["accuracy"] for row in part], 100, 2, highest=True),
+            _estimates([row["nll"] for row in part], 1, 3),
+            _estimates([row["ece"] for row in part], 100, 2),
+            [_number(row["auroc"], 1, 3) for row in part],
+        ]
+        header = [escape(f"Shift: {shift}"), "Accuracy (%)", "NLL", "ECE (%)", "AUROC"]
+        tables.append(_table(header, zip(*columns, strict=True)))
+    return "".join(tables)
 
 
 def calibration(rows: Sequence[Method]) -> str:

@@ -3,8 +3,9 @@
 Accuracy, confidence and ECE are fractions; NLL and entropy are in nats. There is no NaN or infinity: a figure that is
 undefined or infinite is None. Lists are in the order in which they should be shown.
 
-A method is "deterministic", "temperature" (that network, temperature-scaled), "element", "block", "channel", "layer"
-or "ensemble". `structdrop evaluate` calls a dropout network's pass with dropout off "one pass".
+A method is "deterministic", "temperature" (that network, temperature-scaled), "element", "block", "channel", "layer",
+"ensemble" or "tuned" (the first network, with the dropout and temperature that `tune` chose). `structdrop evaluate`
+calls a dropout network's pass with dropout off "one pass".
 """
 
 from collections.abc import Mapping, Sequence
@@ -42,7 +43,7 @@ class Method(TypedDict):
     method: str
     p: float | None  # the rate with the lowest validation NLL; None without structured dropout
     members: int  # samples, networks, or 1
-    temperature: float | None  # fitted on the validation set, for the method "temperature"
+    temperature: float | None  # fitted on the validation set, for "temperature" and "tuned"
     accuracy: Estimate
     nll: Estimate
     brier: Estimate  # summed over classes; the paper's is this over the number of classes
@@ -98,6 +99,15 @@ class RateCurve(TypedDict):
     test_accuracy: list[float]
 
 
+class RiskCurve(TypedDict):
+    """The error rate among the most confident test images, at each hundredth of them."""
+
+    method: str
+    coverage: list[float]
+    risk: list[float]
+    area: float  # over all the images
+
+
 class Unfamiliar(TypedDict):
     """The entropy of the mean prediction, on the test set and on inputs from outside the classes."""
 
@@ -107,8 +117,19 @@ class Unfamiliar(TypedDict):
     auroc: float  # the chance that an unfamiliar input has a higher entropy than a test image
 
 
+class Shifted(TypedDict):
+    """Measures on the test set, as it is and after a change to its images."""
+
+    shift: str  # "none", "noise" or "blur"
+    method: str
+    accuracy: Estimate
+    nll: Estimate
+    ece: Estimate
+    auroc: float | None  # of the entropy, as a sign of an error
+
+
 class ActiveCurve(TypedDict):
-    acquisition: str  # "entropy", "bald", "variation_ratio" or "random"
+    acquisition: str  # a score of `acquire`
     labels: list[int]  # the size of the training set in each round
     accuracy: list[list[float]]  # on the test set: a list for each repeat, as long as `labels`
 
@@ -148,5 +169,7 @@ class Results(TypedDict, total=False):
     against_members: list[MembersCurve]
     against_p: list[RateCurve]
     diverged: list[str]  # the networks that the search left out, by the names of their folders
+    risk_coverage: list[RiskCurve]
     unfamiliar: list[Unfamiliar]
+    shifted: list[Shifted]
     active: list[Active]  # one for each kind and rate of dropout

@@ -12,6 +12,7 @@ from ...models import preact_resnet
 from .._errors import CommandError
 from ..storage._formats import Format
 from ..storage._results import Settings
+from ._own_model import holds_weights
 
 FILE_NAME = "model.pt"  # in a folder of `structdrop train`
 
@@ -99,7 +100,15 @@ def file_of(path: Path) -> Path:
 def load(path: Path) -> Checkpoint:
     """Reads a checkpoint, or the one in a network's folder. A missing or unusable file raises `CommandError`."""
     path = file_of(path)
-    content = _FORMAT.load(path)
+    try:
+        content = _FORMAT.load(path)
+    except CommandError:
+        if not holds_weights(path):
+            raise
+        raise CommandError(
+            f"{path} is not a structdrop checkpoint file, but holds another model's weights; predict and tune take it "
+            "as --weights, with --model package.module:factory or --model timm:NAME"
+        ) from None
     with _FORMAT.reading(path):
         checkpoint = Checkpoint(
             Architecture._make(content["architecture"][name] for name in Architecture._fields),
