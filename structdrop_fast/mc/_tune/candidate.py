@@ -36,12 +36,9 @@ class Dropout:
     def _calls(self, model: nn.Module) -> list[tuple[str, float, tuple[str, ...]]]:
         """Added dropout samples alone, so the model's own is turned off."""
         calls = [] if self.p is None else [(self.kind, self.p, self.where)]
-        return [("own", 0, ()), *calls] if self.kind != "own" and has_dropout(model) else calls
+        return [("own", 0, ()), *calls] if self.kind != "own" and rates_of(model) else calls
 
 
-def has_dropout(model: nn.Module) -> bool:
-    return any(map(drops, model.modules()))
-
-
-def drops(module: nn.Module) -> bool:
-    return (masking := masking_of(module)) is not None and masking.p > 0
+def rates_of(model: nn.Module) -> set[float]:
+    """Those above 0, of its dropout layers."""
+    return {masking.p for masking in map(masking_of, model.modules()) if masking is not None and masking.p > 0}

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from .._monte_carlo import MonteCarlo
 from .candidate import Dropout
 
+_WINNER = "The winner (*), with its temperature fitted again on all the examples:"
+
 
 @dataclasses.dataclass(frozen=True)
 class Row:
@@ -30,7 +32,7 @@ class Tuning:
     """The result of `tune`. Printing it shows the table.
 
     Attributes:
-        predictor: the winner, on a copy of the model.
+        predictor: the winner, on a copy of the model, with its temperature fitted on all the examples.
         code: one line that rebuilds it from `model`, which that line changes in place.
         plain, scaled, winner: one pass, that with a temperature, and the winner, on the examples that chose nothing.
         finalists: the winner and its last rivals, on those examples.
@@ -61,7 +63,7 @@ class Tuning:
             else f"Dropout does not help here: it gains {gain} in NLL over temperature scaling, which takes one pass."
         )
         legend = "Gain: in NLL, over temperature scaling. AUROC: of entropy, in finding errors. Cost: in plain passes."
-        return "\n".join([*filter(None, tables), legend, verdict, f"The winner (*) is\n{self.code}"])
+        return "\n".join([*filter(None, tables), legend, verdict, _WINNER, self.code])
 
     def _table(self, title: str, rows: Sequence[Row], width: int) -> str:
         lines = [f"{title:{width + 2}}  examples  temperature  accuracy     NLL    gain     ECE  AUROC   cost"]

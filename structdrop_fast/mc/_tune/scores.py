@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import metrics
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
-_TEMPERATURES = (0.02, 200.0)
+_COLDEST, _HOTTEST = 0.001, 1000.0
 
 
 class Figures(NamedTuple):
@@ -46,15 +46,19 @@ class Samples:
         each = (self.logits / temperature).log_softmax(2)[:, torch.arange(len(self.labels), device="cpu"), self.labels]
         return math.log(len(self.logits)) - each.double().logsumexp(0)
 
-    def best_temperature(self) -> float:
-        """By golden section, to three digits. If nothing is wrong, no temperature is best, and it is 1."""
+    def best_temperature(self, scaled: float = 0.0) -> float:
+        """By golden section, to three digits. If nothing is wrong, no temperature is best, so it is 1 or `scaled`.
+
+        It is at least half of `scaled`, the plain model's. Colder samples are votes, which look good until a label gets
+        none: a loss too rare for a standard error to foresee.
+        """
         if torch.equal(self.log_probs(1).argmax(1), self.labels):
-            return 1.0
+            return max(1.0, scaled)
 
         def nll(log_temperature: float) -> float:
             return float(self.losses(math.exp(log_temperature)).mean())
 
-        start, end = map(math.log, _TEMPERATURES)
+        start, end = math.log(max(_COLDEST, scaled / 2)), math.log(_HOTTEST)
         best = start + _GOLDEN * (end - start)
         lowest = nll(best)
         while abs(end - start) > 0.005:

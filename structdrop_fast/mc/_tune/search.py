@@ -12,7 +12,7 @@ from ...nn._structure import structural_copy
 from .._dataset.batches import Inputs
 from .._monte_carlo import MonteCarlo
 from . import places, tail
-from .candidate import Dropout, has_dropout
+from .candidate import Dropout, rates_of
 from .data import Batch, Reader, scores_of
 from .scores import Gap, Samples
 
@@ -102,11 +102,11 @@ class Search:
     def _screen(self, head: places.Place, stages: list[places.Place], stop: int) -> list[Trial]:
         """Each kind goes a stage further back while it is promising, at its best rate so far and at a lower one."""
         dropouts = [Dropout(kind, p, where) for kind, where in head.items() for p in _HEAD_RATES]
-        if has_dropout(self.model):
+        if own_rates := rates_of(self.model):
             dropouts.append(Dropout("own", None))
         self._round(self._begin(dropouts), stop, "head")
-        if has_dropout(self.model):
-            own = self._begin([Dropout("own", p) for p in _RATES])
+        if own_rates:
+            own = self._begin([Dropout("own", p) for p in _RATES if own_rates != {p}])
             self._round(self._affordable(own, self._examples(0, stop), share=0.5), stop, "own dropout")
         latest: dict[str, Trial] = {}  # each kind's best in the deepest place that it has been tried in
         for depth, stage in enumerate(stages):
@@ -147,9 +147,10 @@ class Search:
         self.trials += [trial for trial in trials if trial not in self.trials]
         trials = [trial for trial in trials if len(trial.logits) < stop]
         self._predict(trials, stop, title)
+        scaled = self.samples(None, slice(stop)).best_temperature() if trials else 1.0
         for trial in trials:
             samples = self.samples(trial, slice(stop))
-            trial.temperature = samples.best_temperature()
+            trial.temperature = samples.best_temperature(scaled)
             trial.losses = samples.losses(trial.temperature)
             if trial is not self.trials[0] and (samples.logits == samples.logits[0]).all():
                 self.trials.remove(trial)  # its masks do not reach the scores

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from ..._tree import Tree
 from ...nn._attach import slots
+from ...nn._sites import masking_of
 from ...nn._structure import structural_copy
 from .._dataset.batches import Inputs
-from .candidate import drops
 from .data import scores_of
 from .places import Call, run
 
@@ -70,7 +70,11 @@ def first_mask(sampled: nn.Module, calls: list[Call]) -> int | None:
         for name, samples in ({"dropout": getattr(module, "sample_at_test", True)} | slots(module)).items()
         if not samples
     }
-    masks = [name for name, module in sampled.named_modules() if drops(module) and module not in idle]
+    masks = [
+        name
+        for name, module in sampled.named_modules()
+        if module not in idle and (mask := masking_of(module)) and mask.p
+    ]
     hosts = {name if name in called else name.rpartition(".")[0] for name in masks}
     return next((index for index, call in enumerate(calls) if call.name in hosts), None)
 

@@ -40,8 +40,9 @@ def tune(
 ) -> Tuning:
     """Choose the kind, place and rate of dropout, and a temperature, for a trained model, which is left as it was.
 
-    One random half of the examples chooses, by NLL, and the other is reported on. The result's `predictor` is a ready
-    `MonteCarlo`, and printing the result shows every candidate beside the plain and the temperature-scaled model.
+    One random half of the examples chooses, by NLL, and the other is reported on; then the winner's temperature is
+    fitted again on both. The result's `predictor` is a ready `MonteCarlo`, and printing the result shows every
+    candidate beside the plain and the temperature-scaled model.
 
     Args:
         model: a classifier of examples, pixels or tokens. Of several outputs, "logits", "out" or the first counts.
@@ -78,9 +79,11 @@ def tune(
             f"the model is wrong on only {errors} of the {len(plain.labels)} labels that tune chooses on, so its "
             "choice is a guess; give it more data, unseen in training"
         )
+    whole = slice(None)  # half the data has only half the errors to fit a temperature on
+    refitted = search.samples(winner, whole).best_temperature(search.samples(None, whole).best_temperature())
     options: Tree = {"task": task, "class_axis": class_axis, "outputs": outputs}
     options = {name: value for name, value in options.items() if value != MonteCarlo.__init__.__kwdefaults__[name]}
-    options = {"samples": samples, "seed": seed, "stratified": True, "temperature": winner.temperature, **options}
+    options = {"samples": samples, "seed": seed, "stratified": True, "temperature": refitted, **options}
     arguments = ", ".join(f"{name}={value!r}" for name, value in options.items())
     code = f"sd.MonteCarlo({winner.dropout.code(model)}, {arguments})"
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..._tree import Tree
-from ...mc._tune.candidate import has_dropout
+from ...mc._tune.candidate import rates_of
 from .._errors import CommandError
 from ..data._images import Crop
 from ..training import _checkpoint, _classifier, _own_model
@@ -55,7 +55,7 @@ def _own(args: argparse.Namespace) -> Classifier:
         crop = Crop(fraction, config.get("interpolation", "bilinear"), config.get("crop_mode") == "squash")
     mean = mean.expand(channels, *size)
     count = _classifier.count_classes(model, (channels, size[0], size[1]))
-    found = Classifier(args.model, model, tuple(map(str, range(count))), mean, std, crop, has_dropout(model))
+    found = Classifier(args.model, model, tuple(map(str, range(count))), mean, std, crop, bool(rates_of(model)))
     numbers = [",".join(f"{value:g}" for value in values[:, 0, 0].tolist()) for values in (mean, std)]
     framing = f"cropped to the central {crop.fraction:g}" if crop else "stretched"
     print(f"images are {framing}, {size[0]}x{size[1]}, with mean {numbers[0]} and std {numbers[1]}", file=sys.stderr)

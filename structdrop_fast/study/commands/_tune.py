@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     except ValueError as error:
         raise CommandError(str(error)) from None
     assert result.winner.dropout is not None
-    _classifier.save(classifier, result.winner.dropout, result.winner.temperature, target)
+    _classifier.save(classifier, result.winner.dropout, result.predictor.temperature, target)
     print(result)
     if result.plain.accuracy < 1.5 / len(classifier.classes):
         print(

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 from torch import Tensor
 
 from ... import metrics
@@ -22,7 +23,8 @@ def draw(sets: Mapping[str, tuple[Tensor, Tensor, Mapping[str, Tensor]]], path: 
     figure = Figure(figsize=(11, 3.5 * len(sets)), layout="constrained")
     rows = figure.subplots(len(sets), 3, width_ratios=(2, 3, 3), squeeze=False)
     for (samples, reliability, risks), (title, (images, labels, methods)) in zip(rows, sets.items(), strict=True):
-        samples.imshow(torch.cat([torch.cat(list(row), 1) for row in images[:_SHOWN].split(4)]), cmap="gray_r")
+        framed = F.pad(images[:_SHOWN], [2] * 4, value=float(images.min()))
+        samples.imshow(torch.cat([torch.cat(list(row), 1) for row in framed.split(4)]), cmap="gray_r")
         samples.set(title=title, xticks=[], yticks=[])
         reliability.axline((1, 1), slope=1, color="#bbbbbb", linestyle="--")
         risks.axvline(0.1, color="#bbbbbb", linestyle="--")
@@ -39,7 +41,8 @@ def draw(sets: Mapping[str, tuple[Tensor, Tensor, Mapping[str, Tensor]]], path: 
         for axes in (reliability, risks):
             axes.spines[["top", "right"]].set_visible(False)
             for axis in (axes.xaxis, axes.yaxis):
-                axis.set_major_formatter(PercentFormatter(1))
+                axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+                axis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.4g}%"))
     figure.legend(*rows[0, 1].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     with atomic(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)

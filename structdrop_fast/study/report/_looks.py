@@ -16,7 +16,7 @@ _LOOKS = {
     "deterministic": Look("Deterministic", "#000000", "o"),
     "one pass": Look("One pass", "#777777", "o"),
     "temperature": Look("Temperature", "#CC79A7", "X"),
-    "tuned": Look("Tuned", "#882255", "*"),
+    "tuned": Look("Tuned", "#999933", "*"),
     "element": Look("Element", "#E69F00", "v"),
     "block": Look("Block", "#56B4E9", "s"),
     "channel": Look("Channel", "#D55E00", "D"),

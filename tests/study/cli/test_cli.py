@@ -24,6 +24,9 @@ def demo(monkeypatch):
     from structdrop_fast.study.data import _digits
 
     monkeypatch.setattr(_digits, "TRAIN", slice(0, 100))
+    monkeypatch.setattr(_digits, "VALIDATION", slice(600, 660))
+    monkeypatch.setattr("structdrop_fast.mc._tune.search._RATES", ())
+    monkeypatch.setattr("structdrop_fast.mc._tune.places._DEPTHS", 0)  # the head alone
     monkeypatch.setattr(_digits, "TEST", slice(1000, 1100))
     monkeypatch.setattr(_digits, "WIDTH", 8)  # narrower can crash torch's channels-last backward
     monkeypatch.setattr(_demo, "_TIMED_IMAGES", 2)
@@ -95,6 +98,7 @@ def test_no_command_prints_the_help(capsys):
         ("--p", "1"),
         ("--p", "nan"),
         ("--p", "half"),
+        ("--picture", "demo.txt"),
     ],
 )
 def test_a_bad_flag_is_named_with_its_value(flag, value, capsys):
@@ -110,25 +114,34 @@ def test_the_demo_names_the_missing_extra(module, monkeypatch):
         main(["demo"])
 
 
-def test_the_demo_prints_what_it_measures(demo, monkeypatch):
+def test_the_demo_prints_what_it_measures(demo, monkeypatch, tmp_path):
     from structdrop_fast.study.commands import _demo
     from structdrop_fast.study.data import _digits
 
-    engines = []
+    engines, tunings = [], []
     monkeypatch.setattr(_demo, "MonteCarlo", lambda *a, **k: engines.append(sd.MonteCarlo(*a, **k)) or engines[0])
-    output = demo("--epochs", "15", "--p", "0.05", "--seed", "5")
-    model, test = engines[0].model, _digits.load(_digits.TEST)
-    prediction = sd.MonteCarlo(model, 3, seed=5)(test.inputs)
-    for name, probs in {"one pass, no dropout": model(test.inputs).softmax(1), "3 samples": prediction.mean}.items():
-        accuracy, _, nll, ece = (float(figure.rstrip("%")) for figure in row(output, name).split())
-        assert accuracy == (probs.argmax(1) == test.labels).sum() > 40
-        assert nll == pytest.approx(sd.metrics.nll(probs, test.labels), abs=6e-4)
-        assert ece == pytest.approx(100 * sd.metrics.ece(probs, test.labels), abs=0.06)
-    assert re.findall(r"label (\d)", output) == [str(n) for n in test.labels[prediction.entropy.topk(4)[1]].tolist()]
+    monkeypatch.setattr(_demo, "tune", lambda *a, **k: tunings.append(sd.tune(*a, **k)) or tunings[0])
+    output = demo("--epochs", "15", "--p", "0.05", "--seed", "5", "--picture", str(tmp_path / "demo.png"))
+    test, validation, tuned = _digits.load(_digits.TEST), _digits.load(_digits.VALIDATION), tunings[0].predictor
+    mc = sd.MonteCarlo(engines[0].model, 3, seed=5, stratified=True)
+    temperature = sd.metrics.fit_temperature(tuned.model(validation.inputs), validation.labels)
+    for table, (x, labels) in zip(output.split("Turned by"), (test, test.turned()), strict=True):
+        logits = tuned.model(x)  # in eval mode it is the plain network
+        rows = {"plain": logits.softmax(1), "temperature-scaled": (logits / temperature).softmax(1)}
+        for name, probs in (rows | {"MC, tuned": tuned(x).mean, "MC, trained with dropout": mc(x).mean}).items():
+            accuracy, _, nll, ece, errors, left = (float(figure.rstrip("%")) for figure in row(table, name).split())
+            wrong = probs.argmax(1) != labels
+            assert 100 - accuracy == errors == wrong.sum() < 80
+            assert left == wrong[probs.amax(1).topk(90).indices].sum()
+            assert nll == pytest.approx(sd.metrics.nll(probs, labels), abs=6e-4)
+            assert ece == pytest.approx(100 * sd.metrics.ece(probs, labels), abs=0.06)
+    uncertain = mc(test.inputs).entropy.topk(4).indices
+    assert re.findall(r"label (\d)", output) == [str(n) for n in test.labels[uncertain].tolist()]
     assert f"Backend: {backends.choose(torch.device('cpu')).NAME} " in output
     assert "\N{FULL BLOCK}" in output
     assert re.fullmatch(r"\d+ ms", row(output, "plain PyTorch loop"))
     assert row(output, "MonteCarlo").endswith("times the loop's speed")
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_seed_fixes_all_but_the_times(demo):
