@@ -137,6 +137,7 @@ class Stashing(nn.Module):
 @pytest.mark.parametrize(
     ("make", "shape", "where", "known"), [(network, (2, 4, 4), "2.*", ["0", "1"]), (Stashing, (3,), "last", [])]
 )
+@pytest.mark.filterwarnings("ignore:most of the work")
 @torch.no_grad()
 def test_the_modules_before_the_first_mask_are_not_run_again(make, shape, where, known):
     model, (one, other) = make(), (((x,), {}) for x in torch.randn(2, 5, *shape))

@@ -10,13 +10,13 @@ from ._splits import Images
 
 SHIFTS = ("noise", "blur")
 _NOISE = 0.08  # its standard deviation, where white is 1
-_BLUR = 1 / 32  # its standard deviation, as a share of the shorter side
+_BLUR = 1 / 32  # its standard deviation, as a share of the shorter side; at least a pixel
 _ROWS = 256
 
 
 def shifted(images: Images) -> dict[str, Images]:
     """By the names in `SHIFTS`. The noise is the same in every run."""
-    generator, sigma = torch.Generator().manual_seed(0), _BLUR * min(images.pixels.shape[2:])
+    generator, sigma = torch.Generator().manual_seed(0), max(1, _BLUR * min(images.pixels.shape[2:]))
     changes = (lambda x: x + _NOISE * torch.randn(x.shape, generator=generator), lambda x: _blurred(x, sigma))
     sets = {}
     for name, change in zip(SHIFTS, changes, strict=True):
