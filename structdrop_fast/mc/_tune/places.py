@@ -38,7 +38,7 @@ def run(model: nn.Module, inputs: Inputs) -> Tree:
 def calls_of(model: nn.Module, inputs: Inputs) -> list[Call]:
     """The module calls of one pass, in the order in which they return."""
     calls: list[Call] = []
-    names, starts, work = {module: name for name, module in model.named_modules()}, [], 0
+    names, starts, work = {module: name for name, module in model.named_modules()}, list[int](), 0
 
     def leave(module: nn.Module, args: tuple, output: Tree) -> None:
         nonlocal work

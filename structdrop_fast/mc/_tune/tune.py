@@ -81,9 +81,9 @@ def tune(
         )
     whole = slice(None)  # half the data has only half the errors to fit a temperature on
     refitted = search.samples(winner, whole).best_temperature(search.samples(None, whole).best_temperature())
-    options: Tree = {"task": task, "class_axis": class_axis, "outputs": outputs}
-    options = {name: value for name, value in options.items() if value != MonteCarlo.__init__.__kwdefaults__[name]}
-    options = {"samples": samples, "seed": seed, "stratified": True, "temperature": refitted, **options}
+    options: Tree = {"samples": samples, "seed": seed, "stratified": True, "temperature": refitted}
+    given = (("task", task, "classification"), ("class_axis", class_axis, 1), ("outputs", outputs, "logits"))
+    options |= {name: value for name, value, default in given if value != default}
     arguments = ", ".join(f"{name}={value!r}" for name, value in options.items())
     code = f"sd.MonteCarlo({winner.dropout.code(model)}, {arguments})"
 
@@ -111,7 +111,7 @@ def _row(search: Search, trial: Trial | None, part: slice, scaled: float | None,
         name, dropout, temperature = str(trial.dropout), trial.dropout, trial.temperature
         cost = 1 + (search.count - 1) * trial.share
     gain = baseline.gap(baseline.losses(scaled), samples.losses(temperature))
-    return Row(name, dropout, temperature, cost, *gain, *samples.figures(temperature))
+    return Row(name, dropout, temperature, cost, gain.value, gain.error, *samples.figures(temperature))
 
 
 def _copy(model: nn.Module) -> nn.Module:

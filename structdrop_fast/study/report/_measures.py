@@ -39,9 +39,9 @@ class Measures:
         self._add_members(method, p, outputs["means"], outputs["members"])
 
     def add_tuned(self, tuned: Tuned) -> None:
-        mc = tuned.result.predictor
-        p = tuned.result.winner.dropout and tuned.result.winner.dropout.p
-        self._add_method("tuned", tuned.means, p=p, members=mc.samples, temperature=mc.temperature)
+        mc, dropout = tuned.result.predictor, tuned.result.winner.dropout
+        assert dropout is not None
+        self._add_method("tuned", tuned.means, p=dropout.p, members=mc.samples, temperature=mc.temperature)
 
     def add_ensemble(self, networks: Sequence[Outputs]) -> None:
         each = [_softmax(outputs["logits"]) for outputs in networks]
