@@ -31,7 +31,8 @@ def main() -> None:
         labels = torch.distributions.Categorical(logits=(logits - logits.mean(0)) * scale / 2).sample()
         start, used = time.perf_counter(), time.process_time()
         result = sd.tune(model, [(images, labels)], progress=False)
-        times = f"{time.perf_counter() - start:.0f} s on {torch.get_num_threads()} threads, {time.process_time() - used:.0f} s of CPU"
+        seconds, used = time.perf_counter() - start, time.process_time() - used
+        times = f"{seconds:.0f} s on {torch.get_num_threads()} threads, {used:.0f} s of CPU"
         print(f"{name}: {times}, {len(result.finalists) + len(result.dropped)} candidates; {result.winner.name} wins")
 
 
