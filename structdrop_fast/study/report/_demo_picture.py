@@ -24,7 +24,7 @@ def draw(sets: Mapping[str, tuple[Tensor, Tensor, Mapping[str, Tensor]]], path: 
     rows = figure.subplots(len(sets), 3, width_ratios=(2, 3, 3), squeeze=False)
     for (samples, reliability, risks), (title, (images, labels, methods)) in zip(rows, sets.items(), strict=True):
         framed = F.pad(images[:_SHOWN], [2] * 4, value=float(images.min()))
-        samples.imshow(torch.cat([torch.cat(list(row), 1) for row in framed.split(4)]), cmap="gray_r")
+        samples.imshow(torch.cat([torch.cat(list(row), 1) for row in framed.split(4)]).numpy(), cmap="gray_r")
         samples.set(title=title, xticks=[], yticks=[])
         reliability.axline((1, 1), slope=1, color="#bbbbbb", linestyle="--")
         risks.axvline(0.1, color="#bbbbbb", linestyle="--")
@@ -34,7 +34,7 @@ def draw(sets: Mapping[str, tuple[Tensor, Tensor, Mapping[str, Tensor]]], path: 
             points = [(float(confidence[group].mean()), 1 - float(wrong[group].mean())) for group in groups]
             reliability.plot(*zip(*points, strict=True), color=style.colour, marker=style.marker, label=name)
             curve = metrics.risk_coverage(-confidence, wrong)
-            risks.plot(1 - curve.coverage, curve.risk, color=style.colour)
+            risks.plot(1 - curve.coverage.numpy(), curve.risk.numpy(), color=style.colour)
         reliability.set(title="Below the line is overconfident", xlabel="Confidence", ylabel="Accuracy")
         risks.set(title="Errors left; lower is better", xlabel="Least certain images set aside", ylabel="Error rate")
         risks.set(xlim=(0, 0.5), ylim=(0, None))

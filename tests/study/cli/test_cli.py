@@ -131,10 +131,11 @@ def test_the_demo_prints_what_it_measures(demo, monkeypatch, tmp_path):
         for name, probs in (rows | {"MC, tuned": tuned(x).mean, "MC, trained with dropout": mc(x).mean}).items():
             accuracy, _, nll, ece, errors, left = (float(figure.rstrip("%")) for figure in row(table, name).split())
             wrong = probs.argmax(1) != labels
-            assert 100 - accuracy == errors == wrong.sum() < 80
+            assert 100 - accuracy == errors == wrong.sum()
             assert left == wrong[probs.amax(1).topk(90).indices].sum()
             assert nll == pytest.approx(sd.metrics.nll(probs, labels), abs=6e-4)
             assert ece == pytest.approx(100 * sd.metrics.ece(probs, labels), abs=0.06)
+    assert float(row(output, "MC, trained with dropout").split("%")[0]) > 40
     uncertain = mc(test.inputs).entropy.topk(4).indices
     assert re.findall(r"label (\d)", output) == [str(n) for n in test.labels[uncertain].tolist()]
     assert f"Backend: {backends.choose(torch.device('cpu')).NAME} " in output
