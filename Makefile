@@ -8,7 +8,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*/*)
 .PHONY: demo test bench neon gpu gpu-dry-run environment clean
 
 demo: $(VENV)/.installed-study
-	$(BIN)/structdrop demo
+	$(BIN)/structdrop demo --picture demo.png
 
 test: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

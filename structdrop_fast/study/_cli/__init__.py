@@ -17,11 +17,12 @@ from . import _flags
 
 # Each is the function `run` of the module `commands._<name>`.
 _COMMANDS = {
-    "demo": (_flags.demo, "train on handwritten digits, then show calibration, uncertain images and speed"),
+    "demo": (_flags.demo, "train on handwritten digits, then show what dropout does for calibration and errors"),
     "train": (_flags.train, "train one network, on a CPU, on a GPU or under torchrun"),
     "evaluate": (_flags.evaluate, "measure the accuracy and calibration of trained networks"),
     "study": (_flags.study, "compare the kinds and rates of dropout with a deterministic network and an ensemble"),
     "active": (_flags.active, "compare ways of choosing which images to label"),
+    "tune": (_flags.tune, "choose dropout and a temperature for a trained model, without training"),
     "predict": (_flags.predict, "write each image's class and uncertainty as CSV"),
 }
 
@@ -34,6 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.run is None:
         parser.print_help()
         return 0
+    args.finish(args)
     try:
         args.run(args)
         sys.stdout.flush()
@@ -63,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="structdrop", description="Fast structured dropout and Monte Carlo uncertainty for PyTorch."
     )
     parser.add_argument("--version", action="version", version=f"structdrop_fast {__version__}")
-    parser.set_defaults(run=None)
+    parser.set_defaults(run=None, finish=lambda _: None)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
 
     about = "show versions, backends and the instruction set"
@@ -78,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run_command(args: argparse.Namespace) -> None:
     packages = {"sklearn": "scikit-learn", "tqdm": "tqdm"} if args.command == "demo" else {"PIL": "pillow"}
-    if args.command in ("evaluate", "study", "active"):
+    if args.command in ("evaluate", "study", "active") or getattr(args, "picture", None):
         packages["matplotlib"] = "matplotlib"
     for module, package in packages.items():
         try:

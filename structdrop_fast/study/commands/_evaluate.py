@@ -16,6 +16,7 @@ from ..storage import _folders, _formats
 from ..storage._results import Results, Setting
 from ..training import _checkpoint, _devices, _outputs
 from ..training._checkpoint import Checkpoint
+from . import _options
 
 
 def run(args: argparse.Namespace) -> None:
@@ -37,6 +38,8 @@ def run(args: argparse.Namespace) -> None:
                 raise CommandError(f"{path} was not trained on this split of {args.data}; {hint}")
     if not len(data.test):
         raise CommandError(f"no test images were held out of {args.data}, so --test-data is needed")
+    if args.tune and args.data is None:
+        raise CommandError("--tune needs --data, for the validation images")
     _warn_if_misleading(checkpoints, data)
 
     settings: dict[str, Setting] = {"samples": args.samples, "seed": args.seed}
@@ -44,14 +47,18 @@ def run(args: argparse.Namespace) -> None:
         origin = {"checkpoints": [_formats.digest(path) for path in paths]}
         _folders.claim(args.out, "evaluate", settings | origin | data.fingerprints("validation", "test", "unfamiliar"))
 
-    samples = args.samples if len(paths) == 1 else 0
+    samples, sets = args.samples if len(paths) == 1 else 0, _options.measured(data, args)
     outputs = [
-        _outputs.compute(checkpoint, data.measured(), device, samples=samples, seed=args.seed, title=str(path))
+        _outputs.compute(checkpoint, sets, device, samples=samples, seed=args.seed, title=str(path))
         for path, checkpoint in checkpoints
     ]
     measures = Measures(validation=data.validation.labels, test=data.test.labels)
     dropout, p = first.architecture.dropout, first.architecture.p
     measures.add_one_pass("deterministic" if dropout is None else "one pass", outputs[0])
+    if args.tune:
+        tuned = _outputs.tuned(first, sets, device, samples=args.samples, seed=args.seed)
+        measures.add_tuned(tuned)
+        settings["tuned"] = tuned.result.winner.name
     if len(outputs) > 1:
         measures.add_ensemble(outputs)
     elif dropout is not None:

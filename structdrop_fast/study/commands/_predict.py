@@ -1,4 +1,4 @@
-"""`structdrop predict`: from a checkpoint and images to CSV rows, a batch at a time."""
+"""`structdrop predict`: from a classifier and images to CSV rows, a batch at a time."""
 
 import argparse
 import contextlib
@@ -15,28 +15,33 @@ from torch import Tensor
 from tqdm import tqdm
 
 from ..._files import atomic
+from ..._tree import Tree
 from ..._version import __version__
-from ...mc import MonteCarlo
+from ...mc import MonteCarlo, Prediction
+from ...mc._reduce.tasks import children
+from ...mc._tune.data import scores_of
 from .._errors import SOME_UNREADABLE, CommandError, printable
 from ..data._images import UnreadableImage, warn_if_dark
 from ..data._inputs import Inputs, open_inputs
 from ..report import _csv
 from ..storage._journal import Outcome, journal
-from ..training import _checkpoint, _devices
-from ..training._checkpoint import Checkpoint
+from ..training import _devices
+from ..training._classifier import Classifier
+from . import _model, _options
 
 _BATCH_IMAGES = 64
 _BATCH_PIXELS = _BATCH_IMAGES * 32 * 32
+_LATER_FLAGS = ("stratified", "tolerance", "model", "image_size", "mean", "std", "crop")  # in the digest only if given
 
 
 def run(args: argparse.Namespace) -> None:
     device = _devices.alone("predict", args.device).device
-    network, out = _checkpoint.file_of(args.checkpoint), args.out
-    checkpoint = _checkpoint.load(network)
-    inputs = open_inputs(args.images, checkpoint.image_shape)
-    target = None if out is None else _target(out, [network, *inputs.listing.images])
-    size = args.batch_size or max(1, min(_BATCH_IMAGES, _BATCH_PIXELS // checkpoint.mean[0].numel()))
-    measure = _measure(checkpoint, device, args.samples, args.seed)
+    classifier, out = _model.classifier(args), args.out
+    inputs = open_inputs(args.images, classifier.image_shape, classifier.crop)
+    files = [*_model.files(args), *inputs.listing.images]
+    target = None if out is None else _options.target(out, files)
+    size = args.batch_size or max(1, min(_BATCH_IMAGES, _BATCH_PIXELS // classifier.mean[0].numel()))
+    measure = _measure(classifier, device, args)
     if inputs.listing.others:
         _say(f"files passed over for their extension: {inputs.listing.others}")
     for folder, reason in inputs.listing.unreadable:
@@ -44,9 +49,10 @@ def run(args: argparse.Namespace) -> None:
 
     if target is None:
         batches = _batches(inputs, measure, size, start=0, progress=not sys.stdout.isatty())
-        unreadable = _write(sys.stdout.buffer, inputs, checkpoint, batches)
+        unreadable = _write(sys.stdout.buffer, inputs, classifier, batches)
     else:
-        job = _digest([args.samples, args.seed, size, device.type], [network, *inputs.listing.images])
+        added = {name: getattr(args, name) for name in _LATER_FLAGS if getattr(args, name)}
+        job = _digest([args.samples, args.seed, size, device.type, *added.items()], files)
         with journal(target.with_name(f"{target.name}.resume"), job) as log:
             if log.discarded:
                 _say("starting again: the unfinished run had other images, weights or flags")
@@ -59,24 +65,12 @@ def run(args: argparse.Namespace) -> None:
             for batch in _batches(inputs, measure, size, start=done, progress=True):
                 log.append(batch)
             with atomic(target) as file:
-                unreadable = _write(file, inputs, checkpoint, log.replay())
+                unreadable = _write(file, inputs, classifier, log.replay())
     if out is not None or unreadable:
         summary = f"predicted {len(inputs.names) - unreadable} of {len(inputs.names)} images"
         _say(summary if out is None else f"{summary}; wrote {out}")
     if unreadable or inputs.listing.unreadable:
         raise SystemExit(SOME_UNREADABLE)
-
-
-def _target(out: Path, sources: list[Path]) -> Path:
-    """The file to replace. It is checked now, so that no work is lost to a mistake in its name."""
-    target = Path(os.path.realpath(out))
-    if out.exists():
-        if not out.is_file():
-            raise CommandError(f"--out must be a regular file, and {out} is not one")
-        if any(os.path.exists(source) and out.samefile(source) for source in sources):
-            raise CommandError(f"--out would overwrite the input {out}")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return target
 
 
 def _digest(options: list[object], files: list[Path]) -> str:
@@ -89,22 +83,24 @@ def _digest(options: list[object], files: list[Path]) -> str:
     return digest.hexdigest()
 
 
-def _measure(checkpoint: Checkpoint, device: torch.device, samples: int, seed: int) -> Callable[[Tensor], Tensor]:
+def _measure(classifier: Classifier, device: torch.device, args: argparse.Namespace) -> Callable[[Tensor], Tensor]:
     """A function from uint8 images to their outcomes, (N, 4)."""
-    model = checkpoint.model(device)
+    model, temperature = classifier.model.to(device), classifier.temperature
+    stratified = args.stratified or (temperature is not None and args.tolerance is None)  # as it was tuned
+    options: Tree = {"stratified": stratified, "tolerance": args.tolerance, "temperature": temperature or 1.0}
     # Shared masks make an image's row independent of its place, and so of the other files in the folder.
-    mc = MonteCarlo(model, samples, seed=seed, masks="shared")
-    if deterministic := checkpoint.architecture.dropout is None:
-        _say("this network is deterministic: it runs once, and mutual information is 0")
+    mc = MonteCarlo(model, args.samples, seed=args.seed, masks="shared", **options)
+    if deterministic := not classifier.samples:
+        _say("this network is deterministic: it runs once, and mutual information is 0; see structdrop tune")
 
     @torch.no_grad()
     def measure(images: Tensor) -> Tensor:
-        inputs = checkpoint.preprocess(images.to(device))
+        inputs = classifier.preprocess(images.to(device))
         if deterministic:
-            mean = model(inputs).double().softmax(1)
+            mean = scores_of(model(inputs)).double().softmax(1)
             entropy, information = torch.special.entr(mean).sum(1), mean.new_zeros(len(mean))
         else:
-            prediction = mc(inputs)
+            prediction = _prediction_of(mc(inputs))
             mean, entropy, information = prediction.mean, prediction.entropy, prediction.mutual_information
         confidence, index = mean.max(1)
         outcomes = torch.stack([column.double() for column in (index, confidence, entropy, information)], 1)
@@ -113,6 +109,14 @@ def _measure(checkpoint: Checkpoint, device: torch.device, samples: int, seed: i
         return outcomes
 
     return measure
+
+
+def _prediction_of(result: Tree) -> Tree:
+    """The one that `scores_of` means, if the model has several outputs."""
+    if isinstance(result, Prediction):
+        return result
+    parts = {key: part for key, part in children(result).items() if part is not None}
+    return _prediction_of(parts.get("logits") or parts.get("out") or next(iter(parts.values())))
 
 
 def _batches(
@@ -150,7 +154,7 @@ def _name_unreadable(inputs: Inputs, first: int, batch: list[Outcome]) -> None:
             _say(f"cannot read image {inputs.names[index]}: {outcome}")
 
 
-def _write(file: IO[bytes], inputs: Inputs, checkpoint: Checkpoint, batches: Iterator[list[Outcome]]) -> int:
+def _write(file: IO[bytes], inputs: Inputs, classifier: Classifier, batches: Iterator[list[Outcome]]) -> int:
     """Returns the number of empty rows."""
     names, empty = iter(inputs.names), 0
     file.write(_csv.HEADER)
@@ -160,7 +164,7 @@ def _write(file: IO[bytes], inputs: Inputs, checkpoint: Checkpoint, batches: Ite
                 file.write(_csv.empty_row(next(names)))
                 empty += 1
             else:
-                file.write(_csv.row(next(names), checkpoint.classes[int(outcome[0])], outcome[1:]))
+                file.write(_csv.row(next(names), classifier.classes[int(outcome[0])], outcome[1:]))
         file.flush()
     return empty
 

@@ -1,6 +1,7 @@
 """Image files: finding them in a folder, and decoding one to a model's size and channels."""
 
 import contextlib
+import math
 import os
 import re
 import stat
@@ -8,7 +9,7 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
@@ -48,6 +49,26 @@ class Doubts(Counter[str]):
         if self[cause] <= _NAMED_DOUBTS:
             last = "; more such images are not named" if self[cause] == _NAMED_DOUBTS else ""
             warnings.warn(printable(f"{name} {cause}{last}"), stacklevel=1)
+
+
+class Crop(NamedTuple):
+    """As timm and torchvision prepare a test image: scale it to cover the size over `fraction`, and keep the centre."""
+
+    fraction: float
+    interpolation: str = "bilinear"
+    squash: bool = False  # stretch it, and do not keep its proportions
+
+    def __call__(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
+        height, width = (math.floor(side / self.fraction) for side in size)
+        if not self.squash:
+            across, down = image.size
+            wide = across * height > down * width
+            height, width = (height, height * across // down) if wide else (width * down // across, width)
+        if height * width > MAX_PIXELS:
+            raise UnreadableImage(f"{image.width}x{image.height} is too thin to scale and crop")
+        image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        top, left = round((height - size[0]) / 2), round((width - size[1]) / 2)
+        return image.crop((left, top, left + size[1], top + size[0]))
 
 
 @dataclass(frozen=True)
@@ -91,10 +112,13 @@ def list_images(folder: Path) -> Listing:
     return Listing(sorted(images, key=lambda path: path.parts), others, sorted(unreadable))
 
 
-def read_image(path: Path, size: tuple[int, int] | None, channels: int | None, doubts: Doubts) -> np.ndarray:
+def read_image(
+    path: Path, size: tuple[int, int] | None, channels: int | None, doubts: Doubts, crop: Crop | None = None
+) -> np.ndarray:
     """The first frame, upright and on white, stretched to `size` (height, width), as uint8 (channels, height, width).
 
-    None keeps the image's own size, or gives 1 channel for a grey image and 3 for any other.
+    None keeps the image's own size, or gives 1 channel for a grey image and 3 for any other. `crop` replaces
+    the stretching.
     """
     try:
         with warnings.catch_warnings():
@@ -106,12 +130,12 @@ def read_image(path: Path, size: tuple[int, int] | None, channels: int | None, d
         raise UnreadableImage(reason(error)) from None
     if doubt:
         doubts.add(path, doubt)
-    return _fitted(image, size, channels)
+    return _fitted(image, size, channels, crop)
 
 
-def fit(pixels: np.ndarray, size: tuple[int, int] | None, channels: int | None) -> np.ndarray:
+def fit(pixels: np.ndarray, size: tuple[int, int] | None, channels: int | None, crop: Crop | None = None) -> np.ndarray:
     """What `read_image` gives for a file with these uint8 pixels, (1 or 3, height, width)."""
-    return _fitted(Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)), size, channels)
+    return _fitted(Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)), size, channels, crop)
 
 
 def warn_if_dark(name: object, brightest: int) -> None:
@@ -217,8 +241,10 @@ def _on_white(image: Image.Image) -> Image.Image:
     return white.convert(mode)
 
 
-def _fitted(image: Image.Image, size: tuple[int, int] | None, channels: int | None) -> np.ndarray:
-    if size is not None:
+def _fitted(image: Image.Image, size: tuple[int, int] | None, channels: int | None, crop: Crop | None) -> np.ndarray:
+    if size is not None and crop is not None:
+        image = crop(image, size)
+    elif size is not None:
         image = image.resize((size[1], size[0]), Image.Resampling.BILINEAR, reducing_gap=4)
     if channels is not None:
         if channels not in (1, 3):

@@ -87,6 +87,10 @@ _UNFAMILIAR = (
     "A model should be less sure of images from outside its classes, so a longer line to the right is better. AUROC "
     "is the chance that an unfamiliar image has a higher entropy than a test image: 0.5 is a guess, and 1 is perfect."
 )
+_SHIFTED = (
+    "The test images as they are, with Gaussian noise, and blurred. Every choice was made on clean images. "
+    "AUROC is the chance that a wrong prediction has a higher entropy than a right one."
+)
 _ACTIVE = (
     "An acquisition function saves labels where its line is above that of random choice. Lines are means over the "
     "repeats, and bands run from the lowest repeat to the highest. A gain is measured from the mean of random "
@@ -136,6 +140,7 @@ def _sections(results: Results) -> list[tuple[str, str, str]]:
         ("Gain from averaging", tables.ambiguity(results.get("ambiguity", [])), _AMBIGUITY),
         ("Number of members", _figure(_figures.members, results.get("against_members"), "members"), _MEMBERS),
         ("Dropout rate", _figure(_figures.rates, results.get("against_p"), "p"), _rates_note(results)),
+        ("Noise and blur", tables.shifted(results.get("shifted", [])), _SHIFTED),
         ("Unfamiliar inputs", _figure(_figures.unfamiliar, results.get("unfamiliar"), "unfamiliar"), _UNFAMILIAR),
     ]
     settings = [("Settings", tables.settings(results.get("settings", {}), results.get("data")), "")]

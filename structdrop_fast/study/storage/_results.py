@@ -3,8 +3,9 @@
 Accuracy, confidence and ECE are fractions; NLL and entropy are in nats. There is no NaN or infinity: a figure that is
 undefined or infinite is None. Lists are in the order in which they should be shown.
 
-A method is "deterministic", "temperature" (that network, temperature-scaled), "element", "block", "channel", "layer"
-or "ensemble". `structdrop evaluate` calls a dropout network's pass with dropout off "one pass".
+A method is "deterministic", "temperature" (that network, temperature-scaled), "element", "block", "channel", "layer",
+"ensemble" or "tuned" (the first network, with the dropout and temperature that `tune` chose). `structdrop evaluate`
+calls a dropout network's pass with dropout off "one pass".
 """
 
 from collections.abc import Mapping, Sequence
@@ -42,7 +43,7 @@ class Method(TypedDict):
     method: str
     p: float | None  # the rate with the lowest validation NLL; None without structured dropout
     members: int  # samples, networks, or 1
-    temperature: float | None  # fitted on the validation set, for the method "temperature"
+    temperature: float | None  # fitted on the validation set, for "temperature" and "tuned"
     accuracy: Estimate
     nll: Estimate
     brier: Estimate  # summed over classes; the paper's is this over the number of classes
@@ -116,6 +117,17 @@ class Unfamiliar(TypedDict):
     auroc: float  # the chance that an unfamiliar input has a higher entropy than a test image
 
 
+class Shifted(TypedDict):
+    """Measures on the test set, as it is and after a change to its images."""
+
+    shift: str  # "none", "noise" or "blur"
+    method: str
+    accuracy: Estimate
+    nll: Estimate
+    ece: Estimate
+    auroc: float | None  # of the entropy, as a sign of an error
+
+
 class ActiveCurve(TypedDict):
     acquisition: str  # a score of `acquire`
     labels: list[int]  # the size of the training set in each round
@@ -159,4 +171,5 @@ class Results(TypedDict, total=False):
     diverged: list[str]  # the networks that the search left out, by the names of their folders
     risk_coverage: list[RiskCurve]
     unfamiliar: list[Unfamiliar]
+    shifted: list[Shifted]
     active: list[Active]  # one for each kind and rate of dropout

@@ -1,14 +1,16 @@
 """All that one network predicts. It is computed once, and every measure is taken from it."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 
-from ...mc import MonteCarlo
-from .._errors import DivergedError
+from ...mc import MonteCarlo, tune
+from ...mc._tune.result import Tuning
+from .._errors import CommandError, DivergedError
 from ..data._splits import Images
 from ..storage._formats import Format
 from ..storage._results import Settings
@@ -19,11 +21,16 @@ FILE_NAME = "predictions.pt"
 
 
 class Outputs(TypedDict):
-    """Keys are "validation", "test" and "unfamiliar". A set without images is left out."""
+    """Keys are "validation", "test", "unfamiliar", "noise" and "blur". A set without images is left out."""
 
     logits: dict[str, Tensor]  # (N, classes), of one pass with dropout off
     means: dict[str, Tensor]  # (N, classes), the mean probabilities of the samples; empty if there are none
     members: Tensor | None  # (T, N, classes), each sample's probabilities on the test set
+
+
+class Tuned(NamedTuple):
+    result: Tuning
+    means: dict[str, Tensor]  # as in `Outputs`, but for the validation images
 
 
 class _Saved(Outputs):
@@ -48,6 +55,24 @@ def compute(
     if not all(values.isfinite().all() for values in (*logits.values(), *means.values())):
         raise DivergedError(f"{title} has diverged: its predictions are not finite")
     return {"logits": logits, "means": means, "members": members}
+
+
+def tuned(
+    checkpoint: Checkpoint, sets: Mapping[str, Images], device: torch.device, *, samples: int, seed: int
+) -> Tuned:
+    model, mean, others = checkpoint.model(device), checkpoint.mean, dict(sets)
+    validation = others.pop("validation")
+    batches = _inference.batches(model, mean, validation, None)
+    labelled = ((inputs, validation.labels[start : start + len(inputs)]) for start, inputs in batches)
+    try:
+        result = tune(model, labelled, samples=samples, seed=seed, progress=sys.stderr.isatty())
+    except ValueError as error:
+        raise CommandError(f"cannot tune on the validation images: {error}") from None
+    means = {
+        name: _inference.sampled(result.predictor, mean, images, title=f"tuned, {name}", members=False)
+        for name, images in others.items()
+    }
+    return Tuned(result, means)
 
 
 def load(folder: Path) -> Outputs:
