@@ -51,6 +51,10 @@ def _open(tree: Tree) -> tuple[Iterable[Tree], object, Callable[[list[Tree]], Tr
         return tree.values(), list(tree), lambda parts: dict(zip(tree, parts, strict=True))
     if isinstance(tree, _LEAVES):
         return None
+    if isinstance(tree, tuple) and hasattr(
+        tree, "_make"
+    ):  # its constructor may test the parts, as PackedSequence's does
+        return tree, None, tree._make
     if (known := _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(tree))) is not None:
         parts, keys = known.flatten_fn(tree)
         return parts, keys, lambda parts: known.unflatten_fn(parts, keys)

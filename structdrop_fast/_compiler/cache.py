@@ -1,6 +1,5 @@
 """Finds the plan for a call, or records one. A plan is dropped as soon as anything that it rests on has changed."""
 
-import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from ..nn._checks import check_dropout, check_gathered
 from ..nn._sites import ExtraLayers, is_named, unknown_layers
 from .graph import Call
 from .loan import Subject, autocast_state, lock
+from .metadata import Metadata
 from .plan import Plan
 from .program import Run
 from .record.memory import is_plain
@@ -58,6 +58,8 @@ class Cache:
         signature = _signature(inputs, key, subject)
         entry = self._entries.get(signature)
         for plan in entry.plans if entry is not None and entry.types.check(*entry.weights) else ():
+            if any(value.metadata for part in plan.opaque for value in part.inputs):
+                continue  # it would hand the model the metadata of the scan that it was recorded with
             try:
                 return plan, plan.start(inputs, key, workspace) if plan.guards else None, None
             except (torch.OutOfMemoryError, MemoryError):
@@ -118,9 +120,11 @@ def _signature(inputs: Tree, key: Key, subject: Subject) -> Hashable | None:
     leaves: list[Tree] = []
     marks: list[object] = [_tree.flatten(inputs, leaves), key.masks, key.stratified and key.samples, autocast_state()]
     marks += [torch.get_default_dtype(), torch.is_inference_mode_enabled()]
+    places: dict[int, int] = {}  # a tensor may be given twice
     for x in leaves:
         if isinstance(x, Tensor) and is_plain(x) and not _has_state(x, subject):
-            marks.append((type(x), x.shape, x.stride(), x.dtype, x.device, _kernels.modes(x.device)))
+            place = places.setdefault(id(x), len(marks))
+            marks.append((place, type(x), x.shape, x.stride(), x.dtype, x.device, _kernels.modes(x.device)))
         elif isinstance(x, (*CONSTANTS, torch.Size)):
             marks.append((type(x), repr(x)))
         else:
@@ -130,13 +134,5 @@ def _signature(inputs: Tree, key: Key, subject: Subject) -> Hashable | None:
 
 def _has_state(x: Tensor, subject: Subject) -> bool:
     """Whether a tensor has attributes that may count. Those of MONAI's MetaTensor do only if the model reads them."""
-    if not vars(x):
-        return False
-    return not type(x).__module__.startswith("monai.") or not subject.watch.names.isdisjoint(
-        _own_names(type(x)) | {*vars(x)}
-    )
-
-
-@functools.cache
-def _own_names(kind: type) -> set[str]:
-    return {name for name in {*dir(kind)} - {*dir(Tensor)} if not name.startswith("__")}
+    metadata = Metadata.of(x)
+    return bool(vars(x)) if metadata is None else metadata.is_read_by(subject.watch.names)

@@ -33,9 +33,9 @@ def disagreement(chunk: Tree, plain: Tree, plan: Plan, inputs: Tree, key: Key) -
         eps = max(torch.finfo(dtype).eps for dtype in halves or [torch.float16])
         if max(errors) <= 2 * eps:
             return None
-        exact = _tree.leaves(_finer_pass(plan, inputs, key, torch.float32 if halves else torch.float64), Tensor)
-        own = zip(map(_error, ours, exact), map(_error, theirs, exact), strict=True)
-        if all(planned <= 4 * max(plain, eps) for planned, plain in own):
+        exact = _finer_pass(plan, inputs, key, torch.float32 if halves else torch.float64)
+        own = zip(map(_error, ours, exact or ()), map(_error, theirs, exact or ()), strict=True)
+        if all(planned <= 4 * max(plain, eps) for planned, plain in own) and (exact or max(errors) <= eps**0.5):
             return None
     return (
         f"its plan gives another result than a plain pass, by {max(errors):.0e} of the largest value: "
@@ -52,12 +52,18 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return float(difference) / (float(expected.abs().nan_to_num(0, 0, 0).max()) or 1e-30)
 
 
-def _finer_pass(plan: Plan, inputs: Tree, key: Key, dtype: torch.dtype) -> Tree:
+def _finer_pass(plan: Plan, inputs: Tree, key: Key, dtype: torch.dtype) -> list[Tensor] | None:
+    """None if a hook would see it, if it would draw other numbers, or if it does not fit."""
+    if any(part.call.has_effects for part in plan.opaque):
+        return None
     loan, finer = Loan(plan.subject, key), _Finer(dtype)
-    with without_cached_casts(), loan.lent(list(plan.trace.overwritten)), loan.sampling():
-        args, kwargs = _tree.tree_map(finer.raised, copied(inputs))
-        with finer:
-            return plan.subject.model(*args, **kwargs)
+    try:
+        with without_cached_casts(), loan.lent(list(plan.trace.overwritten)), loan.sampling():
+            args, kwargs = _tree.tree_map(finer.raised, copied(inputs))
+            with finer:
+                return _tree.leaves(plan.subject.model(*args, **kwargs), Tensor)
+    except torch.OutOfMemoryError:
+        return None
 
 
 class _Finer(TorchDispatchMode):

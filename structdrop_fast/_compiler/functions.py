@@ -68,6 +68,15 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: b
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped)
 
 
+def recurrent(
+    x: Tensor, states: list[Tensor], weights: list[Tensor], function: Callable[..., Sequence[Tensor]], *options: object
+) -> tuple[Tensor, ...]:
+    """`torch.lstm` or one of its kin, with the batch first in the input, the states and the results."""
+    first = [state.transpose(0, 1).contiguous() for state in states]
+    y, *last = function(x, first if function is torch.lstm else first[0], weights, *options, True)
+    return y, *[state.transpose(0, 1) for state in last]
+
+
 def fold_norms(vectors: list[Tensor], eps: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
     """Any number of BatchNorms as x * scale + shift, in a few launches: all the scales, then all the shifts.
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._kernels import TensorType
 from .._keys import MaskSpec
 from .._tree import Tree
+from .metadata import Metadata
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -26,11 +27,12 @@ class Lifetime:
 class Value:
     """One sample of a tensor at one time. Its strides are those of the plain pass; a program picks its own."""
 
-    __slots__ = ("life", "stored", "type")  # not a dataclass, which a tree would open
+    __slots__ = ("life", "metadata", "stored", "type")  # not a dataclass, which a tree would open
 
     def __init__(self, of: TensorType, life: Lifetime | None = None, stored: Tensor | None = None) -> None:
         self.type, self.life = of, life or Lifetime(0)
         self.stored = stored  # a weight or a constant, which each run reads where it lies
+        self.metadata: Metadata | None = None  # what a call was given or gave with it
 
     @staticmethod
     def of(stored: Tensor) -> "Value":

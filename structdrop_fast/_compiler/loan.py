@@ -1,11 +1,10 @@
 """Runs the model's own Python, and gives the model back as it was."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import threading
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import is_
 
@@ -17,7 +16,7 @@ from .._keys.state import current
 from .._tree import Tree, tree_map
 from ..nn import sampling
 from ..nn._sites import ExtraLayers
-from .watch import Watch, is_users
+from .watch import Watch, is_users, items_in
 
 lock = threading.RLock()  # held while any model is on loan
 
@@ -41,7 +40,7 @@ class Snapshot:
 
     def __init__(self, subject: Subject, tensors: Iterable[Tensor] = ()) -> None:
         self._subject = subject
-        self._contents = [copy.copy(container) for container, _ in subject.watch.held]
+        self._contents = [_contents(container) for container, _ in subject.watch.held]
         self._tensors: dict[Tensor, tuple[Tensor, Tensor]] = {}
         for tensor in tensors:
             self.add(tensor)
@@ -56,15 +55,18 @@ class Snapshot:
             tensor.data = memory.copy_(values)
         changed = set()
         for (container, owner), before in zip(self._subject.watch.held, self._contents, strict=True):
-            if len(container) != len(before) or (before and not all(map(is_, _items(container), _items(before)))):
+            if len(container) != len(before) or (before and not all(map(is_, items_in(container), items_in(before)))):
                 changed.add(owner)
                 if not self._subject.hooks:
                     _refill(container, before)
         return changed
 
 
-def _items(container: Tree) -> Iterable[object]:
-    return container.values() if isinstance(container, dict) else container
+def _contents(container: Tree) -> Tree:
+    if not isinstance(container, dict):
+        return list(container)
+    keys = OrderedDict.keys(container) if isinstance(container, OrderedDict) else dict.keys(container)
+    return dict(zip(keys, items_in(container), strict=True))
 
 
 def _refill(container: Tree, before: Tree) -> None:
@@ -139,4 +141,6 @@ def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
 
 
 def copied(tree: Tree) -> Tree:
-    return tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, tree)
+    """A tensor that stands in two places still does."""
+    clone = functools.cache(lambda x: x.clone())
+    return tree_map(lambda x: clone(x) if isinstance(x, Tensor) else x, tree)

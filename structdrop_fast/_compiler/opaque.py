@@ -44,8 +44,9 @@ def launch_opaque(node: Node, sampled: Sequence[bool]) -> Launch:
         def copy_of(leaf: Tree) -> Tree:
             """Code may keep or overwrite it. A value that is not given is one that nothing will read."""
             if type(leaf) is Value and leaf not in own:
-                own[leaf] = functions.allocate(leaf.type, (), strides[leaf])
-                own[leaf].copy_(given[leaf]) if leaf in given else None
+                x = functions.allocate(leaf.type, (), strides[leaf])
+                x = x.copy_(given[leaf]) if leaf in given else x
+                own[leaf] = x if leaf.metadata is None else leaf.metadata.put_on(x)
             return own[leaf] if type(leaf) is Value else leaf
 
         def answer(module: nn.Module, /, *args: Tree, **kwargs: Tree) -> Tree:

@@ -144,6 +144,9 @@ _TABLE: dict[object, Trait] = {
     **_rows("_pack_padded_sequence", sized_by_values=True),
     **dict.fromkeys([functions.batch_norm, functions.instance_norm, functions.group_norm], Trait(Axes.FIRST)),
     functions.attention: Trait(Axes.FIRST, operands=(0, 1, 2, 3)),
+    functions.recurrent: Trait(
+        Axes.FIRST, operands=(0, 1), depth=lambda args: sum(w.numel for w in args[2]) // args[1][0].shape[-1]
+    ),
     functions.window: Trait(Axes.BUT_LAST, free=True),
     functions.scatter: Trait(Axes.BUT_LAST, operands=(0, 1)),
     **dict.fromkeys([functions.fold_norms, functions.take_rows], Trait(Axes.BUT_LAST)),

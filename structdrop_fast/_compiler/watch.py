@@ -2,7 +2,9 @@
 
 import argparse
 import collections
+import contextvars
 import copy
+import dis
 import enum
 import functools
 import gc
@@ -10,6 +12,7 @@ import random
 import re
 import sys
 import types
+import weakref
 from collections.abc import Iterable
 from itertools import chain
 from operator import is_
@@ -29,9 +32,15 @@ _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
 _MAKES_GENERATORS = frozenset(["default_rng", "RandomState", "Random", "SystemRandom", "urandom"])
 _LIBRARIES = frozenset([*sys.stdlib_module_names, "torch", "numpy", "structdrop_fast"]) - {"test"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"_parameters", "_buffers", "_modules"}
+# Lightning's `_current_fx_name` names the step that is running, which would lead to all of the trainer.
+_BOOKKEEPING = frozenset([*vars(nn.Module()), "_current_fx_name"]) - {"_parameters", "_buffers", "_modules"}
+_PLUMBING = ("structdrop_fast.", "torch.nn.utils.", "transformers.", "timm.models._features")
 # What Python calls without naming it.
-_IMPLIED = "forward train eval __call__ __getattr__ __getattribute__ __getitem__ __get__ __iter__ __bool__ __enter__"
+_SPECIAL = (
+    "call getattr getattribute getitem missing get iter next len contains enter bool int index float lt le gt ge neg "
+    "add radd sub rsub mul rmul truediv rtruediv matmul rmatmul pow rpow"
+)
+_IMPLIED = ["forward", "train", "eval", *[f"__{name}__" for name in _SPECIAL.split()]]
 
 
 class Watch:
@@ -55,11 +64,12 @@ class Watch:
         self._sequences: list[Iterable[object]] = []
         self._modules: list[nn.Module] = []
         self._fields: tuple[list[object], list[str], list[None]] = [], [], []  # slots and cells, as getattr takes them
+        self._variables: list[contextvars.ContextVar[object]] = []
         self._watch(nn.modules.module._global_forward_hooks)
         self._watch(nn.modules.module._global_forward_pre_hooks)
         self._arrays: list[numpy.ndarray] = []
         self._pending: list[tuple[object, nn.Module | None, bool]] = [(model, None, False)]
-        self._name(_IMPLIED.split())
+        self._name(_IMPLIED)
         while self._pending:
             self._visit(*self._pending.pop())
         self._waiting.clear()
@@ -89,7 +99,8 @@ class Watch:
         return chain(chain.from_iterable(chain.from_iterable(self._views)), named, _END)
 
     def _others_now(self) -> Iterable[object]:
-        return chain(chain.from_iterable(self._sequences), map(type, self._modules), map(getattr, *self._fields), _END)
+        fields, variables = map(getattr, *self._fields), [variable.get(None) for variable in self._variables]
+        return chain(chain.from_iterable(self._sequences), map(type, self._modules), fields, variables, _END)
 
     def _array_bytes(self) -> list[bytes]:
         return [array.tobytes() for array in self._arrays]
@@ -102,6 +113,7 @@ class Watch:
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
             self.tensors.append(value)
+            self._attributes(vars(value))
         elif isinstance(value, nn.Module):
             self._module(value)
         elif isinstance(value, _GENERATORS):
@@ -110,6 +122,12 @@ class Watch:
             self._arrays += [value] * (not isinstance(value, numpy.memmap))
         elif isinstance(value, types.FunctionType):
             self._function(value)
+            self._attributes(vars(value))
+        elif isinstance(value, contextvars.ContextVar):
+            self._variables.append(value)
+            self._follow([value.get(None)])
+        elif isinstance(value, (weakref.ref, types.MappingProxyType)):
+            self._follow([value()] if isinstance(value, weakref.ref) else gc.get_referents(value))
         elif isinstance(value, type):
             self._class(value)
         elif isinstance(value, types.ModuleType):
@@ -144,17 +162,17 @@ class Watch:
             if isinstance(value, _CONTAINERS):
                 self._watch(value)
                 self.held += [(value, owner)] if owner is not None else []
-            self._follow(value.values() if isinstance(value, dict) else value, owner, by_name)
+            self._follow(items_in(value), owner, by_name)
         for name in _PARTS.get(kind, ()):
             self._follow([getattr(value, name)], None, by_name)
         if kind.__module__.startswith("structdrop_fast") or kind in _PARTS:  # such as a predictor kept on its model
             return
         attributes = getattr(value, "__dict__", None)
         if isinstance(attributes, dict) and (by_name or _reaches_far(value)):
-            self._entries(attributes)
+            self._attributes(attributes)
         elif isinstance(attributes, dict):
             self._watch(attributes)
-            self._follow(attributes.values(), None, False)
+            self._follow(attributes.values(), owner if kind.__module__.startswith(_PLUMBING) else None, False)
         self._follow([kind])
         self._slots(value)
 
@@ -180,12 +198,21 @@ class Watch:
         names = _names_in(function.__code__)
         self.unseeded |= not names.isdisjoint(_MAKES_GENERATORS)
         self._name(names)
-        found = [self._entry(function.__globals__, name) for name in names & function.__globals__.keys()]
-        found += [cell.cell_contents for cell in cells]
+        own = _globals_in(function.__code__) & function.__globals__.keys()
+        found = [self._entry(function.__globals__, name) for name in own]
+        imported = [sys.modules[name] for name in function.__code__.co_names if name in sys.modules]
+        self._follow(imported)
+        found += [*imported, *[cell.cell_contents for cell in cells]]
         if any(value is random for value in found) or ("random" in names and any(value is numpy for value in found)):
             self._follow([random.random, numpy.random.rand])
         elif any(value is numpy.random for value in found):
             self._follow([numpy.random.rand])
+
+    def _attributes(self, attributes: dict[str, object]) -> None:
+        """Those that the code names, and whether the object gains one."""
+        self._dicts.append(attributes)
+        self._views.append((attributes, _END))
+        self._entries(attributes)
 
     def _entries(self, attributes: Tree) -> None:
         """Watch those of the attributes that the code names, now or later."""
@@ -215,7 +242,7 @@ class Watch:
     def _watch(self, container: Iterable[object]) -> None:
         if isinstance(container, dict):
             self._dicts.append(container)
-            self._views.append((container, container.values(), _END))
+            self._views.append((dict.keys(container), items_in(container), _END))
         else:
             self._sequences += container, _END
 
@@ -223,6 +250,13 @@ class Watch:
         for column, item in zip(self._fields, (owner, name, None), strict=True):
             column.append(item)  # type: ignore[attr-defined]
         self._follow([getattr(owner, name, None)], None, False)
+
+
+def items_in(container: Tree) -> Iterable[object]:
+    """A dict's own `values` is not asked, since that of a lazy mapping imports whatever it names."""
+    if isinstance(container, collections.OrderedDict):
+        return collections.OrderedDict.values(container)
+    return dict.values(container) if isinstance(container, dict) else container
 
 
 def _same(now: Iterable[object], marks: list[object]) -> bool:
@@ -243,8 +277,8 @@ _PARTS: dict[type, tuple[str, ...]] = {
 
 def is_users(hook: object) -> bool:
     """Ours, and those by which libraries prune weights or collect features, are part of the model."""
-    plumbing = ("structdrop_fast.", "torch.nn.utils.", "transformers.", "timm.models._features")
-    return not str(getattr(hook, "__module__", "")).startswith(plumbing)
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return not str(getattr(function, "__module__", "")).startswith(_PLUMBING)
 
 
 def _is_library(module: object) -> bool:
@@ -270,6 +304,17 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
     texts = [text for text in code.co_consts if isinstance(text, str) and re.fullmatch(r"[\w.]+", text)]
     inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
     return frozenset(code.co_names).union(*[text.split(".") for text in texts], *inner)
+
+
+@functools.lru_cache(maxsize=4096)
+def _globals_in(code: types.CodeType) -> frozenset[str]:
+    """Not the names of attributes: a script may have a large or growing `data` while its model reads `x.data`."""
+    if len(code.co_names) > 127 or "globals" in code.co_names:  # or else each index is one byte
+        return _names_in(code)
+    steps = zip(code.co_code[::2], code.co_code[1::2], strict=True)  # far quicker than dis.get_instructions
+    load, shift = dis.opmap["LOAD_GLOBAL"], sys.version_info >= (3, 11)
+    inner = [_globals_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return frozenset(code.co_names[index >> shift] for op, index in steps if op == load).union(*inner)
 
 
 def state_of(generator: Tree) -> object:

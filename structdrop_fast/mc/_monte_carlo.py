@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from operator import is_
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .. import _tree
+from .._compiler.loan import copied
 from .._keys import Key, check_int
 from .._keys.key import SAMPLES
 from .._tree import Tree
@@ -99,8 +99,8 @@ class MonteCarlo:
     def iter_samples(self, *args: object, first_example: int = 0, **kwargs: object) -> Iterator[Tree]:
         """Yields the samples of `model(*args, **kwargs)` in turn, whatever their shapes, such as a detector's boxes."""
         settings = dataclasses.replace(self._options().settings, tolerance=None)
-        # Copies, since the caller may overwrite its input between two samples.
-        inputs = _tree.tree_map(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, (args, kwargs))
+        with torch.no_grad():
+            inputs = copied((args, kwargs))  # the caller may overwrite its input between two samples
         return one_by_one(self._chunks(inputs, self.seed, first_example, settings), settings.samples)
 
     def predict(

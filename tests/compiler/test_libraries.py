@@ -1,5 +1,7 @@
 """Models of Hugging Face, MONAI, timm and segmentation-models-pytorch are planned whole, as their users write them."""
 
+import copy
+
 import monai
 import pytest
 import segmentation_models_pytorch as smp
@@ -67,6 +69,10 @@ CASES = {
         lambda: timm.create_model("tf_efficientnet_b0", drop_path_rate=0.3, drop_rate=0.2),
         image(8, 3, 96, 96),
     ),
+    "timm's feature hooks": (
+        lambda: timm.create_model("resnet10t", features_only=True, feature_cls="hook", drop_block_rate=0.3),
+        image(),
+    ),
     "TransformerEncoderLayer": (lambda: torch.nn.TransformerEncoderLayer(16, 2, 24), image(5, 2, 16)),
 }
 
@@ -76,14 +82,28 @@ def test_model(name, monkeypatch):
     make, inputs = CASES[name]
     model, given = make(), inputs()
     calibrated(model, *given.pop("args", ()), **given)
-    mc = sd.MonteCarlo(model, 3, seed=0)
+    mc, twin = sd.MonteCarlo(model, 3, seed=0), copy.deepcopy(model)
     for _ in range(2):
         given = inputs()
         args = given.pop("args", ())
-        samples = _tree.leaves(mc.sample(*args, **given), torch.Tensor)[0]
+        samples = _tree.leaves(mc.sample(*args, **given), torch.Tensor)[-1]
         for t in (0, 2):
-            expected = _tree.leaves(plain_pass(model, *args, sample=t, **given), torch.Tensor)[0]
+            expected = _tree.leaves(plain_pass(twin, *args, sample=t, **given), torch.Tensor)[-1]
             assert relative_error(samples[t], expected) < 1e-4
         assert relative_error(samples[0], samples[2]) > 1e-3
         monkeypatch.setattr(cache, "record", None)  # the plan serves the next input too
         assert "opaque:" not in mc.explain(*args, **given)
+
+
+@pytest.mark.parametrize("answer", [lambda y: None, lambda y: y, lambda y: y * y.affine[0, 0].float()])
+def test_a_hook_on_a_meta_tensor_is_a_part_of_its_own_and_sees_each_scans_metadata(answer):
+    model, seen = monai.networks.nets.DenseNet(2, 1, 2, 4, 2, (1, 1), dropout_prob=0.2), []
+    model.class_layers.relu.register_forward_hook(lambda module, args, y: seen.append(y.affine) or answer(y))
+    mc = sd.MonteCarlo(model, 3, seed=0)
+    for _ in range(2):
+        x = monai.data.MetaTensor(torch.randn(2, 1, 16, 16), affine=torch.diag(torch.rand(4)))
+        seen.clear()
+        samples = mc.sample(x)
+        assert [affine.equal(x.affine) for affine in seen] == [True] * 3
+        assert relative_error(samples[2], plain_pass(model, x, sample=2)) < 1e-4
+    assert "opaque: class_layers.relu, because" in mc.explain(x)

@@ -262,3 +262,12 @@ def test_an_opaque_part_keeps_its_autocast():
     with torch.autocast("cpu"):
         assert_same(mc.sample(x)[2], plain_pass(model, x, sample=2))
         assert "opaque: 1, because" in mc.explain(x)
+
+
+def test_a_hook_does_not_see_the_pass_that_checks_a_plan_in_half_precision():
+    model, seen = sd.models.preact_resnet(50, 10, dropout="channel", width=8), []
+    model = randomise_norms(model).bfloat16()
+    model.register_forward_hook(lambda module, args, y: seen.append(y.dtype))
+    for _ in range(6):
+        sd.MonteCarlo(model, 2).sample(torch.randn(1, 3, 16, 16).bfloat16())
+    assert seen == [torch.bfloat16] * 12

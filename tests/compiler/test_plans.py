@@ -215,3 +215,32 @@ def test_other_ranks(dims):
 def test_float64(backend):
     with sd.use_backend(backend):
         assert_matches_plain_passes(Model(post_activation).double(), image().double())
+
+
+class Recurrent(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.drop, self.layer = sd.Dropout(0.2), layer
+
+    def forward(self, x):
+        x = self.drop(x)
+        x = x if self.layer.batch_first else x.transpose(0, 1)
+        y, last = self.layer(x, self.layer(x)[1])
+        last = last[-1] if isinstance(last, tuple) else last
+        return y[:, -1] * last[0, :, :1] if self.layer.batch_first else y[-1] * last[0, :, :1]
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 6, 2, batch_first=True, bidirectional=True),
+        lambda: nn.LSTM(4, 6, proj_size=3),
+        lambda: nn.GRU(4, 6, 2, bias=False),
+        lambda: nn.RNN(4, 6, nonlinearity="relu", batch_first=True),
+    ],
+)
+def test_a_recurrent_layer_is_one_step_that_keeps_examples_apart(make):
+    explanation = assert_matches_plain_passes(Recurrent(make()), torch.randn(3, 7, 4), samples=9, tolerance=0.1)
+    assert explanation.count("  recurrent\n") == 2
+    assert "stopped examples leave the batch" in explanation

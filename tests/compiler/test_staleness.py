@@ -1,10 +1,11 @@
 """A plan is never stale, and never writes to the model."""
 
+import contextvars
 import copy
 import random
-import sys
 import threading
 import types
+import weakref
 
 import numpy
 import pytest
@@ -167,12 +168,33 @@ def global_gain():
     return GAIN
 
 
+def gain_of(owner, first):
+    owner.gain = first
+    return lambda value: setattr(owner, "gain", value)
+
+
+def imported_gain():
+    import test_staleness
+
+    return test_staleness.GAIN
+
+
+class Sized:
+    def __len__(self):
+        return int(GAIN)
+
+
 def settings():
     """Each is a model, and a function that sets the number which it reads."""
     slotted, deep, box, own = Slotted(), Plain(), [1.0], type("Own", (Lambda,), {"gain": 1.0})
     deep.a = types.SimpleNamespace(b=Plain())
     slotted.gain = deep.a.b.gain = closed = 1.0
     array, table, tuned = numpy.ones(1), {"a": ([{"gain": 1.0}],)}, type("Sub", (Tuned,), {})
+
+    variable, flat, empty, tensor = contextvars.ContextVar("gain", default=1.0), {"gain": 1.0}, Plain(), torch.ones(1)
+
+    def set_global(value):
+        globals()["GAIN"] = value
 
     def enclose(value):
         nonlocal closed
@@ -190,12 +212,25 @@ def settings():
         "array": (model(lambda m: float(m.o[0]), o=array), array.fill),
         "closed list": (model(lambda m: box[-1]), box.append),
         "closure": (model(lambda m: closed), enclose),
-        "global": (model(lambda m: global_gain()), lambda v: setattr(sys.modules[__name__], "GAIN", v)),
+        "global": (model(lambda m: global_gain()), set_global),
+        "imported in the function": (model(lambda m: imported_gain()), set_global),
+        "read by an operator": (model(lambda m: len(m.o), o=Sized()), set_global),
+        "context variable": (model(lambda m: variable.get()), variable.set),
+        "read-only view": (model(lambda m: m.o["gain"], o=types.MappingProxyType(flat)), lambda v: flat.update(gain=v)),
+        "weak reference": (model(lambda m: m.o().gain, o=weakref.ref(slotless := Plain())), gain_of(slotless, 1.0)),
+        "new attribute": (model(lambda m: getattr(empty, "gain", 1.0)), lambda v: setattr(empty, "gain", v)),
+        "on a tensor": (model(lambda m: m.o.gain, o=tensor), gain_of(tensor, 1.0)),
+        "on a function": (model(lambda m: enclose.gain), gain_of(enclose, 1.0)),
+        "gradient": (
+            model(lambda m: 1 if m.o.grad is None else m.o.grad, o=(weight := torch.ones(1))),
+            lambda v: setattr(weight, "grad", torch.tensor([v])),
+        ),
     }
 
 
 @pytest.mark.parametrize("name", settings())
 def test_a_changed_setting_counts(name):
+    globals()["GAIN"] = 1.0
     model, change = settings()[name]
     mc, x = sd.MonteCarlo(model, 2, seed=0), torch.randn(4, 8)
     for value in (2.0, 3.0):
@@ -203,7 +238,7 @@ def test_a_changed_setting_counts(name):
         change(value)
         assert relative_error(mc.sample(x), before) > 0.1
         assert_fresh(mc, 100 * x)
-    assert "opaque:" not in mc.explain(x)
+    assert ("opaque:" in mc.explain(x)) == (name == "gradient")
 
 
 @pytest.fixture
@@ -222,6 +257,63 @@ def test_an_unchanged_model_is_recorded_once_for_each_shape(recordings):
         for rows in (3, 4):
             assert_fresh(model.mc, torch.randn(rows, 8))
     assert len(recordings) == 2
+
+
+data = []
+
+
+def test_a_global_that_is_named_like_an_attribute_is_not_watched(recordings):
+    mc = sd.MonteCarlo(Lambda(lambda m, x: m.drop(x.data)), 2, seed=0)
+    for _ in range(3):
+        data.append(mc.sample(torch.randn(4, 8)))
+    assert len(recordings) == 1
+
+
+def test_a_lazy_mapping_is_not_loaded():
+    lazy = type("Lazy", (dict,), {"values": None, "items": None, "keys": None, "__iter__": None})(a=1)
+    assert_matches_plain_passes(Lambda(lambda m, x: m.drop(x) * m.table["a"], table=lazy), torch.randn(4, 8))
+
+
+def test_a_lightning_step_is_not_followed_into_its_trainer(recordings):
+    class Steps(Base):
+        def predict_step(self, x):
+            return data
+
+    model = Steps()
+    model._current_fx_name = "predict_step"
+    mc = sd.MonteCarlo(model, 2, seed=0)
+    for _ in range(3):
+        data.append(mc.sample(torch.randn(4, 8)))
+    assert len(recordings) == 1
+
+
+def test_a_tensor_that_is_given_twice_is_one_tensor():
+    class Pair(Base):
+        def forward(self, a, b):
+            return self.drop(a) * (2 if a is b else 3) + b
+
+    mc, (x, y) = sd.MonteCarlo(Pair(), 2, seed=0), torch.randn(2, 4, 8)
+    for pair in ((x, x), (x, y), (y, y)):
+        with sd.sampling(mc.model, seed=0, sample=1):
+            expected = mc.model(*pair)
+        torch.testing.assert_close(mc.sample(*pair)[1], expected)
+        torch.testing.assert_close(list(mc.iter_samples(*pair))[1], expected)
+
+
+@pytest.mark.filterwarnings("ignore:most of the work")
+@pytest.mark.parametrize("masked_first", [False, True])
+def test_packed_sequences_of_other_lengths(masked_first):
+    class Packs(Base):
+        def forward(self, x, lengths):
+            packed = nn.utils.rnn.pack_padded_sequence(self.drop(x) if masked_first else x, lengths)
+            return self.drop(nn.utils.rnn.pad_packed_sequence(self.gru(packed)[0])[0])
+
+    model, x = Packs(), torch.randn(5, 3, 8)
+    model.gru = nn.GRU(8, 8)
+    mc = sd.MonteCarlo(model, 2, seed=0)
+    for lengths in torch.tensor([[5, 3, 2], [5, 4, 1]]):  # of the same sum and maximum
+        assert relative_error(mc.sample(x, lengths)[1], plain_pass(model, x, lengths, sample=1)) < 1e-5
+    assert ("opaque:" in mc.explain(x, lengths)) == masked_first
 
 
 def test_the_cache_is_bounded():
@@ -249,6 +341,7 @@ def test_a_weight_of_another_type_is_seen():
         lambda m, x: m.drop(x) * torch.Tensor([x.max()]),
         lambda m, x: m.drop(x)[:, [x[0].argmax(), x[1].argmax()]],
         lambda m, x: m.drop(x) * len(x[x.abs() > 1]),
+        lambda m, x: m.drop(x) * len(x.tensor_split(1 + (x.abs().max() > 50).long()[None])[0]),
         lambda m, x: m.drop(x) * len((x > 1).nonzero()),
         lambda m, x: m.drop(x) * len(f"{x.abs().max():.0f}"),
         lambda m, x: m.drop(x) * (1 + torch.equal(x, x.clamp(-20, 20))),

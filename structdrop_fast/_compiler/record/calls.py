@@ -17,6 +17,7 @@ from ...nn._sites import is_named, masking_of
 from .. import traits
 from ..graph import Call, Escape, Lifetime, Node, Trace, Value
 from ..loan import Loan, autocast_state, copied, intercepted
+from ..metadata import Metadata
 from ..watch import CONSTANTS, state_of
 from .memory import Memory, Untrackable, is_plain
 
@@ -137,17 +138,29 @@ class Calls:
         parts = _tree.leaves(result)
         others = list(parts)
         for at, x in enumerate(parts):
-            if type(x) is Tensor and type(value := self.value_of(x)) is Value:
+            if (
+                isinstance(x, Tensor)
+                and not isinstance(x, nn.Parameter)
+                and _passes(x)
+                and type(value := self.value_of(x)) is Value
+            ):
                 if (value.life.born < call.start or value.life in seen) and call.kind != "op":
                     with self.unobserved():
-                        others[at] = x.view_as(x)
+                        view, metadata = x.view_as(x), Metadata.of(x)
+                        others[at] = view if metadata is None else metadata.put_on(view)
                     self.emit(traits.aten.alias.default, (value,), {}, [self.memory.define(others[at], self.time)])
                     self.memory.doubt(x)
                 seen.add(value.life)
         return result if all(map(is_, parts, others)) else _tree.replace(result, object, others)
 
     def _template(self, tree: Tree) -> Tree:
-        return _tree.tree_map(lambda x: self.value_of(x) if isinstance(x, Tensor) else x, tree)
+        def described(x: Tree) -> Tree:
+            value = self.value_of(x) if isinstance(x, Tensor) else x
+            if type(value) is Value and type(x) is not Tensor:
+                value.metadata = Metadata.of(x)
+            return value
+
+        return _tree.tree_map(described, tree)
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -181,4 +194,6 @@ class Calls:
 
 def _passes(leaf: object) -> bool:
     """Whether a plan can give this to a call, or take it from one."""
-    return isinstance(leaf, _PASSABLE) or (type(leaf) in (Tensor, nn.Parameter) and is_plain(leaf))  # type: ignore[arg-type]
+    if not isinstance(leaf, Tensor):
+        return isinstance(leaf, _PASSABLE)
+    return (type(leaf) in (Tensor, nn.Parameter) or Metadata.of(leaf) is not None) and is_plain(leaf)

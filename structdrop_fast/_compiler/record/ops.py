@@ -16,27 +16,20 @@ from ..._keys.key import CALLS
 from ..._tree import Tree, leaves
 from ...nn._sites import masking_of
 from .. import traits
-from ..functions import OnCopies, tensors_in
+from ..functions import OnCopies, recurrent, tensors_in
 from ..graph import Guard, Lifetime, Site, Value
+from ..loan import autocast_state
 from ..traits import aten
 from .calls import Calls
 from .memory import Untrackable, is_plain
 
 _MASKS = {"structdrop::drop": 1, "structdrop::drop_": 1, "structdrop::drop_conv2d": 7}  # where the mask's arguments are
 _DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout)
-_READS = [
-    "item",
-    "tolist",
-    "numpy",
-    "__array__",
-    "__bool__",
-    "__int__",
-    "__index__",
-    "__float__",
-    "__complex__",
-    "__repr__",
-    "__format__",
-]
+_CONVERSIONS = ["array", "bool", "int", "index", "float", "complex", "repr", "format"]
+_READS = frozenset(["item", "tolist", "numpy", *[f"__{name}__" for name in _CONVERSIONS]])
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+# These read sizes out of the memory of the tensors in these places, with no op.
+_READ_SIZES = {"tensor_split": (1,), "_pad_packed_sequence": (1,), "ctc_loss": (2, 3)} | dict.fromkeys(_RECURRENT, (1,))
 _ADDRESSES = ["data_ptr", "untyped_storage", "storage", "__dlpack__", "__reduce_ex__", "__deepcopy__", "apply_", "map_"]
 
 
@@ -179,6 +172,17 @@ class Ops(TorchDispatchMode):
             else:
                 self._calls.escape("Python reads a sparse, nested, quantised or wrapped tensor")
 
+    def recurrent(self, function: Tree, x: Tensor, states: Tree, weights: list[Tensor], *options: Tree) -> Tree:
+        """One node for all the steps and layers. cuDNN's way to its weights could not be followed either."""
+        *options, batch_first = options
+        states = [state.transpose(0, 1) for state in tensors_in([states])]
+        args = (x if batch_first else x.transpose(0, 1), states, list(weights), function, *options)
+        with self._calls.unobserved():
+            y, *last = results = recurrent(*args)
+            operands = tuple(self._values(args, {})[:-1])
+            self._calls.emit(recurrent, operands, {}, [self._memory.define(r, self._calls.time) for r in results])
+        return y if batch_first else y.transpose(0, 1), *[state.transpose(0, 1) for state in last]
+
     def _values(self, args: Sequence[Tree], kwargs: dict[str, Tree]) -> list[Tree]:
         def convert(a: Tree) -> Tree:
             if isinstance(a, (list, tuple)):
@@ -207,10 +211,16 @@ class Reads(TorchFunctionMode):
         if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
             with calls.unobserved():
                 calls.before_write(args[0])
+        if name in _RECURRENT and _is_one_node(func, args):
+            return ops.recurrent(func, *args)
+        for x in tensors_in([[*args, *kwargs.values()][at] for at in _READ_SIZES.get(name, ())]):
+            ops.read(x) if not x.is_floating_point() else None
         guards, constants = ops.guards, ops.constants
         result = func(*args, **kwargs)
         if name in _READS and ops.guards == guards:
             ops.read(args[0])
+        elif name == "__get__" and func.__self__ is Tensor.grad:
+            calls.escape("it reads a gradient")
         elif name in _ADDRESSES:
             calls.escape(f"it calls {name}, and so may reach memory without PyTorch")
         elif ops.constants != constants:  # a list became a tensor, as in torch.tensor([x.sum()]) or x[:, [i, j]]
@@ -222,3 +232,10 @@ class Reads(TorchFunctionMode):
             if masking_of(owner) is None and calls.current.name not in calls.trace.switched_off:
                 calls.trace.switched_off.append(calls.current.name)
         return result
+
+
+def _is_one_node(func: Tree, args: Tree) -> bool:
+    """Whether this call of a recurrent function has a padded batch of plain tensors, no dropout and no casts."""
+    padded = func is getattr(torch, func.__name__) and len(args) == 9 and isinstance(args[3], bool)
+    plain = all(type(x) in (Tensor, torch.nn.Parameter) and is_plain(x) for x in tensors_in(args))
+    return padded and plain and not (args[5] and args[6]) and not autocast_state()
