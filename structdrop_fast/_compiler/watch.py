@@ -195,14 +195,16 @@ class Watch:
         if _is_library(function.__globals__.get("__name__", "")):
             return
         self._follow([function.__defaults__, function.__kwdefaults__])
-        names = _names_in(function.__code__)
+        names, scope = _names_in(function.__code__), function.__globals__
         self.unseeded |= not names.isdisjoint(_MAKES_GENERATORS)
         self._name(names)
-        own = _globals_in(function.__code__) & function.__globals__.keys()
-        found = [self._entry(function.__globals__, name) for name in own]
-        imported = [sys.modules[name] for name in function.__code__.co_names if name in sys.modules]
-        self._follow(imported)
-        found += [*imported, *[cell.cell_contents for cell in cells]]
+        found = [self._entry(scope, name) for name in _globals_in(function.__code__) & scope.keys()]
+        found += [cell.cell_contents for cell in cells]
+        # Of a module that the function may import itself, only the settings: its code would reach too far.
+        for imported in [name for name in names if name in sys.modules and not _is_library(name)]:
+            entries = getattr(sys.modules[imported], "__dict__", {})
+            for name in [name for name in names if isinstance(entries.get(name, entries), CONSTANTS)]:
+                self._entry(entries, name)
         if any(value is random for value in found) or ("random" in names and any(value is numpy for value in found)):
             self._follow([random.random, numpy.random.rand])
         elif any(value is numpy.random for value in found):

@@ -48,6 +48,10 @@ OPS = [
     lambda a, b: F.interpolate(F.avg_pool2d(a, 2), size=a.shape[2:], mode="bilinear"),
     lambda a, b: F.pad(a[..., 1:], (0, 1)),
     lambda a, b: torch.einsum("nchw,ndhw->nchw", a, b.tanh()) / 4,
+    lambda a, b: a.cumsum(0) / 2 + b.topk(1, 0)[0],
+    lambda a, b: a.transpose(0, 1).reshape(a.shape),
+    lambda a, b: F.layer_norm(a, a.shape[2:], b[0, 0], eps=0.1),
+    lambda a, b: F.scaled_dot_product_attention(a.tanh(), b.tanh(), b, is_causal=True),
     lambda a, b: a.flatten(2).view_as(a),  # views
     lambda a, b: a.mT.contiguous().mT,
     lambda a, b: a.detach()[:],
@@ -57,6 +61,8 @@ OPS = [
     lambda a, b: (a[:, ::2].neg_(), b)[1],
     lambda a, b: (a.mT[0].add_(1), a.data)[1],
     lambda a, b: torch.neg(b.clone(), out=a),
+    lambda a, b: (a.diagonal(0, 2, 3).zero_(), a)[1],
+    lambda a, b: a.index_add_(1, torch.tensor([1, 1]), b[:, :2].clone()),
     add_to,
     assign,
 ]
