@@ -108,6 +108,9 @@ class Walk {
   SD_DEVICE int channel() const { return channel_; }
   SD_DEVICE bool has_channel(int c) const { return L::kChannelsLast || c < channels_; }
 
+  // In channels-last, the pixel of a patch's vector v.
+  SD_DEVICE int pixel(int patch, int v) const { return patch + v * rows_; }
+
   // Whether a patch's vector v exists, and where its first vector lies in its sample.
   SD_DEVICE bool has(int patch, int v) const { return L::kChannelsLast ? patch + v * rows_ < pixels_ : v < channels_; }
   SD_DEVICE int64_t place(int patch) const {

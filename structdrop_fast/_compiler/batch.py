@@ -69,6 +69,11 @@ def _is_large(node: Node, count: int) -> bool:
     )
 
 
+def _is_on_gpu(node: Node) -> bool:
+    result = node.outputs[0].type
+    return result.device.type == "cuda" and all(value.type[2:] == result[2:] for value in node.inputs)
+
+
 def _pointwise(node: Node, sampled: Sequence[bool], count: int) -> Launch | None:
     varying = [value for value, varies in zip(node.inputs, sampled, strict=True) if varies]
     if any(not value.shape for value in varying) and len({value.type[2:] for value in node.inputs}) > 1:
@@ -117,7 +122,8 @@ def _along_given(node: Node, sampled: Sequence[bool], count: int) -> Launch | No
     if any(len(value.shape) != rank for value in node.inputs):
         return None
     shape, widths = node.outputs[0].shape, [value.shape[axes[0] - 1] for value in node.inputs]
-    if rank < 2 or not _is_large(node, count):
+    # With an axis of samples in front, `cat` would lose the channels-last layout that a GPU's convolutions want.
+    if rank < 2 or not (_is_large(node, count) or (rank > 2 and _is_on_gpu(node))):
         return lambda run, *parts: call(*[x.expand(count, *x.shape[-rank:]) for x in parts])
 
     def launch(run: Run, *parts: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ..nn._sites import masking_of
 from .graph import Guard, Node, Opaque, Site
+from .passes.chain import Chained
 from .passes.fuse import Fused
 from .plan import Plan
 from .program import Step
@@ -70,11 +71,11 @@ def _place(node: Node) -> str:
     return "" if node.call.name == "the model" or name_of(node.op) == "fold_norms" else node.call.name
 
 
-def _label(op: object, in_kernel: bool = False) -> str:
-    if isinstance(op, Fused):
-        return " + ".join(_label(part, True) for part in op.parts)
+def _label(op: object, dims: int = 0) -> str:
+    if isinstance(op, (Fused, Chained)):
+        return " + ".join(_label(part, len(op.geometry.stride) if op.geometry else 0) for part in op.parts)
     if isinstance(op, Site):
         return f"{op.spec.kind} mask (p={op.p:g})"
     if isinstance(op, (Guard, Opaque)):
         return "guard" if isinstance(op, Guard) else f"opaque {op.call.kind}"
-    return "conv2d" if in_kernel and op is aten.convolution.default else name_of(op)
+    return f"conv{dims}d" if dims and op is aten.convolution.default else name_of(op)

@@ -15,6 +15,7 @@ from .._keys.strata import check_strata
 from .._tree import Tree
 from .batch import batched, bind
 from .graph import Guard, Node, Opaque, Site, Value
+from .lower_chains import Chains
 from .opaque import launch_opaque
 from .passes.fuse import Fused
 from .program import Program, Run, Step
@@ -27,10 +28,12 @@ class GuardFailed(Exception):
 
 def lower(nodes: Sequence[Node], kept: Collection[Value], sampled: set[Value], key: Key, count: int) -> Program:
     """Of `key`, only the kind of masks counts."""
-    steps = []
+    steps, chains = [], Chains(nodes, sampled, key, count)
     for node in nodes:
         varies = [value in sampled for value in node.inputs]
-        if isinstance(node.op, Fused):
+        if step := chains.step(node):
+            steps.append(step)
+        elif isinstance(node.op, Fused):
             steps.append(_Kernel(node, sampled, key, count).step())
         elif isinstance(node.op, Guard):
             steps.append(_guard(node))

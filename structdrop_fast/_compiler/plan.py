@@ -16,6 +16,7 @@ from .graph import Call, Escape, Guard, Node, Opaque, Trace, Value
 from .loan import Loan, Snapshot, Subject, autocast_state
 from .lower import lower
 from .opaque import Mismatch, as_chunks
+from .passes.chain import Chained, chain
 from .passes.cut import cut
 from .passes.fuse import Fused, fuse
 from .passes.narrow import Narrowing, Watched, Whole
@@ -34,6 +35,7 @@ class Plan:
         self.subject, self.trace, self._key, self._escapes = subject, trace, key, [*escapes, *trace.escapes]
         nodes, outputs = simplify(*_cheapest_cut(trace, self._escapes))
         self._outputs, self._varying = outputs, reached(nodes)
+        nodes = chain(nodes, outputs, self._varying, key)
         nodes = skip(fuse(nodes, outputs, self._varying), outputs, self._varying)
         self.shared, self.sampled = share(nodes, self._varying)
 
@@ -43,7 +45,7 @@ class Plan:
         self.devices = {value.type.device for value in trace.inputs}
         read = [*outputs, *[value for node in nodes for value in node.inputs]]
         self.stored = {value: value.stored for value in read if value.stored is not None}
-        masked = [node.outputs[0] for node in nodes if isinstance(node.op, Fused) and node.op.sites]
+        masked = [node.outputs[0] for node in nodes if isinstance(node.op, (Fused, Chained)) and node.op.sites]
         self.masked_rows = max((value.shape[0] for value in masked), default=0)
         self.sample_bytes = self._count_bytes()
         self.most_samples = SAMPLES if trace.complete else 1  # lowered where memory runs out

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._kernels import Workspace
+from .._kernels.chain.launches import Context
 from .._keys import Draw, Key
 from .._tree import Tree
 from .functions import tensors_in
@@ -31,6 +32,7 @@ class Run:
     rows: Tensor | None = None  # if set, the run has only these examples of the batch
     graph: tuple[list[Node], list[Value]] | None = None  # the sampled nodes and the outputs for those
     states: dict[torch.device, Tensor] = dataclasses.field(default_factory=dict)
+    contexts: dict[torch.device, Context] = dataclasses.field(default_factory=dict)  # for the chains of one program
     fixed_state: Tensor | None = None  # if set, it stands for the key and the first sample, and may be rewritten
     first_pass: dict[Call, Tree] | None = None  # set if this very call was recorded
     loan: Loan | None = None
@@ -71,7 +73,7 @@ class Program:
         self._launches = [(step.launch, step.node.inputs, step.node.outputs, dead[step.node]) for step in steps]
 
     def __call__(self, run: Run) -> None:
-        values = run.values
+        values, run.contexts = run.values, {}
         for launch, inputs, outputs, dead in self._launches:
             result = launch(run, *map(values.__getitem__, inputs))
             if isinstance(result, Tensor):

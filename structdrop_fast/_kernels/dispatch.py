@@ -149,4 +149,4 @@ def _trial(backend: Backend, like: Conv) -> timing.Trial:
     expected = _unfused(reference, exact)(x32, weight32, operands32, Workspace())
     both = {UNFUSED: _unfused(backend, conv), FUSED: _fused(backend, conv)}
     runs = {name: functools.partial(route, x, weight, operands, Workspace()) for name, route in both.items()}
-    return timing.Trial(runs, expected, conv.dtype, trials.tolerance(conv))
+    return timing.Trial(runs, expected, conv.dtype, trials.tolerance(conv.product_dtype, conv.x.device))

@@ -17,7 +17,7 @@ from .._files import atomic
 from .._version import __version__
 from .pins import ROUTES
 
-FORMAT = 1
+FORMAT = 2
 
 
 def load(device: torch.device, kind: str) -> str | None:

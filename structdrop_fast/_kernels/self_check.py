@@ -42,17 +42,17 @@ def _results(
     backend: Backend, device: torch.device, spec: MaskSpec, shape: tuple[int, ...], dtype: torch.dtype, last: bool
 ) -> dict[str, Tensor]:
     def batch(samples: int, period: int) -> Tensor:
-        values = _pattern((samples * shape[0], *shape[1:]), period, dtype, device)
+        values = pattern((samples * shape[0], *shape[1:]), period, dtype, device)
         return values.movedim(1, -1).contiguous().movedim(-1, 1) if last else values
 
     state = torch.tensor([-0x0123456789ABCDEF, 3, 5], device=device)
     mask = Mask.of(spec, 0.3, shape, SAMPLES, 0x80070001)._replace(scale=2.0)
-    scale, shift = (_pattern(shape[1:2], period, torch.float32, device) for period in (5, 3))
+    scale, shift = (pattern(shape[1:2], period, torch.float32, device) for period in (5, 3))
     x, out = batch(1, 7), batch(SAMPLES, 13)
     kernel = backend.prepare(Drop(TensorType.of(x), Prologue(Norm.BATCH, Activation.RELU, mask)))
     kernel(x, out, last, Operands(state, scale, shift))
     return {"output": out.cpu()} | ({"count": backend.count_dropped(mask, state).cpu()} if last else {})
 
 
-def _pattern(shape: tuple[int, ...], period: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def pattern(shape: tuple[int, ...], period: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return (torch.arange(math.prod(shape), device="cpu") % period - period // 2).view(shape).to(device, dtype)

@@ -16,7 +16,7 @@ from .._keys.fusion import Operands
 from .._keys.strata import least_prime
 from .descriptions import Drop
 
-_DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
+DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
 
 
 def fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -65,7 +65,7 @@ class DropStruct(ctypes.Structure):
 def drop_struct(drop: Drop) -> Callable[[Tensor, Tensor, bool, Operands], DropStruct]:
     """A function from the arguments of a mask kernel to its struct."""
     (rows, channels, *space), prologue = drop.shape, drop.prologue
-    filled = DropStruct(None, None, _DTYPES[drop.x.dtype], 0, rows, 0, channels, math.prod(space))
+    filled = DropStruct(None, None, DTYPES[drop.x.dtype], 0, rows, 0, channels, math.prod(space))
     filled.in_activation, mask = prologue.activation, prologue.mask and MaskStruct.of(prologue.mask)
 
     def bind(x: Tensor, out: Tensor, channels_last: bool, operands: Operands) -> DropStruct:

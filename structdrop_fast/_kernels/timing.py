@@ -1,6 +1,5 @@
 """Chooses between the fused convolution and the mask kernel followed by cuDNN, by measuring both on the device."""
 
-import threading
 import warnings
 from collections.abc import Callable, Mapping
 from time import perf_counter
@@ -9,13 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import route_cache
+from .._tree import Tree
+from . import recorder, route_cache
 from .backends import capturing
 from .pins import FUSED, UNFUSED, pinned
 
 _ROUNDS = 3
-_ROUND_SECONDS = 0.02  # for one route; a slower one is timed once
-_MOST_CALLS = 20
+_SLOW_SECONDS = 0.02  # a route that takes longer is timed once
+_CALLS = 8  # in a graph
 
 
 class Choice(NamedTuple):
@@ -26,14 +26,14 @@ class Choice(NamedTuple):
 class Trial(NamedTuple):
     """One job, as each route computes it, and its right result."""
 
-    routes: Mapping[str, Callable[[], Tensor]]
+    routes: Mapping[str, Callable[[], Tree]]
     expected: Tensor
     dtype: torch.dtype
     tolerance: float  # for every value, as a share of the largest
+    joined: Callable[[Tree], Tensor] = lambda result: result  # a route's results in the form of `expected`
 
 
 _choices: dict[tuple[torch.device, str], Choice] = {}
-_lock = threading.RLock()  # trials that ran at once would time each other
 
 
 def deterministic() -> bool:
@@ -46,7 +46,7 @@ def choose(device: torch.device, kind: str, make_trial: Callable[[], Trial]) -> 
         return Choice(route, f"the route is pinned to {route}")
     if deterministic():
         return Choice(UNFUSED, "deterministic mode is on")
-    with _lock:
+    with recorder.lock:
         if (device, kind) not in _choices:
             if (route := route_cache.load(device, kind)) is not None:
                 _choices[device, kind] = Choice(route, f"the {route} route measured faster")
@@ -76,11 +76,12 @@ def _decide(device: torch.device, kind: str, make_trial: Callable[[], Trial]) ->
 
 def _measure(trial: Trial, device: torch.device) -> tuple[dict[str, float], dict[str, str]]:
     """The seconds that each right route takes, and what is wrong with the others."""
-    seconds, faults = {}, {}
+    clocks, seconds, faults = {}, {}, {}
     for name, run in trial.routes.items():
         try:
-            if (fault := _disagreement(run(), trial)) is None:  # this call also compiles
-                seconds[name] = _time(run, 1, device)
+            if (fault := _disagreement(trial.joined(run()), trial)) is None:  # this call also compiles
+                clocks[name] = (_device_clock if device.type == "cuda" else _host_clock)(run, device)
+                seconds[name] = clocks[name]()
             else:
                 faults[name] = fault
         except (torch.OutOfMemoryError, MemoryError):
@@ -89,9 +90,8 @@ def _measure(trial: Trial, device: torch.device) -> tuple[dict[str, float], dict
             faults[name] = f"failed to launch ({type(error).__name__}: {' '.join(str(error).split())[-300:]})"
     # The routes take turns, so that a device that is still speeding up favours neither.
     for name in [*seconds] * _ROUNDS if len(seconds) > 1 else []:
-        if seconds[name] < _ROUND_SECONDS:
-            calls = int(_ROUND_SECONDS / max(seconds[name], _ROUND_SECONDS / _MOST_CALLS))
-            seconds[name] = min(seconds[name], _time(trial.routes[name], calls, device))
+        if seconds[name] < _SLOW_SECONDS:
+            seconds[name] = min(seconds[name], clocks[name]())
     return seconds, faults
 
 
@@ -104,12 +104,37 @@ def _disagreement(result: Tensor, trial: Trial) -> str | None:
     return f"disagrees with the reference (by {error:.3g}, among values up to {largest:.3g})"
 
 
-def _time(run: Callable[[], Tensor], calls: int, device: torch.device) -> float:
-    """Seconds for one call, the host's share included: small convolutions are bound by their launches."""
-    stream = torch.cuda.current_stream(device) if device.type == "cuda" else torch.cpu
-    stream.synchronize()
-    start = perf_counter()
-    for _ in range(calls):
+def _device_clock(run: Callable[[], object], device: torch.device) -> Callable[[], float]:
+    """A function that measures the device's seconds for one call, by events around the replay of a graph."""
+
+    def calls() -> None:
+        for _ in range(_CALLS):
+            run()  # whose result is freed at once, so the graph holds the memory of one call
+
+    replay, _ = recorder.Recorder(device, uses_cublas=False).record(calls)
+
+    def clock() -> float:
+        stream, start, end = (
+            torch.cuda.current_stream(device),
+            *(torch.cuda.Event(enable_timing=True) for _ in range(2)),
+        )
+        with torch.cuda.device(device):
+            replay()  # the device is busy with this one while the host launches the next
+            start.record(stream)
+            replay()
+            end.record(stream)
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / _CALLS
+
+    return clock
+
+
+def _host_clock(run: Callable[[], object], device: torch.device) -> Callable[[], float]:
+    """For Triton's interpreter."""
+
+    def clock() -> float:
+        start = perf_counter()
         run()
-    stream.synchronize()
-    return (perf_counter() - start) / calls
+        return perf_counter() - start
+
+    return clock

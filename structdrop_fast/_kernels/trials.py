@@ -4,6 +4,7 @@ The caller's own values would not do: zeros, as in a warm-up, or a mask that dro
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -13,7 +14,7 @@ from .._keys import Mask
 from .._keys.fusion import Operands, TensorType
 from .._keys.rates import CERTAIN
 from .descriptions import OUTPUT, Conv
-from .triton.conv.conv_plan import MANY_PIXELS, allows_tf32, count, uses_tf32
+from .triton.conv.conv_plan import MANY_PIXELS, allows_tf32, count
 
 SATURATING_VALUES = 1 << 25  # a batch with more in one map is tried with fewer rows: time grows in step from here
 SEED = 42  # under which the first row outlives layer dropout at every rate up to a half
@@ -30,7 +31,7 @@ def kind_of(conv: Conv, backend: str) -> str:
     kind = {
         "dtypes": (x.dtype, weight.dtype, conv.product_dtype, epilogue.residual and epilogue.residual.dtype),
         "weight, stride and padding": (weight.shape, conv.geometry.stride[0], conv.geometry.padding),
-        "log4 of cells and pixels": (_log4(cells), _log4(min(rows, _most_rows(conv)) * cells)),
+        "log4 of cells and pixels": (log4(cells), log4(min(rows, most_rows(x.shape, conv.shape)) * cells)),
         "channels-last": (x.channels_last, weight.channels_last),
         "mask": mask and ("map" if mask.block == mask.size else "cell" if max(mask.block) == 1 else "block"),
         "fans out": x.shape[0] < rows,
@@ -39,22 +40,22 @@ def kind_of(conv: Conv, backend: str) -> str:
         "TF32, cuDNN and its benchmark mode": flags(x.device),
     }
     if conv.skips_channels and mask is not None:
-        pixels = cells * (min(mask.examples, _most_rows(conv)) if mask.shared else 1)
-        kind["skipped eighths, log4 of a mask's pixels"] = min(7, 8 * mask.threshold // CERTAIN), _log4(pixels)
+        pixels = cells * (min(mask.examples, most_rows(x.shape, conv.shape)) if mask.shared else 1)
+        kind["skipped eighths, log4 of a mask's pixels"] = min(7, 8 * mask.threshold // CERTAIN), log4(pixels)
     return f"{conv.job} on {backend}, {kind}"
 
 
-def tolerance(conv: Conv) -> float:
+def tolerance(dtype: torch.dtype, device: torch.device) -> float:
     """Four roundings of the product's type, as a share of the largest value; for float32, what cuDNN's FFTs need."""
-    if conv.product_dtype == torch.float32:
-        return 2.0**-8 if uses_tf32(conv) else 2.0**-12  # TF32 has float16's precision
-    return 4 * torch.finfo(conv.product_dtype).eps
+    if dtype == torch.float32:
+        return 2.0**-8 if allows_tf32(device) else 2.0**-12  # TF32 has float16's precision
+    return 4 * torch.finfo(dtype).eps
 
 
 def made_up(like: Conv) -> tuple[Conv, Tensor, Tensor, Operands]:
     """A call of the same kind with no more rows than a measurement needs, and operands from a generator of its own."""
     mask, epilogue, rows, device = like.prologue.mask, like.epilogue, like.shape[0], like.x.device
-    generator, most = torch.Generator(device).manual_seed(SEED), _most_rows(like)
+    generator, most = torch.Generator(device).manual_seed(SEED), most_rows(like.x.shape, like.shape)
     samples = next((m.samples for m in (mask, epilogue.row_mask) if m is not None), 1)
     # A sample's examples share the cost of packing its weights, so such a trial gives up samples before it does them.
     examples = min(rows // samples, most if like.skips_channels else count(most, samples))
@@ -67,31 +68,35 @@ def made_up(like: Conv) -> tuple[Conv, Tensor, Tensor, Operands]:
     def batch(of: TensorType) -> Tensor:
         return normal((examples * (1 if of.shape[0] < rows else samples), *of.shape[1:]), of.dtype, of.channels_last)
 
-    def resized(mask: Mask, eighths: int) -> Mask:
-        """A mask that drops from a sixteenth to so many `eighths`, as near as can be to what it dropped."""
-        cover = 1 if mask.block == mask.size else math.prod(mask.block)
-        threshold = min(max(mask.threshold, CERTAIN // (16 * cover)), CERTAIN * eighths // (8 * cover))
-        return mask._replace(samples=samples, examples=examples, threshold=threshold, scale=1.25, site_word=0, strata=0)
-
     x, residual = batch(like.x), None if epilogue.residual is None else batch(epilogue.residual)
     # The weight keeps the output near 1, so that no part of the epilogue hides behind another.
     weight = normal(like.weight.shape, like.weight.dtype, like.weight.channels_last)
     weight /= weight[0].numel() ** 0.5
-    prologue = replace(like.prologue, mask=mask and resized(mask, 7 if like.skips_channels else 4))
-    epilogue = replace(epilogue, row_mask=epilogue.row_mask and resized(epilogue.row_mask, 4))
+    prologue = replace(like.prologue, mask=mask and resized(mask, samples, examples, 7 if like.skips_channels else 4))
+    epilogue = replace(epilogue, row_mask=epilogue.row_mask and resized(epilogue.row_mask, samples, examples, 4))
     epilogue = replace(epilogue, residual=None if residual is None else TensorType.of(residual))
     conv = replace(like, x=TensorType.of(x), prologue=prologue, epilogue=epilogue, needed_rows=None)
     lengths = [x.shape[1] * bool(prologue.norm)] * 2 + [len(weight) * epilogue.scale, len(weight) * epilogue.shift]
     vectors = [normal((n,), torch.float32, False).sigmoid() + 0.5 if n else None for n in lengths]
     gradient = None if conv.job == OUTPUT else normal(conv.shape, x.dtype, True)
     state = torch.tensor([SEED, 0, 0], device=device)
-    return conv, x, weight, Operands._make([state, *vectors, residual, gradient, None])
+    return conv, x, weight, Operands._make([state, *vectors, residual, gradient, None, {}])
 
 
-def _most_rows(conv: Conv) -> int:
-    values = max(math.prod(conv.x.shape[1:]), math.prod(conv.shape[1:]))
-    return max(count(SATURATING_VALUES, values), count(MANY_PIXELS, conv.shape[2] * conv.shape[3]))
+def resized(mask: Mask, samples: int, examples: int, eighths: int, site_word: int = 0) -> Mask:
+    """A mask that drops from a sixteenth to so many `eighths`, as near as can be to what it dropped."""
+    cover = 1 if mask.block == mask.size else math.prod(mask.block)
+    threshold = min(max(mask.threshold, CERTAIN // (16 * cover)), CERTAIN * eighths // (8 * cover))
+    return mask._replace(
+        samples=samples, examples=examples, threshold=threshold, scale=1.25, site_word=site_word, strata=0
+    )
 
 
-def _log4(count: int) -> int:
+def most_rows(x: Sequence[int], y: Sequence[int]) -> int:
+    """The rows that a measurement needs, for an input and a result of these shapes."""
+    values = max(math.prod(x[1:]), math.prod(y[1:]))
+    return max(count(SATURATING_VALUES, values), count(MANY_PIXELS, math.prod(y[2:])))
+
+
+def log4(count: int) -> int:
     return (count.bit_length() - 1) // 2

@@ -1,6 +1,6 @@
 """The work that kernels do around a mask and a convolution, described as data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -80,6 +80,7 @@ class Operands(NamedTuple):
     residual: Tensor | None = None
     gradient: Tensor | None = None  # of a convolution's output
     mask_scales: Tensor | None = None  # set by a launch: in float64, they replace `mask.scale` for each sample
+    words: Mapping[Mask, Tensor] = {}  # on a GPU, those of the masks that have been drawn already
 
 
 class ConvGeometry(NamedTuple):

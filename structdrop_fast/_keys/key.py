@@ -78,7 +78,7 @@ class Draw(NamedTuple):
             raise TypeError(f"key must be a structdrop_fast.Key or None, got {key!r}")
         check_examples(key.first_example, rows)
         if device.type == "cpu":
-            state = torch.tensor(_state_of(key), dtype=torch.int64, device=device)
+            state = torch.tensor(state_of(key), dtype=torch.int64, device=device)
         else:
             state = write_state(torch.empty(3, dtype=torch.int64, device=device), key)
         return Draw.at(state, site_word(key.site, key.call), key)
@@ -91,12 +91,12 @@ class Draw(NamedTuple):
 
 def write_state(state: Tensor, key: Key) -> Tensor:
     """Fill a draw's state value by value: a copy from the host would wait for the device, and cannot be captured."""
-    for index, value in enumerate(_state_of(key)):
+    for index, value in enumerate(state_of(key)):
         state[index].fill_(value)
     return state
 
 
-def _state_of(key: Key) -> list[int]:
+def state_of(key: Key) -> list[int]:
     return [key.seed - SEEDS if key.seed >= SEEDS // 2 else key.seed, key.sample, key.first_example]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -17,7 +18,7 @@ from .._kernels.workspace import BufferPool, Workspace
 from .._keys import Key
 from .._tree import Tree
 from .._warn import describe, warn
-from ._runtime.graphs import Graphs
+from ._runtime.graphs import MOST_CHUNKS, Chunked, Graphs, Reduce, WholeCall
 from ._runtime.settings import Options, Settings
 from ._runtime.stopping import Stopping
 
@@ -66,6 +67,33 @@ class Engine:
         """
         call = self.begin(model, inputs, key, settings, stopping)
         yield from self.run(call)
+        self._warn_about(call)
+
+    def reduced(self, model: nn.Module, inputs: Tree, key: Key, settings: Settings, reduce: Reduce, name: str) -> Tree:
+        """`reduce` of the chunks. On a GPU all of that is one graph, which serves every reduction of this `name`."""
+        call = self.begin(model, inputs, key, settings, None)
+        plan, graph, sizes = call.plan, None, functools.cache(lambda: settings.chunks(plan))
+        if settings.cuda_graphs and len(settings.rounds) == 1:
+            graph = self.graphs.call_of(plan, sizes)
+
+        def chunks(stopping: Stopping | None) -> Iterator[Tree]:
+            call.stopping = stopping
+            return self.run(call)
+
+        if graph is None or len(sizes()) > MOST_CHUNKS:
+            result = reduce(chunks)
+        else:
+            call.settings = dataclasses.replace(settings, cuda_graphs=False)  # so that its chunks get none of their own
+            make = functools.partial(WholeCall, plan, inputs, key, self._workspace, reduce)
+            with self.graphs.reserved((graph, name), plan, make) as recording:
+                result = reduce(chunks) if recording is None else recording(inputs, key)
+            if recording is None:
+                self.graphs.note((graph, name), sizes())
+        self._warn_about(call)
+        return result
+
+    def _warn_about(self, call: Call) -> None:
+        key, settings = call.key, call.settings
         trace = call.plan.trace
         if not (trace.draws or trace.random):
             where = f" (here in {trace.switched_off[0]})" if trace.switched_off else ""
@@ -111,7 +139,8 @@ class Engine:
         with contextlib.ExitStack() as stack:
             recording = None
             if graph is not None:
-                recording = stack.enter_context(self.graphs.reserved(graph, plan, call.inputs, key, self._workspace))
+                make = functools.partial(Chunked, plan, call.inputs, key, self._workspace)
+                recording = stack.enter_context(self.graphs.reserved((graph, None), plan, make))
             run = start = self.start(call) if recording is None else recording.start(call.inputs, key)
             for part in settings.rounds:
                 if stopping is not None and stopping.finished:
@@ -141,7 +170,7 @@ class Engine:
                     while chunks:
                         yield chunks.pop(0)[0]
         if graph is not None and recording is None:
-            self.graphs.note(graph, whole_sizes)
+            self.graphs.note((graph, None), whole_sizes)
 
     def _check(self, call: Call, recorded: Recorded, chunk: Tree) -> None:
         """Only a plan that gives the recorded sample is kept."""

@@ -177,22 +177,29 @@ class MonteCarlo:
         return options
 
     def _chunks(self, inputs: Inputs, seed: int | None, first_example: int, settings: Settings) -> Chunks:
+        return functools.partial(self._engine.chunks, *self._call(inputs, seed, first_example, settings))
+
+    def _call(
+        self, inputs: Inputs, seed: int | None, first_example: int, settings: Settings
+    ) -> tuple[nn.Module, Inputs, Key, Settings]:
         model, key, *_ = self._options()
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             _check_capturable(seed, settings)
         if seed != key.seed or type(first_example) is not int or first_example:
             key = dataclasses.replace(key, seed=new_seed() if seed is None else seed, first_example=first_example)
-        return functools.partial(self._engine.chunks, model, inputs, key, settings)
+        return model, inputs, key, settings
 
     def _reduce(self, inputs: Inputs, seed: int | None, first: int, joined: bool = False, raw: bool = False) -> Tree:
         model, _, settings, task = self._options()
         settings = dataclasses.replace(settings, tolerance=None) if raw else settings
         task = dataclasses.replace(task, by_example=True) if joined else task
-        chunks = self._chunks(inputs, seed, first, settings)
+        call = self._call(inputs, seed, first, settings)
         inspect = functools.partial(diagnose, self, model, task, inputs)
 
         def attempt() -> Tree:
-            return stacks(chunks, settings.samples) if raw else predictions(chunks, settings, task, inspect)
+            if raw:
+                return stacks(functools.partial(self._engine.chunks, *call), settings.samples)
+            return self._engine.reduced(*call, lambda chunks: predictions(chunks, settings, task, inspect), repr(task))
 
         with torch.set_grad_enabled(False):
             try:

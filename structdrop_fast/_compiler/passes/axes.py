@@ -4,6 +4,7 @@ import math
 
 from ..graph import Node, Value, values_in
 from ..traits import Axes, given_axes, trait_of
+from .chain import Chained
 from .fuse import Fused
 
 
@@ -15,6 +16,8 @@ def sources(node: Node, axis: int) -> list[int | None]:
     """For each input, the axis that becomes this axis of the outputs, or None if it is the same all along that."""
     trait, shape = trait_of(node.op), node.outputs[0].shape
     kind, positions = (Axes.FIRST, (0, 6)) if isinstance(node.op, Fused) else (trait.axes, trait.operands)
+    if isinstance(node.op, Chained):
+        kind, positions = Axes.FIRST, (0, *range(2, len(node.args)))
     rank = len(node.inputs[0].shape)
 
     def source(value: Value) -> int | None:

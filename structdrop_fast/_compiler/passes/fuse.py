@@ -111,13 +111,13 @@ class _Fuser:
         parts = list(filter(None, [*prologue, conv, *epilogue]))
         norm, activation, mask = prologue
         op = Fused(tuple(part.op for part in parts), _activation(activation), mask.op if mask else None)
-        folds = [] if norm is None else [_fold(norm, None)]
+        folds = [] if norm is None else [fold(norm, None)]
         operands: list[Value | None] = [parts[0].args[0], *(folds[0].outputs if folds else (None, None))]
         if conv is not None:
             norm, row_mask, add, activation = epilogue
             after = {"row_mask": row_mask and row_mask.op, "last_activation": _activation(activation)}
             op = dataclasses.replace(op, geometry=self.geometry(conv), **after)  # type: ignore[arg-type]
-            folds += [] if norm is None else [_fold(norm, conv.args[2])]
+            folds += [] if norm is None else [fold(norm, conv.args[2])]
             residual = add.args[add.args[0] is (row_mask or norm or conv).outputs[0]] if add else None
             operands += [conv.args[1], *((None, conv.args[2]) if norm is None else folds[-1].outputs), residual]
         node = (conv or parts[-1]).doing(op, *operands, outputs=parts[-1].outputs)
@@ -145,7 +145,7 @@ def _constant(value: float, size: int, dtype: torch.dtype, device: torch.device)
         return Value.of(torch.full((size,), value, dtype=dtype, device=device))
 
 
-def _fold(norm: Node, bias_before: Value | None) -> Node:
+def fold(norm: Node, bias_before: Value | None) -> Node:
     x, mean, variance, weight, bias, eps = norm.args
     like = x.shape[1], torch.promote_types(x.type.dtype, torch.float32), x.type.device
     zeros = _constant(0.0, *like)
@@ -164,9 +164,9 @@ def _fold_together(nodes: list[Node]) -> list[Node]:
             groups[node.args[1].type[2:]].append(node)
     merged = []
     for folds in groups.values():
-        vectors = [fold.args[0][kind] for kind in range(5) for fold in folds]
-        eps, sizes = Value.of(torch.cat([fold.args[1].stored for fold in folds])), [f.args[2][0] for f in folds]
-        outputs = [fold.outputs[kind] for kind in range(2) for fold in folds]
+        vectors = [one.args[0][kind] for kind in range(5) for one in folds]
+        eps, sizes = Value.of(torch.cat([one.args[1].stored for one in folds])), [f.args[2][0] for f in folds]
+        outputs = [one.outputs[kind] for kind in range(2) for one in folds]
         merged.append(folds[0].doing(functions.fold_norms, vectors, eps, sizes, outputs=outputs))
-    gone = {fold for folds in groups.values() for fold in folds}
+    gone = {one for folds in groups.values() for one in folds}
     return merged + [node for node in nodes if node not in gone]

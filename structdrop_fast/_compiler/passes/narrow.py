@@ -11,6 +11,7 @@ from .. import functions
 from ..graph import Node, Value, needed
 from ..traits import name_of
 from .axes import Mixed, sources
+from .chain import Chained
 from .fuse import Fused
 
 _NOTHING = Value.of(torch.empty(0, device="cpu"))  # in the place of an output that is not wanted
@@ -63,7 +64,7 @@ class Narrowing:
         return cuts, nodes, [parts[value, 0] if value in self._sampled else value for value in self._outputs]
 
     def _follow(self, node: Node) -> list[int | None]:
-        sites = node.op.sites if isinstance(node.op, Fused) else []
+        sites = node.op.sites if isinstance(node.op, (Fused, Chained)) else []
         if not node.outputs:
             raise Whole(f"{node.call.name} takes the whole batch")
         if any(site.spec.count_kept for site in sites) or "batch_norm" in name_of(getattr(node.op, "op", None)):

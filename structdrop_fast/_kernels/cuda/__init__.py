@@ -12,6 +12,7 @@ from .. import structs
 from ..descriptions import Conv, Drop, Kernel, lacks
 from ..structs import MaskStruct, address
 from . import library, support
+from .chain import prepare_chain  # noqa: F401
 from .support import missing
 
 NAME = "cuda"

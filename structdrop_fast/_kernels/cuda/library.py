@@ -13,6 +13,7 @@ PATH = Path(__file__).with_name("libstructdrop_cuda.so")
 
 _SIGNATURES: dict[str, tuple[type, list[type]]] = {
     "sd_drop": (c_int, [c_void_p] * 3),
+    "sd_chain": (c_int, [c_void_p] * 2),
     "sd_count_dropped": (c_int, [c_void_p] * 4),
     "sd_scratch_words": (c_int64, [c_void_p]),
     "sd_architectures": (c_char_p, []),

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ..._keys import Mask
 from ..._keys.fusion import Activation
+from ..chain.code import ChainKernel, Code
+from ..chain.descriptions import Chain
 from ..descriptions import Conv, Drop, Kernel, lacks
 from .conv import conv_plan
 
@@ -45,6 +47,12 @@ def prepare(description: Drop | Conv) -> Kernel:
     from .mask import apply
 
     return apply.prepare(description) if isinstance(description, Drop) else launch.JOBS[description.job](description)
+
+
+def prepare_chain(chain: Chain, code: Code, drawn: Mask | None) -> ChainKernel:
+    from .chain import launch
+
+    return launch.prepare(chain, code, drawn)
 
 
 def prepare_finish(conv: Conv) -> Kernel | None:

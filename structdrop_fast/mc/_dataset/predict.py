@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import pickle
@@ -17,6 +18,7 @@ from ...nn._checks import check_gathered
 from .batches import Batch, Batches, Inputs, Selector
 from .ranks import Ranks, checksum
 from .stores import DiskStore, MemoryStore, Store
+from .upload import Uploader
 
 Callback = Callable[[Tree, Tree, int], object]
 Options = dict[str, object]
@@ -100,15 +102,17 @@ class Job:
     def _stream(
         self, ranks: Ranks, batches: Batches, seed: int, store: Store | None, advance: Callable[[int], object]
     ) -> None:
-        stream, done = iter(batches), 0
+        stream, done = Uploader(batches, self._device), 0
         keeps = self._returns or self.directory is not None
+        # A callback gets the batch, which a loader may overwrite as it makes the next.
+        ahead = functools.partial(stream.run_ahead, ranks.size if self.callback is None else 0)
         while True:
             seen, start = [], done
             kept: Tree = None
             with ranks.attempt():
                 for batch in itertools.islice(stream, 0 if ranks.failed else ranks.size):
                     if batch.inputs is not None:
-                        kept = self._predict(batch, batch.inputs, seed, done, keeps)
+                        kept = self._predict(batch, batch.inputs, seed, done, keeps, ahead)
                         # Here, since a class that cannot be pickled would otherwise fail in the middle of an exchange.
                         kept = pickle.dumps(kept) if ranks.size > 1 else kept
                     seen.append((batch.rows, batch.mark))
@@ -129,10 +133,12 @@ class Job:
         if not done:
             raise ValueError("the loader gave no examples; is it empty, or an iterator that has been used up?")
 
-    def _predict(self, batch: Batch, inputs: Inputs, seed: int, first_example: int, keeps: bool) -> Tree:
+    def _predict(
+        self, batch: Batch, inputs: Inputs, seed: int, first_example: int, keeps: bool, ahead: Callable[[], None]
+    ) -> Tree:
         """Predict a batch and pass it to the callback. If it is to be kept, return it as arrays."""
-        moved = _tree.tree_map(lambda x: x.to(self._device) if isinstance(x, Tensor) else x, inputs)
-        prediction = self.reduce(moved, seed, first_example, keeps)
+        prediction = self.reduce(inputs, seed, first_example, keeps)
+        ahead()
         arrays = None
         if keeps:
             for tensor in _tree.leaves(prediction, Tensor):

@@ -35,9 +35,11 @@ class Sums(NamedTuple):
 
     @staticmethod
     def zeros(shape: tuple[int, int, int], link: str, device: torch.device) -> "Sums":
-        new = functools.partial(torch.zeros, dtype=torch.float64, device=device)
-        entropies = None if link == "identity" else new(shape[0], 1 if link in JOINT else shape[1], shape[2])
-        return Sums(new(shape), new(shape), entropies)
+        shapes = [shape, shape, (shape[0], 1 if link in JOINT else shape[1], shape[2])][: 3 - (link == "identity")]
+        sizes = [math.prod(own) for own in shapes]
+        parts = torch.zeros(sum(sizes), dtype=torch.float64, device=device).split(sizes)  # in one launch
+        mean, squares, *entropies = map(Tensor.view, parts, shapes)
+        return Sums(mean, squares, entropies[0] if entropies else None)
 
     def part(self, rows: slice, cells: slice) -> "Sums":
         entropies = None if self.entropies is None else self.entropies[rows, :, cells]
@@ -88,14 +90,14 @@ class Moments:
         sums = self._sums
         shapes = [sums.mean.shape] * 2 + ([] if sums.entropies is None else [sums.entropies.shape] * 3)
         measures = [sums.mean.new_empty(shape, dtype=self._dtype) for shape in shapes]
-        for rows, cells in _blocks(sums.mean, 1):
-            parts = _measures(sums.part(rows, cells), self.count, self._link)
-            for measure, part in zip(measures, parts, strict=True):
-                measure[rows, :, cells] = part
+        write = write_fused if sums.mean.numel() and _fuses(sums.mean.device) else write_in_blocks
+        by_example = write(measures, sums, self.count, self._link, math.prod(self.shape[:1]))
         rest = self.shape[: self._axis] + self.shape[self._axis + 1 :] if self._link in JOINT else self.shape
         fields = [x.view(self.shape) for x in measures[:2]] + [x.view(rest) for x in measures[2:]]
-        error = self.standard_error().to(self._dtype).view(self.shape[:1])
-        samples = torch.full_like(error, self.count, dtype=torch.int64)
+        if by_example is None:
+            error = self.standard_error().to(self._dtype)
+            by_example = error, torch.full_like(error, self.count, dtype=torch.int64)
+        error, samples = (x.view(self.shape[:1]) for x in by_example)
         return dataclasses.replace(Prediction(*fields), samples=samples, standard_error=error)
 
 
@@ -135,6 +137,29 @@ def add_fused(sums: Sums, count: int, logits: Tensor, link: str) -> None:
     from ..._kernels.triton import moments
 
     moments.add_samples(*sums, count, logits.resolve_neg(), link)
+
+
+def write_in_blocks(
+    measures: list[Tensor], sums: Sums, count: int, link: str, examples: int
+) -> tuple[Tensor, Tensor] | None:
+    """Fill the measures. Returns each example's standard error and samples, if they cost nothing more."""
+    for rows, cells in _blocks(sums.mean, 1):
+        for measure, part in zip(measures, _measures(sums.part(rows, cells), count, link), strict=True):
+            measure[rows, :, cells] = part
+    return None
+
+
+def write_fused(
+    measures: list[Tensor], sums: Sums, count: int, link: str, examples: int
+) -> tuple[Tensor, Tensor] | None:
+    """`write_in_blocks`, as one Triton kernel."""
+    from ..._kernels.triton import moments
+
+    rows, _, cells = sums.mean.shape
+    by_example = measures[0].new_empty(rows), measures[0].new_empty(rows, dtype=torch.int64)
+    whole = rows * cells == examples  # a program sees all of an example
+    moments.write_measures(*sums, count, link in JOINT, measures, *(by_example if whole else (None, None)))
+    return by_example if whole else None
 
 
 def _measures(sums: Sums, count: int, link: str) -> tuple[Tensor, ...]:
@@ -195,7 +220,7 @@ def _fuses(device: torch.device) -> bool:
 
 @functools.cache
 def _kernel_works(device: torch.device) -> bool:
-    """Compare the kernel with torch, once for each device."""
+    """Compare the kernels with torch, once for each device."""
     logits = (torch.arange(3 * 2 * 5 * 7, device="cpu") % 11).view(3, 2, 5, 7).to(torch.float32)
     actual, expected = (Sums.zeros((2, 5, 7), "softmax", place) for place in (device, logits.device))
     try:
@@ -203,6 +228,10 @@ def _kernel_works(device: torch.device) -> bool:
             add_samples(expected, count, logits, "softmax")
             add_fused(actual, count, logits.to(device), "softmax")
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5, check_device=False)
+        exact = _measures(expected, 6, "softmax")
+        measures = [torch.empty_like(measure, device=device) for measure in exact]
+        write_fused(measures, actual, 6, "softmax", 2)
+        torch.testing.assert_close(measures, list(exact), rtol=0, atol=1e-5, check_device=False)
     except torch.OutOfMemoryError:
         raise  # says nothing about the kernel
     except Exception as error:

@@ -1,14 +1,13 @@
-"""Replays a plan as CUDA graphs. The key is read from a tensor on the device, so each replay has fresh masks."""
+"""Replays a call as CUDA graphs. The key is read from a tensor on the device, so each replay has fresh masks."""
 
 import contextlib
 import dataclasses
-import gc
+import itertools
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,135 +16,95 @@ from ... import _tree
 from ..._compiler.plan import Plan
 from ..._compiler.program import Run
 from ..._kernels import Workspace
+from ..._kernels.recorder import Recorder
 from ..._keys import Key
-from ..._keys.key import check_examples, write_state
+from ..._keys.key import check_examples, state_of, write_state
 from ..._tree import Tree
 from ..._warn import describe
 
 Result = TypeVar("Result")
+Kind = TypeVar("Kind", bound="Recording")
+Reduce = Callable[[Callable[[Tree], Iterator[Tree]]], Tree]  # from a function that starts the chunks to the result
+
+Name = tuple[Hashable, str | None]  # a call, and the reduction in its graph
 
 _MOST_RECORDINGS = 3  # each holds the memory of a chunk
 _MOST_SEEN = 64
-
-_capturing = threading.Lock()  # torch allows one capture at a time in a process
-
-
-class Recorder:
-    """Everything here that needs a GPU. Graphs of one recorder share memory, and are replayed in the order made."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device)
-        self._pool = torch.cuda.graph_pool_handle()
-        self._idle = torch.cuda.Event()
-
-    @staticmethod
-    def serves(device: torch.device) -> bool:
-        return device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
-
-    def record(self, work: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
-        """Do `work`. Returns a function that repeats it on the same memory, and the result that this overwrites."""
-        with _capturing, torch.cuda.device(self._device), _capturable():
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):  # which a failed capture would leave current
-                self._rehearse(work)
-                try:
-                    graph, result = self._capture(work, self._pool)
-                except Exception:
-                    with contextlib.suppress(Exception):  # torch's generator stays in capture mode until one ends well
-                        self._capture(lambda: None, None)
-                    raise
-            graph.replay()
-        return graph.replay, result
-
-    def _rehearse(self, work: Callable[[], object]) -> None:
-        """Warm the stream up, and refuse work that waits for the device: that would fail the capture."""
-        mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode(mode or "warn")  # the mode is global, so "error" would hit other threads
-            try:
-                work()
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
-                self._stream.synchronize()
-        if any("called a synchronizing" in str(warning.message) for warning in caught):
-            raise RuntimeError("the model waits for the device")
-
-    def _capture(self, work: Callable[[], Result], pool: Tree) -> tuple[torch.cuda.CUDAGraph, Result]:
-        graph, inference = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled()
-        # A capture makes tensors for the generator, and later ones could not write to inference tensors.
-        with (
-            self._own_cublas_workspace(),
-            torch.inference_mode(False),
-            torch.cuda.graph(graph, pool, self._stream, "thread_local"),
-        ):
-            torch.zeros(1, device=self._device)  # torch warns of an empty graph
-            with torch.inference_mode(inference), torch.no_grad():
-                return graph, work()
-
-    @staticmethod
-    @contextlib.contextmanager
-    def _own_cublas_workspace() -> Iterator[None]:
-        """torch caches a workspace for each stream, and `torch.compile` frees them all whenever it captures."""
-        torch._C._cuda_clearCublasWorkspaces()  # so the capture allocates one in its pool, which lasts with the graph
-        try:
-            yield
-        finally:
-            torch._C._cuda_clearCublasWorkspaces()  # torch reuses streams, and their next user must not get this one
-
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Orders this use of the graphs' memory after the last one, which may have been on another stream."""
-        stream = torch.cuda.current_stream(self._device)
-        stream.wait_event(self._idle)
-        try:
-            yield
-        finally:
-            self._idle.record(stream)
-
-    def __del__(self) -> None:
-        with contextlib.suppress(Exception):
-            self._idle.synchronize()  # before the memory goes to other work
-
-
-@contextlib.contextmanager
-def _capturable() -> Iterator[None]:
-    collecting = gc.isenabled()
-    gc.disable()  # freeing another graph would fail the capture
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
+MOST_CHUNKS = 64  # in one graph
 
 
 class Recording:
-    """The shared nodes as one graph, and a graph for each size of chunk."""
+    """Graphs for one kind of input, and the copy of it that they read."""
 
-    def __init__(self, plan: Plan, inputs: Tree, key: Key, sizes: list[int], workspace: Workspace) -> None:
-        self.lock = threading.Lock()
-        self.sizes, self._plan = frozenset(sizes), plan
+    def __init__(self, plan: Plan, inputs: Tree) -> None:
+        self.lock, self._plan = threading.Lock(), plan
         self._inputs = [x.as_subclass(Tensor).clone() for x in _tree.leaves(inputs, Tensor)]
-        self._state = torch.zeros(3, dtype=torch.int64, device=self._inputs[0].device)
-        self._recorder = Recorder(self._state.device)
-        self._shared, self._start = self._recorder.record(lambda: plan.start(self._inputs, key, workspace))
-        fixed = dataclasses.replace(self._start, fixed_state=self._state)
-        self._chunks = {
-            size: self._recorder.record(partial(plan.chunks, fixed, 0, size)) for size in dict.fromkeys(sizes)
-        }
-        with self._recorder.turn():  # the first replay may come from another stream
-            pass
+        self._device = self._inputs[0].device
+        self._recorder = Recorder(self._device)
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
         """The context in which to replay, and to read the results."""
         return self._recorder.turn()
 
-    def start(self, inputs: Tree, key: Key) -> Run:
-        """Replay the shared nodes. The result also serves chunks that have no graph."""
+    def _take(self, inputs: Tree, key: Key) -> None:
         check_examples(key.first_example, self._plan.masked_rows)
         for own, given in zip(self._inputs, _tree.leaves(inputs, Tensor), strict=True):
             own.copy_(given)
+
+
+class WholeCall(Recording):
+    """One graph, from the input to the predictions."""
+
+    def __init__(
+        self, plan: Plan, inputs: Tree, key: Key, workspace: Workspace, reduce: Reduce, sizes: list[int]
+    ) -> None:
+        super().__init__(plan, inputs)
+        firsts, self._first_example = [0, *itertools.accumulate(sizes)], 0
+        self._states = torch.tensor([[0, first, 0] for first in firsts[:-1]], device="cpu").to(self._device)
+
+        def chunks(stopping: object) -> Iterator[Tree]:
+            start = plan.start(self._inputs, key, workspace)
+            for state, first, size in zip(self._states, firsts, sizes, strict=False):
+                yield plan.chunks(dataclasses.replace(start, fixed_state=state), first, size)[0][0]
+
+        self._replay, self._result = self._recorder.record(lambda: reduce(chunks))
+        self._tensors = _tree.leaves(self._result, Tensor)
+
+    def __call__(self, inputs: Tree, key: Key) -> Tree:
+        """The result is a copy, which the next replay leaves alone."""
+        self._take(inputs, key)
+        seed, _, first_example = state_of(key)
+        self._states[:, 0].fill_(seed)
+        if first_example != self._first_example:
+            self._states[:, 2].fill_(first_example)
+            self._first_example = first_example
+        self._replay()
+        copies = [torch.empty_like(y) for y in self._tensors]
+        for dtype in {y.dtype for y in copies}:  # one launch for each
+            torch._foreach_copy_(*[[y for y in side if y.dtype == dtype] for side in (copies, self._tensors)])
+        return _tree.replace(self._result, Tensor, copies)
+
+
+class Chunked(Recording):
+    """The shared nodes as one graph, and one for each size of chunk: for calls that read samples as they come."""
+
+    def __init__(self, plan: Plan, inputs: Tree, key: Key, workspace: Workspace, sizes: list[int]) -> None:
+        super().__init__(plan, inputs)
+        self.sizes, self._state = frozenset(sizes), torch.zeros(3, dtype=torch.int64, device=self._device)
+        self._shared, self._start = self._record(lambda: plan.start(self._inputs, key, workspace))
+        fixed = dataclasses.replace(self._start, fixed_state=self._state)
+        self._chunks = {size: self._record(partial(plan.chunks, fixed, 0, size)) for size in dict.fromkeys(sizes)}
+
+    def _record(self, work: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
+        def never_empty() -> Result:
+            torch.zeros(1, device=self._device)
+            return work()
+
+        return self._recorder.record(never_empty)
+
+    def start(self, inputs: Tree, key: Key) -> Run:
+        """Replay the shared nodes. The result also serves chunks that have no graph."""
+        self._take(inputs, key)
         self._shared()
         return dataclasses.replace(self._start, key=key)
 
@@ -162,8 +121,8 @@ class Graphs:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._seen: dict[Hashable, list[int]] = {}
-        self._recordings: dict[Hashable, Recording] = {}
+        self._seen: dict[Name, list[int]] = {}
+        self._recordings: dict[Name, Recording] = {}
         self._refusals: weakref.WeakKeyDictionary[Plan, str] = weakref.WeakKeyDictionary()
 
     def refusal(self, plan: Plan) -> str | None:
@@ -184,18 +143,18 @@ class Graphs:
         return weakref.ref(plan), tuple(sizes()), flags, tuple(map(Tensor.data_ptr, plan.stored.values()))
 
     def has(self, call: Hashable) -> bool:
-        return call in self._recordings
+        return any(call == own for own, _ in list(self._recordings))
 
     @contextlib.contextmanager
-    def reserved(
-        self, call: Hashable, plan: Plan, inputs: Tree, key: Key, workspace: Workspace
-    ) -> Iterator[Recording | None]:
+    def reserved(self, call: Name, plan: Plan, make: Callable[[list[int]], Kind]) -> Iterator[Kind | None]:
         """The recording for this call, made now if the call has been seen before, unless another thread has it."""
         with self._lock:
             if call in self._seen and call not in self._recordings:
                 _trim(self._recordings, _MOST_RECORDINGS - 1)
                 try:
-                    self._recordings[call] = Recording(plan, inputs, key, self._seen.pop(call), workspace)
+                    self._recordings[call] = make(self._seen.pop(call))
+                    with self._recordings[call].turn():  # the first replay may come from another stream
+                        pass
                 except Exception as error:
                     if not isinstance(error, torch.OutOfMemoryError):
                         self._refusals[plan] = f"capturing failed ({describe(error)})"
@@ -206,11 +165,11 @@ class Graphs:
             return
         try:
             with recording.turn():
-                yield recording
+                yield cast(Kind, recording)
         finally:
             recording.lock.release()
 
-    def note(self, call: Hashable, sizes: list[int]) -> None:
+    def note(self, call: Name, sizes: list[int]) -> None:
         """This call has run chunks of these sizes, so their kernels are compiled and their routes chosen."""
         with self._lock:
             self._seen[call] = sizes
@@ -223,6 +182,6 @@ class Graphs:
         return held
 
 
-def _trim(entries: dict[Hashable, Result], most: int) -> None:
+def _trim(entries: dict[Name, Result], most: int) -> None:
     while len(entries) > most:
         del entries[next(iter(entries))]

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..chain.instructions import run_code
 from ..mask.apply_kernels import activate, narrow, widen
 from .gemm import (
     accumulate,
@@ -10,6 +11,7 @@ from .gemm import (
     dropped_bits,
     load_operand,
     mask_scale,
+    place_of,
     quotient,
     split_pixels,
     trips,
@@ -23,7 +25,8 @@ def conv_kernel(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, affine: tl.tuple, stored: tl.tuple, kept_steps: tl.tensor,
     gain: tl.tuple, row_mask: tl.tuple, epilogue: tl.tuple, maps: tl.tuple, pixels: tl.int32, x_rows: tl.int32,
     examples: tl.int32, residual_rows: tl.int32,
-    IN_ACTIVATION: tl.constexpr, ACTIVATION: tl.constexpr, FILTER: tl.constexpr, TILES: tl.constexpr,
+    IN_ACTIVATION: tl.constexpr, ACTIVATION: tl.constexpr, CODE: tl.constexpr, FILTER: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[row, y, x, n] = epilogue(sum over dy, dx, c of mask(activation(x))[row, y', x', c] * weight[n, dy, dx, c]).
 
@@ -31,6 +34,8 @@ def conv_kernel(
 
     With `kept_steps`, the operands come from `kept.pack`: each group of `pixels` output pixels has a weight of its own,
     and sums only so many steps of channels.
+
+    With CODE, a chain takes the epilogue's place, and `out` is its arguments.
     """
     C: tl.constexpr = FILTER.in_channels
     TAPS: tl.constexpr = FILTER.taps * FILTER.taps
@@ -79,8 +84,13 @@ def conv_kernel(
 
     if stored is not None or kept_steps is not None:  # Triton 3.6 cannot compare `gain`, which may hold a None
         total *= mask_scale(gain, quotient(row, examples)[:, None])
-    residual_pixels = residual_rows * maps.out_height * maps.out_width
-    _finish(total, out, epilogue, row_dropped, pixel, exists, channel, residual_pixels, FILTER.out_channels, ACTIVATION)
+    N: tl.constexpr = FILTER.out_channels
+    cells = maps.out_height * maps.out_width
+    if CODE is None:
+        _finish(total, out, epilogue, row_dropped, pixel, exists, channel, residual_rows * cells, N, ACTIVATION)
+    else:
+        first_channel = tl.program_id(0) % ((N + TILES.n - 1) // TILES.n) * TILES.n
+        run_code(total, out, place_of(pixel, exists, examples, cells), first_channel, None, CODE, N)
 
 
 @triton.jit(do_not_specialize=["pixels", "cells", "examples", "residual_rows"])

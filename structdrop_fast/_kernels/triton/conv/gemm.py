@@ -21,6 +21,16 @@ def quotient(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def place_of(pixel: tl.tensor, exists: tl.tensor, examples: tl.tensor, cells: tl.tensor) -> tl.tuple:
+    """The place that a chain takes, for pixels that are numbered straight through a batch."""
+    cells = tl.cast(cells, tl.int32)
+    sample = quotient(pixel, examples * cells)
+    own = pixel - sample * (examples * cells)
+    example = quotient(own, cells)
+    return sample, example, own - example * cells, own.to(tl.int64), exists, examples, cells
+
+
+@triton.jit
 def within(y: tl.tensor, x: tl.tensor, height: tl.tensor, width: tl.tensor) -> tl.tensor:
     return (y >= 0) & (y < height) & (x >= 0) & (x < width)
 

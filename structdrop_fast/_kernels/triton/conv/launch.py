@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...._keys.fusion import Operands
+from ...chain.code import Code
 from ...descriptions import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT, Conv, Kernel
 from ..mask.apply import Stored, affine_of
 from .conv_kernels import conv_kernel, finish_kernel
@@ -46,8 +47,11 @@ def _options(filter: Filter, tiles: Tiles) -> dict[str, object]:
     return {"FILTER": filter, "TILES": tiles, **sizes}
 
 
-def output(conv: Conv) -> Kernel:
-    """The activated input is rounded to the product's dtype. If the call skips channels, the kept ones are packed."""
+def output(conv: Conv, code: Code | None = None) -> Kernel:
+    """The activated input is rounded to the product's dtype. If the call skips channels, the kept ones are packed.
+
+    With `code` the kernel takes that chain's arguments for `y`, and of the epilogue only skips the row mask's rows.
+    """
     filter, maps, mask, dtype = Filter.of(conv), Maps.of(conv), conv.prologue.mask, conv.product_dtype
     rows, groups, packing = conv.shape[0], 1, None
     pixels, loaded = rows * maps.out_height * maps.out_width, conv.x.dtype.itemsize
@@ -63,7 +67,7 @@ def output(conv: Conv) -> Kernel:
         examples,
         (conv.epilogue.residual or conv).shape[0],
     )
-    options = _options(filter, tiles) | {"ACTIVATION": int(conv.epilogue.activation)}
+    options = _options(filter, tiles) | {"ACTIVATION": int(conv.epilogue.activation), "CODE": code}
     options["IN_ACTIVATION"] = 0 if packing else int(conv.prologue.activation)
 
     def kernel(x: Tensor, weight: Tensor, y: Tensor, operands: Operands) -> None:

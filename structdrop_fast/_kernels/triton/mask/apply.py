@@ -11,7 +11,7 @@ from ...._keys import Mask
 from ...._keys.fusion import Operands
 from ...descriptions import Drop, Kernel
 from .apply_kernels import drop_kernel
-from .plan import VECTOR_BYTES, Shape, plan_drop, spreads_in_window
+from .plan import VECTOR_BYTES, Shape, draws_while_applying, plan_drop
 from .words import dropped_words, offsets_of
 
 
@@ -28,22 +28,9 @@ class Stored(NamedTuple):
     def of(mask: Mask | None, operands: Operands) -> "Stored | None":
         if mask is None or operands.state is None:
             return None
-        words = dropped_words(mask, operands.state)
+        words = operands.words[mask] if mask in operands.words else dropped_words(mask, operands.state)
         _, _, cells, groups = words.shape
         return Stored(words, cells * groups, groups if cells > 1 else 0, int(mask.shared), int(mask.coupled))
-
-
-def draws_while_applying(mask: Mask) -> bool:
-    """Whether the kernel that applies the mask also draws it, so that Philox runs while other programs wait on memory.
-
-    Words that serve many tiles are stored first, and so are those of boxes that reach too far for one program,
-    and stratified ones, which need more registers.
-    """
-    if mask.coupled or mask.shared or mask.strata:
-        return False
-    if mask.block == (1, 1, 1):
-        return True
-    return mask.block != mask.size and spreads_in_window(Shape.of(mask.channels, mask.size, mask.block))
 
 
 def prepare(drop: Drop) -> Kernel:

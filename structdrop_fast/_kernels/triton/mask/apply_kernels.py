@@ -9,6 +9,12 @@ from .stream import halo_of, locate, program_place, window_words
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 RELU = tl.constexpr(int(Activation.RELU))
 SILU = tl.constexpr(int(Activation.SILU))
+RELU6 = tl.constexpr(int(Activation.RELU6))
+GELU = tl.constexpr(int(Activation.GELU))
+GELU_TANH = tl.constexpr(int(Activation.GELU_TANH))
+HARDSWISH = tl.constexpr(int(Activation.HARDSWISH))
+SIGMOID = tl.constexpr(int(Activation.SIGMOID))
+HARDSIGMOID = tl.constexpr(int(Activation.HARDSIGMOID))
 
 
 @triton.jit(
@@ -125,12 +131,30 @@ def _drop(y: tl.tensor, words: tl.tensor, bit: tl.tensor, WINDOW: tl.constexpr, 
 
 @triton.jit
 def activate(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Any activation without a slope. Those after SiLU take float32."""
     if ACTIVATION == RELU:
         y = tl.maximum(y, tl.zeros_like(y), propagate_nan=tl.PropagateNan.ALL).to(y.dtype)
     elif ACTIVATION == SILU:
         y = widen(y)
         y /= 1 + tl.exp(-y)
+    elif ACTIVATION == RELU6:
+        y = _relu6(y)
+    elif ACTIVATION == GELU:
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+    elif ACTIVATION == GELU_TANH:  # (1 + tanh(u)) / 2 is sigmoid(2 u)
+        y /= 1 + tl.exp(-1.5957691216057308 * (y + 0.044715 * y * y * y))
+    elif ACTIVATION == HARDSWISH:
+        y *= _relu6(y + 3) * (1 / 6)
+    elif ACTIVATION == SIGMOID:
+        y = 1 / (1 + tl.exp(-y))
+    elif ACTIVATION == HARDSIGMOID:
+        y = _relu6(y + 3) * (1 / 6)
     return y
+
+
+@triton.jit
+def _relu6(y: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(y, 0.0, tl.PropagateNan.ALL), 6.0, tl.PropagateNan.ALL)
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...._keys import Mask
 from ...._keys.fusion import Activation, Prologue
 
 VECTOR_BYTES = 16
@@ -83,6 +84,19 @@ def spreads_in_window(shape: Shape) -> bool:
     return _spreading_window(shape, 1) is not None
 
 
+def draws_while_applying(mask: Mask) -> bool:
+    """Whether the kernel that applies the mask also draws it, so that Philox runs while other programs wait on memory.
+
+    Words that serve many tiles are stored first, and so are those of boxes that reach too far for one program,
+    and stratified ones, which need more registers.
+    """
+    if mask.coupled or mask.shared or mask.strata:
+        return False
+    if mask.block == (1, 1, 1):
+        return True
+    return mask.block != mask.size and spreads_in_window(Shape.of(mask.channels, mask.size, mask.block))
+
+
 def plan_words(shape: Shape, stratified: bool) -> Window:
     """The window for storing words. If it does not spread, the words are the origins', still to be spread."""
     groups = math.gcd(shape.groups, MAX_GROUPS)
@@ -108,6 +122,15 @@ def plan_drop(
     values = min(values, WORDS_PER_THREAD * lanes)  # for each thread
     window = window or Window(128 * values // (lanes * groups), groups, 4, False, shape.cells >= NARROW_CELLS)
     return window, Tile(32 * window.warps * values // (lanes * window.groups), lanes, vector, channels_last)
+
+
+def plan_chain(shape: Shape) -> tuple[Window, Tile]:
+    """Tiles for a chain, which is channels-last. A thread has fewer values than for a mask, as each needs more."""
+    lanes, groups = min(32, 1 << (shape.channels - 1).bit_length()), math.gcd(shape.groups, MAX_GROUPS)
+    window, vector = _spreading_window(shape, groups), math.gcd(shape.channels, 8)
+    values = min(8 if vector < 8 else 16 if window else 32, WORDS_PER_THREAD * lanes)
+    window = window or Window(128 * values // (lanes * groups), groups, 4, False, shape.cells >= NARROW_CELLS)
+    return window, Tile(32 * window.warps * values // (lanes * window.groups), lanes, vector, True)
 
 
 def _spreading_window(shape: Shape, most_groups: int) -> Window | None:

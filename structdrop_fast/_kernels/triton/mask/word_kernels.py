@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .stream import halo_of, program_place, window_words
+from .stream import fired_words, halo_of, program_place, window_words
 
 
 @triton.jit(do_not_specialize=["state", "offsets", "site_word", "shared", "threshold", "strata", "samples", "examples"])
@@ -22,6 +22,29 @@ def draw_kernel(
     groups = (tl.cast(shape.channels, tl.int64) + 31) // 32
     place = (sample * pixels + first + offset) * groups + first_group + index % WINDOW.groups
     tl.store(words + place, drawn.to(tl.int32), mask=(offset >= 0) & (offset < tl.minimum(span, pixels - first)))
+
+
+@triton.jit(do_not_specialize=["state", "offsets", "strata", "samples"])
+def maps_kernel(
+    words: tl.tensor, table: tl.tensor, state: tl.tensor, offsets: tl.tensor, strata: tl.tensor, samples: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Many masks whose one box covers the map. The `table` has a row for each."""
+    entry = table + 6 * tl.program_id(1)
+    start, examples, channels = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    draw = (state, tl.load(entry + 3), tl.load(entry + 4), tl.load(entry + 5))
+    groups = (channels + 31) // 32
+    sample, first = (tl.program_id(0) % samples).to(tl.int64), (tl.program_id(0) // samples).to(tl.int64) * BLOCK
+    if first < examples * groups:
+        index = first + tl.arange(0, BLOCK)
+        exists = index < examples * groups
+        example, group = index // groups, index % groups
+        absent = 32 - tl.minimum(channels - 32 * group, 32)
+        wanted = tl.where(exists, tl.full((), 0xFFFFFFFF, tl.uint32) >> absent.to(tl.uint32), 0)
+        if offsets is not None:
+            example = tl.load(offsets + example, exists, 0)
+        fired = fired_words(draw, strata, sample, example, group, wanted)
+        tl.store(words + start + sample * examples * groups + index, fired.to(tl.int32), exists)
 
 
 @triton.jit(do_not_specialize=["count", "extent", "stride"])

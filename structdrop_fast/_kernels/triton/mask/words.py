@@ -1,6 +1,8 @@
 """Launchers that store a mask as bits, for any kernel to read, and that count them."""
 
+import itertools
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,8 +10,9 @@ from torch import Tensor
 from ...._keys import Mask
 from ...._keys.strata import least_prime
 from .plan import Shape, plan_words
-from .word_kernels import count_kernel, draw_kernel, spread_kernel
+from .word_kernels import count_kernel, draw_kernel, maps_kernel, spread_kernel
 
+MAPS_BLOCK = 128
 SPREAD_BLOCK = 1024
 COUNT_BLOCK = 4096
 
@@ -29,12 +32,34 @@ def dropped_words(mask: Mask, state: Tensor) -> Tensor:
     words = torch.empty((mask.samples, examples, shape.cells, shape.groups), dtype=torch.int32, device=state.device)
     with torch.cuda.device_of(state):
         draw_kernel[window.grid(shape, mask.samples, examples)](
-            words, state, offsets_of(state), mask.site_word, int(mask.shared), mask.threshold,
-            strata + (least_prime(strata) << 16) if strata else None,  # None compiles their code away
+            words, state, offsets_of(state), mask.site_word, int(mask.shared), mask.threshold, _packed(strata),
             mask.samples, examples, shape, window.span(shape.halo),
             WINDOW=window, num_warps=window.warps, maxnreg=window.registers,
         )  # fmt: skip
         return words if window.spreads else _spread(words, shape)
+
+
+def prepare_maps(masks: Sequence[Mask], device: torch.device) -> Callable[[Tensor], dict[Mask, Tensor]]:
+    """`dropped_words` of many masks in one launch. They have the same samples, and in each one box covers the map."""
+    ((samples, strata),) = {(mask.samples, mask.strata) for mask in masks}
+    shapes = [(samples, 1 if mask.shared else mask.examples, 1, mask.groups) for mask in masks]
+    *starts, size = 0, *itertools.accumulate(-(-math.prod(shape) // 4) * 4 for shape in shapes)  # on 16 bytes each
+    parts = list(zip(masks, starts, shapes, strict=True))
+    rows = [[at, shape[1], m.drawn_channels, m.site_word, m.shared, m.threshold] for m, at, shape in parts]
+    table = torch.tensor(rows, dtype=torch.int64, device="cpu").to(device)
+    grid = samples * max(-(-math.prod(shape[1:]) // MAPS_BLOCK) for shape in shapes), len(masks)
+
+    def launch(state: Tensor) -> dict[Mask, Tensor]:
+        words = torch.empty(size, dtype=torch.int32, device=device)
+        with torch.cuda.device_of(words):
+            maps_kernel[grid](words, table, state, offsets_of(state), _packed(strata), samples, MAPS_BLOCK)
+        return {mask: words[at : at + math.prod(shape)].view(shape) for mask, at, shape in parts}
+
+    return launch
+
+
+def _packed(strata: int) -> int | None:
+    return strata + (least_prime(strata) << 16) if strata else None  # None compiles their code away
 
 
 def offsets_of(state: Tensor) -> Tensor | None:

@@ -1,10 +1,12 @@
-"""The launcher of the fused reduction, from a chunk's logits to running sums."""
+"""The launchers of the fused reduction: from a chunk's logits to running sums, and from those to the measures."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .measure_kernels import measures_kernel
 from .moment_kernels import moments_kernel
 
 VALUES_PER_THREAD = 4  # each keeps four float64 sums and two addresses in registers
@@ -37,4 +39,19 @@ def add_samples(mean: Tensor, squares: Tensor, entropies: Tensor | None, count: 
             logits, Layout(classes, cells, *logits.stride()), mean, squares, entropies, normalisers,
             count, samples, rows * cells,
             LINK=link, CLASSES=tile_classes, POSITIONS=tile_positions, num_warps=warps, maxnreg=REGISTERS[warps],
+        )  # fmt: skip
+
+
+def write_measures(
+    mean: Tensor, squares: Tensor, entropies: Tensor | None, count: int, joint: bool,
+    out: Sequence[Tensor], errors: Tensor | None, counts: Tensor | None,
+) -> None:  # fmt: skip
+    """From the sums of `count` samples to contiguous measures; see `measures_kernel`."""
+    rows, classes, cells = mean.shape
+    tile_classes = min(128, 1 << (classes - 1).bit_length())
+    tile_positions = 256 // tile_classes  # two values for each thread, as logarithms in float64 need many registers
+    with torch.cuda.device_of(mean):
+        measures_kernel[(-(-rows * cells // tile_positions),)](
+            mean, squares, entropies, tuple(out), errors, counts, count, rows * cells, classes, cells,
+            JOINT=int(joint), CLASSES=tile_classes, POSITIONS=tile_positions, maxnreg=REGISTERS[4],
         )  # fmt: skip

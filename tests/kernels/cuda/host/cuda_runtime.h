@@ -8,6 +8,7 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -40,6 +41,8 @@ inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint32_t(uint64_t{a} *
 inline int __popc(uint32_t word) { return __builtin_popcount(word); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fdividef(float a, float b) { return a / b; }
+#define __expf(x) std::exp(x)  // glibc declares a function of this name
 inline double __dmul_rn(double a, double b) { return a * b; }
 inline double __dadd_rn(double a, double b) { return a + b; }
 template <class T>
