@@ -29,6 +29,8 @@ def simplify(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[list[Node
             node = trait.respell(node) or node
         if node.op is aten._to_copy.default:
             node = dataclasses.replace(node, kwargs={k: v for k, v in node.kwargs.items() if k != "memory_format"})
+        if node.op in _TRAINING_NORMS and read.isdisjoint(node.outputs[1:]):
+            node = _instance_norm_of_one(node, makers) or node
         if _is_identity(node):
             same[node.outputs[0]] = node.inputs[0]
             continue
@@ -55,6 +57,7 @@ def _is_identity(node: Node) -> bool:
     return node.inputs[0].type._replace(strides=()) == node.outputs[0].type._replace(strides=())
 
 
+_TRAINING_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default)
 _MAY_CHANGE_NOTHING = (aten.expand.default, aten.slice.Tensor, aten._to_copy.default)
 
 
@@ -70,10 +73,21 @@ def _on_batches(node: Node) -> list[Node]:
     return [reshape[0], node.doing(node.op, before, outputs=[after]), reshape[1]]
 
 
+def _instance_norm_of_one(norm: Node, makers: dict[Value, Node]) -> Node | None:
+    """For one example the views around that BatchNorm change nothing, and are gone."""
+    x, weight, bias, mean, _, training, _, eps = norm.args
+    view = makers.get(x)
+    if not training or mean is not None or len(x.shape) < 3 or x.shape[0] != 1:
+        return None
+    if view is not None and trait_of(view.op).axes is Axes.RESHAPED and view.inputs[0].shape[:1] != (1,):
+        return None
+    return norm.doing(functions.instance_norm, x, weight, bias, eps)
+
+
 def _instance_norm(node: Node, makers: dict[Value, Node]) -> Node | None:
     """ATen spells it as a BatchNorm in training mode of one row, which has the channels of all the examples."""
     norm, shape = makers.get(node.inputs[0]), node.outputs[0].shape
-    if norm is None or norm.op not in (aten.native_batch_norm.default, aten.cudnn_batch_norm.default):
+    if norm is None or norm.op not in _TRAINING_NORMS:
         return None
     row, weight, bias, mean, _, training, _, eps = norm.args
     made = [makers.get(value) for value in (row, weight, bias) if value is not None]

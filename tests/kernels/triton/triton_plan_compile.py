@@ -64,7 +64,7 @@ NETWORKS = {
 # A network, a route, a kernel, and which of its launches.
 VARIANTS = {
     "3x3": ("preact", "fused", "boxed_conv_kernel", 3),
-    "3x3-strided": ("preact", "fused", "gathered_conv_kernel", 2),
+    "3x3-strided": ("preact", "fused", "gathered_conv_kernel", 4),
     "first": ("preact", "fused", "conv_kernel", 0),
     "1x1-persistent": ("inverted", "fused", "boxed_conv_kernel", 0),
     "depthwise": ("inverted", "fused", "depthwise_conv_kernel", 0),
@@ -85,14 +85,14 @@ def product_loop(kernel):
         file.write(kernel.asm["cubin"])
         file.flush()
         environment = os.environ | {"NVDISASM_PATH": os.path.dirname(tools.nvdisasm.path)}
-        listing = subprocess.check_output([tools.cuobjdump.path, "-sass", file.name], text=True, env=environment)
+        listing = subprocess.check_output([tools.cuobjdump.path, "-sass", file.name], text=True, env=environment, stderr=subprocess.DEVNULL)
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]*);", listing)
     number = {int(address, 16): at for at, (address, _) in enumerate(lines)}
     # Waiting for a barrier jumps to the end of the kernel and back, which is no loop.
     last = max(at for at, (_, text) in enumerate(lines) if "EXIT" in text)
     targets = [(re.search(r"\bBRA\b.*0x(\w+)", text), at) for at, (_, text) in enumerate(lines[:last])]
     loops = [[text for _, text in lines[number[int(to[1], 16)] : at + 1]] for to, at in targets if to]
-    return min((loop for loop in loops if any("HGMMA" in text for text in loop)), key=len)
+    return min((loop for loop in loops if any("HGMMA" in text for text in loop)), key=len, default=[])
 
 
 def report(kernel):

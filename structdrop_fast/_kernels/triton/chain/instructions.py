@@ -22,7 +22,7 @@ def run_code(
 ) -> tl.tensor:  # fmt: skip
     """`y` is in float32, and has the channels from `first`, a multiple of its width. `drawn` is true where dropped."""
     for at in tl.static_range(len(CODE)):
-        y = _run(y, arguments[at], place, first, drawn, CODE[at], CHANNELS)
+        y = _run(y, arguments[at], place, first, drawn, tl.constexpr(CODE[at]), CHANNELS)
     return y
 
 

@@ -39,7 +39,7 @@ def _masked(conv: ChainedConv, code: Code, skips_channels: bool) -> Kernel:
 
 
 def _options(conv: ChainedConv, code: Code, stencil: Stencil, tiles: Tiles) -> dict[str, object]:
-    sizes = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": tiles.registers}
+    sizes = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": chained_plan.most_registers(tiles)}
     skip = {} if conv.depthwise else {"SKIP": conv.needed_rows and drop_by(conv.needed_rows)}
     return {"CODE": code, "STENCIL": stencil, "TILES": tiles, **skip, **sizes}
 
@@ -70,13 +70,14 @@ def _boxed(conv: ChainedConv, code: Code) -> Kernel:
         box = Box.of(tiles.m, rows, volumes)
     total = box.covering((rows, *volumes[3:])) * count(stencil.out_channels, tiles.n)
     programs = chained_plan.persistent_programs(conv, stencil, tiles, total)
+    tiles = replace(tiles, stages=2) if programs else tiles  # the chain needs shared memory beside the next tile's
     options = _options(conv, code, stencil, tiles) | {"BOX": box, "PERSISTENT": int(programs is not None)}
     sizes = volumes, rows, conv.after.cells, conv.after.shape[0], total
 
     def kernel(x: Tensor, weight: Tensor, norm: Sequence[Tensor], arguments: Arguments, context: Context) -> None:
         weight, skipped = context.workspace.channels_last(weight), needed and context.words_of(needed)
         maps = _described(x, [rows, *volumes[:3]], [box.rows, box.depth, box.height, box.width, tiles.k])
-        taps = _described(weight, [stencil.out_channels, stencil.taps], [tiles.n, 1, tiles.k])
+        taps = _described(weight, [stencil.out_channels], [tiles.n, tiles.k])
         with torch.cuda.device_of(x):
             boxed_conv_kernel[(programs or total,)](maps, taps, tuple(arguments), skipped, *sizes, **options)
 
@@ -87,7 +88,7 @@ def _described(x: Tensor, lines: list[int], box: list[int]) -> TensorDescriptor:
     """A descriptor is passed by value, so a graph keeps it. Its memory must start on a multiple of 16 bytes."""
     flat = x.movedim(1, -1).reshape(-1)
     flat = flat.clone() if flat.data_ptr() % 16 else flat
-    return TensorDescriptor.from_tensor(flat.view(*lines, x.shape[1]), box)
+    return TensorDescriptor.from_tensor(flat.view(*lines, -1), box)
 
 
 def _depthwise(conv: ChainedConv, code: Code) -> Kernel:

@@ -73,7 +73,8 @@ def _box(
     else:
         steps = _steps(skipped, _box_place(corner, volumes, rows, cells, examples, TILES, BOX), SKIP, STENCIL, TILES)
 
-    total = tl.full((TILES.m, TILES.n), 0, tl.float32)
+    # The product is transposed. Triton reads a first operand that was reshaped through registers, and a second never.
+    total = tl.full((TILES.n, TILES.m), 0, tl.float32)
     for step in range(trips(steps)):
         part = quotient(step + tl.zeros((), tl.int32), STENCIL.taps)
         tap = step - part * STENCIL.taps
@@ -81,12 +82,12 @@ def _box(
         z = front + dz * STENCIL.z.dilation - STENCIL.z.padding
         y = top + dy * STENCIL.y.dilation - STENCIL.y.padding
         a = x.load([corner[0], z, y, left + dx * STENCIL.x.dilation - STENCIL.x.padding, part * TILES.k])
-        b = weight.load([first, tap, part * TILES.k])
+        b = weight.load([first, tap * STENCIL.in_channels + part * TILES.k])  # past the channels, it meets zeros
         if INTERPRETED:
             a, b = widen(a), widen(b)
-        total = tl.dot(tl.reshape(a, (TILES.m, TILES.k)), tl.reshape(b, (TILES.n, TILES.k)).T, total)
+        total = tl.dot(b, tl.reshape(a, (TILES.m, TILES.k)).T, total)
     place = _box_place(corner, volumes, rows, cells, examples, TILES, BOX)
-    run_code(total, arguments, place, first, None, CODE, STENCIL.out_channels)
+    run_code(total.T, arguments, place, first, None, CODE, STENCIL.out_channels)
 
 
 @triton.jit(do_not_specialize=["pixels", "examples"])
@@ -171,7 +172,7 @@ def _reach(pixel: tl.tensor, out_length: tl.tensor, length: tl.tensor, AXIS: tl.
     rest = quotient(pixel, out_length)
     start = (pixel - rest * out_length) * AXIS.stride - AXIS.padding
     bits = tl.zeros_like(start)
-    for tap in tl.static_range(AXIS.taps):
+    for tap in tl.static_range(tl.constexpr(AXIS.taps)):
         at = start + tap * AXIS.dilation
         bits |= ((at >= 0) & (at < length)).to(tl.int32) << tap
     return rest, start, bits

@@ -12,7 +12,7 @@ from ...chain.descriptions import ChainedConv
 from . import conv_plan
 from .conv_plan import MANY_PIXELS, MOST_PIXELS, Tiles, allows_tf32, count
 
-SHORT_SUM = 8  # steps. With no more, a program's loads could not run ahead unless it went on to the next tile.
+SHORT_SUM = 4  # steps. With no more, a program's loads could not run ahead unless it went on to the next tile.
 
 
 class Device(NamedTuple):
@@ -112,9 +112,13 @@ def skips_rows(conv: ChainedConv) -> bool:
 
 
 def takes_boxes(conv: ChainedConv) -> bool:
-    """TMA needs sm_90, lines of a multiple of 16 bytes, and pixels side by side. float32 is rounded in registers."""
-    dense = max(conv.geometry.stride) == 1 and conv.x.shape[1] % 8 == conv.weight.shape[0] % 8 == 0
-    return dense and conv.x.dtype.itemsize == 2 and device_of(conv.x.device).major >= 9
+    """TMA needs sm_90, lines of a multiple of 16 bytes, and pixels side by side. float32 is rounded in registers.
+
+    The output channels are the rows of that kernel's wgmma, which has 64.
+    """
+    outputs, inputs, *_ = conv.weight.shape
+    dense = max(conv.geometry.stride) == 1 and inputs % 8 == outputs % 8 == 0
+    return dense and outputs > 32 and conv.x.dtype.itemsize == 2 and device_of(conv.x.device).major >= 9
 
 
 def plan_product(conv: ChainedConv, stencil: Stencil) -> Tiles:
@@ -125,12 +129,17 @@ def plan_product(conv: ChainedConv, stencil: Stencil) -> Tiles:
     return tiles
 
 
+def most_registers(tiles: Tiles) -> int:
+    """So that two programs fit in a multiprocessor, and one multiplies while the other runs its chain."""
+    return tiles.registers or 128
+
+
 def persistent_programs(conv: ChainedConv, stencil: Stencil, tiles: Tiles, total: int) -> int | None:
-    """How many programs take turns at the `total` tiles, or None if each has one. It takes more shared memory."""
+    """How many programs take turns at the `total` tiles, or None if each has one. Two fit in a multiprocessor."""
     major, multiprocessors = device_of(conv.x.device)
     short = stencil.taps * count(stencil.in_channels, tiles.k) <= SHORT_SUM
-    pays = short and total > 2 * multiprocessors and major in (9, 10) and not skips_rows(conv)
-    return multiprocessors if pays else None
+    pays = short and total > 4 * multiprocessors and major in (9, 10) and not skips_rows(conv)
+    return 2 * multiprocessors if pays else None
 
 
 def plan_depthwise(channels: int) -> Tiles:
