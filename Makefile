@@ -4,7 +4,15 @@ BIN := $(VENV)/bin
 FOUND_PYTHON := PATH="$(abspath $(BIN)):$$PATH" $(PYTHON)
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*/*)
 
-.PHONY: demo test bench gpu gpu-dry-run environment clean
+SHELL := bash
+export OUT ?= build
+GPU_JOBS ?= 6
+GPU_TESTS := tests/gpu tests/kernels/cuda/test_cuda_on_gpu.py tests/compiler/test_chains.py tests/kernels/triton
+# Takes a limit in seconds, after which pytest reports what it has, and the name of its log.
+gpu_pytest = > >(tee $(OUT)/$(2).log) 2>&1 OMP_NUM_THREADS=1 PYTHONUNBUFFERED=1 PATH="$(abspath $(BIN)):$$PATH" \
+	timeout --signal=INT --kill-after=15 $(1) $(PYTHON) -m pytest -p bench.gpu.plugin --tb=short
+
+.PHONY: demo test bench gpu gpu-test gpu-bench gpu-build gpu-dry-run environment clean
 
 demo: $(VENV)/.installed-study
 	$(BIN)/structdrop demo
@@ -17,17 +25,42 @@ test: $(VENV)/.installed-dev
 
 # For example: make bench ARGS="-k headline", or ARGS=--tiny to see only that they work.
 bench: $(VENV)/.installed-dev
-	$(BIN)/pytest bench --benchmark-columns=median,iqr,rounds --benchmark-sort=name $(ARGS)
+	$(BIN)/pytest bench --ignore=bench/gpu --benchmark-columns=median,iqr,rounds --benchmark-sort=name $(ARGS)
 
-gpu: environment
-	$(FOUND_PYTHON) -m bench.gpu
+# Each of the two ends within eight minutes, its build included, and writes to $(OUT) as it goes.
+gpu:
+	$(MAKE) --keep-going --jobs=1 gpu-test gpu-bench
 
+gpu-test: gpu-build
+	$(call gpu_pytest,380,gpu-tests) -v -n $(GPU_JOBS) --dist loadgroup --max-worker-restart=20 --timeout=180 \
+		--timeout-method=thread --junitxml=$(OUT)/gpu-tests.xml -k "not compiled" $(GPU_TESTS) $(ARGS)
+
+# The first command only fills the compilers' caches. Routes that it measures beside other processes are thrown away.
+gpu-bench: gpu-build
+	-STRUCTDROP_CACHE_DIR=$$(mktemp -d) $(call gpu_pytest,150,gpu-compile) -n $(GPU_JOBS) --maxschedchunk=1 \
+		--benchmark-disable bench/gpu $(ARGS)
+	rm -rf $(OUT)/routes $(OUT)/gpu-bench.jsonl
+	STRUCTDROP_CACHE_DIR=$(OUT) $(call gpu_pytest,220,gpu-bench) -v --benchmark-quiet bench/gpu $(ARGS)
+
+# Only the CUDA library, and only for this card.
+gpu-build: environment
+	mkdir -p $(OUT)
+	nvidia-smi > $(OUT)/gpu.txt
+	STRUCTDROP_BUILD_CPU=0 TORCH_CUDA_ARCH_LIST="$$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader)" \
+		$(FOUND_PYTHON) setup.py --quiet build_ext --inplace
+
+gpu-dry-run: export STRUCTDROP_GPU_DRY_RUN = 1
+gpu-dry-run: export TRITON_INTERPRET = 1
+gpu-dry-run: export CUDA_VISIBLE_DEVICES =
 gpu-dry-run: environment
-	$(FOUND_PYTHON) -m bench.gpu --dry-run
+	mkdir -p $(OUT)
+	rm -f $(OUT)/gpu-bench.jsonl
+	$(call gpu_pytest,0,gpu-tests) --junitxml=$(OUT)/gpu-tests.xml tests/gpu
+	STRUCTDROP_CACHE_DIR=$$(mktemp -d) $(call gpu_pytest,0,gpu-bench) --benchmark-quiet --tiny bench/gpu
 
-# Any environment with torch and pytest will do, so that no network is needed. Only if there is none is one made.
+# Any environment with torch and pytest's plugins will do, so that no network is needed. Else one is made.
 environment:
-	$(FOUND_PYTHON) -c "import importlib.util as u; exit(not all(map(u.find_spec, ['torch', 'pytest'])))" \
+	$(FOUND_PYTHON) -c "import torch, pytest_benchmark, pytest_timeout, xdist" \
 		|| $(MAKE) $(VENV)/.installed-dev
 
 clean:

@@ -52,6 +52,11 @@ def cpu_library(name: str, flags: list[str]) -> Extension:
     )
 
 
+def cpu_libraries() -> list[Extension]:
+    wanted = {} if os.environ.get("STRUCTDROP_BUILD_CPU") == "0" else INSTRUCTION_SETS
+    return [cpu_library(name, flags) for name, flags in wanted.items()]
+
+
 def find_nvcc() -> str | None:
     """The compiler in CUDA_HOME, on PATH or in the usual place, unless STRUCTDROP_BUILD_CUDA=0."""
     if os.environ.get("STRUCTDROP_BUILD_CUDA") == "0":
@@ -147,6 +152,6 @@ class AnyPythonWheel(bdist_wheel):
 
 
 setup(
-    ext_modules=[cpu_library(name, flags) for name, flags in INSTRUCTION_SETS.items()] + cuda_libraries(),
+    ext_modules=cpu_libraries() + cuda_libraries(),
     cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPythonWheel},
 )

@@ -1,1 +1,1 @@
-"""Benchmarks: `make bench` on the CPU, and `make gpu`."""
+"""Benchmarks: `make bench` on the CPU, and `make gpu-bench`."""

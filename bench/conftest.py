@@ -10,7 +10,7 @@ from structdrop_fast.study.commands import _info
 from .race import Race
 from .report import OURS, Row, table
 
-_ROWS = pytest.StashKey[list[Row]]()
+ROWS = pytest.StashKey[list[Row]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -18,8 +18,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    if rows := config.stash.get(_ROWS, []):
-        terminalreporter.section("tiny sizes: these times mean nothing" if config.getoption("tiny") else "float32, CPU")
+    if rows := config.stash.get(ROWS, []):
+        terminalreporter.section("tiny sizes: these times mean nothing" if config.getoption("tiny") else "results")
         terminalreporter.line(f"{_info.report()}\n\n{table(rows)}")
 
 
@@ -39,7 +39,7 @@ def record(request: pytest.FixtureRequest, benchmark: Any) -> Iterator[Callable[
         benchmark.extra_info.update(seconds=row.seconds, notes=row.notes)
         for best in row.peers()[:1]:
             benchmark.extra_info.update(best_peer=best, ratio=row.ratio(best))
-    request.config.stash.setdefault(_ROWS, []).extend(rows)
+    request.config.stash.setdefault(ROWS, []).extend(rows)
 
 
 @pytest.fixture

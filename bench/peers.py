@@ -24,7 +24,7 @@ def in_chunks(
     """`chunk` samples in each pass, channels-last. `wrap` may compile the pass."""
     if samples % chunk:
         raise ValueError(f"{samples} samples do not divide into chunks of {chunk}")
-    x = x.contiguous(memory_format=torch.channels_last)
+    x = x.contiguous(memory_format=torch.channels_last_3d if x.dim() == 5 else torch.channels_last)
 
     @wrap
     def sum_of_chunk(images: Tensor) -> Tensor:

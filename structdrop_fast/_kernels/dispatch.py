@@ -15,7 +15,7 @@ from .cpu import conv_plan as cpu_plan
 from .descriptions import OUTPUT, Backend, Conv, Drop, Kernel
 from .launches import ConvLaunch, DropLaunch, Route
 from .pins import FUSED, UNFUSED
-from .triton.conv import conv_plan, kept_plan
+from .triton.conv import kept_plan
 from .workspace import Workspace
 
 MOST_CACHED = 4096
@@ -110,7 +110,7 @@ def _conv(backend: Backend, conv: Conv) -> ConvLaunch:
     on_gpu, pin = backend.NAME in _GPU_BACKENDS, pins.pinned()
     if on_gpu and pin != FUSED and conv.any_layout and not (conv.x.channels_last or conv.weight.channels_last):
         note = "PyTorch's convolution: the fused one would transpose its input and its output"
-        return ConvLaunch(conv, routes.unfused(conv, functools.partial(_drop, backend), None, False), False, note)
+        return ConvLaunch(conv, routes.unfused(conv, functools.partial(_drop, backend), False), False, note)
 
     reason = "the route is pinned to unfused" if pin == UNFUSED else (triton if on_gpu else backend).supports(skipping)
     if reason is None:
@@ -135,9 +135,7 @@ def _fused(backend: Backend, conv: Conv) -> Route:
 
 
 def _unfused(backend: Backend, conv: Conv) -> Route:
-    finishes = backend.NAME in _GPU_BACKENDS and conv_plan.finish_pays(conv) and backends.triton_works(conv.x.device)
-    finish = triton.prepare_finish(conv) if finishes else None
-    return routes.unfused(conv, functools.partial(_drop, backend), finish, True)
+    return routes.unfused(conv, functools.partial(_drop, backend), True)
 
 
 def _trial(backend: Backend, like: Conv) -> timing.Trial:

@@ -37,8 +37,7 @@ def _dense(operands: Operands, dtype: torch.dtype, workspace: Workspace) -> Oper
     return Operands(*operands[:3], as_vector(operands.scale, dtype), as_vector(operands.shift, dtype), residual)
 
 
-def unfused(conv: Conv, prepare: Callable[[Drop], DropLaunch], finish: Kernel | None, channels_last: bool) -> Route:
-    """`finish(y, out, operands)`, if there is one, is the whole epilogue in one pass."""
+def unfused(conv: Conv, prepare: Callable[[Drop], DropLaunch], channels_last: bool) -> Route:
     x_type, epilogue, dtype = conv.x, conv.epilogue, conv.dtype
     before = None if conv.prologue == Prologue() else prepare(Drop(x_type, conv.prologue))
     shape = (conv.shape[0], *x_type.shape[1:])
@@ -46,7 +45,7 @@ def unfused(conv: Conv, prepare: Callable[[Drop], DropLaunch], finish: Kernel | 
 
     def on_output(prologue: Prologue, dtype: torch.dtype) -> DropLaunch | None:
         y_type = x_type._replace(shape=conv.shape, dtype=dtype)
-        return None if finish or prologue == Prologue() else prepare(Drop(y_type, prologue))
+        return None if prologue == Prologue() else prepare(Drop(y_type, prologue))
 
     # The mask kernel activates first, and only ReLU commutes with a mask's scale.
     early = epilogue.residual is None and (epilogue.row_mask is None or epilogue.activation == Activation.RELU)
@@ -63,14 +62,10 @@ def unfused(conv: Conv, prepare: Callable[[Drop], DropLaunch], finish: Kernel | 
         x = workspace.channels_last(x) if channels_last else x
         if conv.autocast is not None:
             x, weight = (t if t.dtype == torch.float64 else t.to(conv.autocast) for t in (x, weight))
-        bias = None if finish or epilogue.scale or shift is None else shift.to(weight.dtype)
+        bias = None if epilogue.scale or shift is None else shift.to(weight.dtype)
         with torch._C._DisableAutocast():
             y = F.conv2d(x, weight, bias, *conv.geometry)
         y = workspace.channels_last(y) if channels_last else y
-        if finish is not None:
-            out = y if y.dtype == dtype else workspace.empty(conv.shape, y, True, dtype)
-            finish(y, out, _dense(operands, y.dtype, workspace))
-            return out
         if after is not None:
             after(y, y, state, scale, torch.zeros_like(scale) if scale is not None and shift is None else shift)
         if residual is not None:

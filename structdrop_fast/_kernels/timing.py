@@ -1,5 +1,6 @@
 """Chooses between the fused convolution and the mask kernel followed by cuDNN, by measuring both on the device."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from time import perf_counter
@@ -80,7 +81,7 @@ def _measure(trial: Trial, device: torch.device) -> tuple[dict[str, float], dict
     for name, run in trial.routes.items():
         try:
             if (fault := _disagreement(trial.joined(run()), trial)) is None:  # this call also compiles
-                clocks[name] = (_device_clock if device.type == "cuda" else _host_clock)(run, device)
+                clocks[name] = _clock(run, device)
                 seconds[name] = clocks[name]()
             else:
                 faults[name] = fault
@@ -104,8 +105,10 @@ def _disagreement(result: Tensor, trial: Trial) -> str | None:
     return f"disagrees with the reference (by {error:.3g}, among values up to {largest:.3g})"
 
 
-def _device_clock(run: Callable[[], object], device: torch.device) -> Callable[[], float]:
+def _clock(run: Callable[[], object], device: torch.device) -> Callable[[], float]:
     """A function that measures the device's seconds for one call, by events around the replay of a graph."""
+    if device.type != "cuda":
+        return functools.partial(_host_seconds, run)
 
     def calls() -> None:
         for _ in range(_CALLS):
@@ -129,12 +132,8 @@ def _device_clock(run: Callable[[], object], device: torch.device) -> Callable[[
     return clock
 
 
-def _host_clock(run: Callable[[], object], device: torch.device) -> Callable[[], float]:
+def _host_seconds(run: Callable[[], object]) -> float:
     """For Triton's interpreter."""
-
-    def clock() -> float:
-        start = perf_counter()
-        run()
-        return perf_counter() - start
-
-    return clock
+    start = perf_counter()
+    run()
+    return perf_counter() - start

@@ -38,9 +38,11 @@ class Context(NamedTuple):
     counters: Counters | None = None
 
     def words_of(self, mask: Mask) -> Tensor:
+        if mask in self.words:
+            return self.words[mask]
         from ..triton.mask.words import dropped_words
 
-        return self.words[mask] if mask in self.words else dropped_words(mask, self.checked_state(mask))
+        return dropped_words(mask, self.checked_state(mask))
 
     def checked_state(self, mask: Mask) -> Tensor:
         state = self.state

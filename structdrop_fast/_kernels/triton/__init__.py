@@ -55,13 +55,6 @@ def prepare_chain(chain: Chain, code: Code, drawn: Mask | None) -> ChainKernel:
     return launch.prepare(chain, code, drawn)
 
 
-def prepare_finish(conv: Conv) -> Kernel | None:
-    """The epilogue as a kernel of its own, if there is one."""
-    from .conv import launch
-
-    return None if lacks(conv, ACTIVATIONS) else launch.finish(conv)
-
-
 def count_dropped(mask: Mask, state: Tensor) -> Tensor:
     from .mask import words
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import chain_cases
 import cuda_cases
 import torch
 
@@ -81,6 +82,10 @@ JOBS = {
     if kind != "count" or (case.spec and (case.dtype, case.offset) == (torch.bfloat16, 0) and "last=True" not in name)
 }
 JOBS |= {f"large-{name}": functools.partial(check_large, case) for name, case in cuda_cases.LARGE.items()}
+JOBS |= {
+    f"chain-{name}": functools.partial(chain_cases.check, case, "cuda", CPU, stored_words=True)
+    for name, case in chain_cases.CASES.items()
+}
 JOBS |= {check.__name__: check for check in (check_long_map, check_self, check_launch_errors, check_versions)}
 
 

@@ -95,7 +95,9 @@ def built(tmp_path_factory):
 def test_no_kernel_spills_or_draws_a_warning(built):
     output = built[1]
     kernels = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", output)
-    assert len(kernels) == 2 * (2 * 18 + 4)  # for each architecture: 18 layouts twice, two to store, spread and count
+    assert len(kernels) == 2 * (
+        2 * 18 + 6
+    )  # for each architecture: 18 layouts twice, two chains, two stores, spread, count
     assert set(kernels) == {("0", "0", "0")}
     assert not re.findall(r".*(?:csrc/|ptxas|nvcc).*warning.*", output)
 

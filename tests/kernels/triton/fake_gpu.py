@@ -88,14 +88,14 @@ def pretending(major=9):
 
     log = Launches()
     patches = [
-        mock.patch.object(triton, "missing", lambda: None),
+        mock.patch.object(triton, "missing", return_value=None),
         mock.patch.dict(backends._fastest, {GPU: triton}),
         mock.patch.dict(backends._triton_works, {GPU: True}),
         mock.patch.dict(dispatch._works, {("triton", GPU): True}),
-        mock.patch.object(moments, "_kernel_works", lambda device: True),
-        mock.patch.object(chained_plan, "device_of", lambda device: chained_plan.Device(major, 132)),
-        mock.patch.object(launches, "check_storage", lambda name, x: None),
-        mock.patch("torch.cuda.device_of", lambda x: contextlib.nullcontext()),
+        mock.patch.object(moments, "_kernel_works", return_value=True),
+        mock.patch.object(chained_plan, "device_of", return_value=chained_plan.Device(major, 132)),
+        mock.patch.object(launches, "check_storage"),
+        mock.patch("torch.cuda.device_of", contextlib.nullcontext),
     ]
     for kind in (JITFunction, InterpretedFunction):
         run = kind.run
@@ -133,7 +133,12 @@ def replay_of(make_model, shape, route, dtype=torch.bfloat16, major=9, samples=3
             inside.extend(log.taken())
             return lambda: None, result
 
-    with pretending(major) as log, sd.use_route(route), torch.no_grad(), mock.patch.object(graphs, "Recorder", Recorder):
+    with (
+        pretending(major) as log,
+        sd.use_route(route),
+        torch.no_grad(),
+        mock.patch.object(graphs, "Recorder", Recorder),
+    ):
         for value in {*trace.inputs, *[value for node in trace.nodes for value in (*node.inputs, *node.outputs)]}:
             value.type = value.type._replace(device=GPU)
             value.stored = None if value.stored is None else on_gpu(value.type)

@@ -27,7 +27,7 @@ import structdrop_fast as sd
 from structdrop_fast._kernels import Activation, ConvGeometry
 from structdrop_fast._kernels import triton as backend
 from structdrop_fast._kernels.descriptions import INPUT_GRADIENT, WEIGHT_GRADIENT
-from structdrop_fast._kernels.triton.conv import conv_kernels, conv_plan, kept_plan, launch
+from structdrop_fast._kernels.triton.conv import conv_kernels, conv_plan, kept_plan
 
 pytestmark = [needs_backend, pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")]  # NumPy on inf and NaN
 
@@ -109,7 +109,7 @@ def test_silu_on_both_sides(route, parts, dtype):
     conv = conv._replace(before=conv.before._replace(activation=Activation.SILU), activation=Activation.SILU)
     with mock.patch.object(kept_plan, "pays", return_value=route == "packed"), launched() as kernels:
         assert_computes(conv.run(route.replace("packed", "fused")), conv)
-    assert kernels == {"fused": ["conv"], "packed": ["list", "pack", "pack", "conv"], "unfused": ["finish"]}[route]
+    assert kernels == {"fused": ["conv"], "packed": ["list", "pack", "pack", "conv"], "unfused": []}[route]
 
 
 def test_large_tiles(monkeypatch):
@@ -171,16 +171,6 @@ def test_dropped_rows_are_not_computed():
         assert products.call_count == (~dropped).sum()
 
 
-@pytest.mark.parametrize(("channels", "dtype"), [(136, BF16), (5, FP16), (16, FP32)], ids=str)
-def test_the_epilogue_kernel(channels, dtype):
-    conv = make_conv(Case((3, 8, 5, 3), channels, CHANNEL, parts=EVERYTHING + " fan", samples=2), dtype)
-    y = among_nans(ConvCall(*conv[:4]).expected())
-    with guarded_output(conv.shape, dtype) as out, launched() as kernels:
-        launch.finish(conv.description())(y, out, conv.operands)
-    assert kernels == ["finish"]
-    assert_computes(out, conv)
-
-
 @pytest.mark.parametrize("route", ["fused", "unfused"])
 def test_a_route_takes_any_strides(route):
     conv = make_conv(Case((2, 16, 5, 4), 8, block(2), 1, 1, (0, 0), EVERYTHING + " fan", 2), FP16)
@@ -188,7 +178,7 @@ def test_a_route_takes_any_strides(route):
     strided = conv._replace(x=x, weight=weight, residual=residual, row_mask=conv.row_mask.over())
     with launched() as kernels:
         y = strided.run(route)
-    assert kernels == ["conv" if route == "fused" else "finish"]
+    assert kernels == ["conv"] * (route == "fused")
     assert y.is_contiguous(memory_format=torch.channels_last)
     assert_computes(y, conv)
 
@@ -202,7 +192,7 @@ def test_autocast_gives_the_dtypes_of_a_plain_pass(route, residual):
             actual = conv.run(route)
         plain = conv._replace(residual=None, activation=Activation.NONE).expected()
         plain = (plain + conv.residual if residual else plain).relu()
-    assert kernels == ["conv" if route == "fused" else "finish"]
+    assert kernels == ["conv"] * (route == "fused")
     assert actual.dtype == (FP32 if residual else BF16)
     assert_error_rule(actual, plain, conv.double().expected())
 
@@ -250,9 +240,6 @@ def test_offsets_past_31_bits():
     whole, last = ConvCall(x, weight, before=mask, residual=y), ConvCall(x[-1:], weight, before=last_mask)
 
     run_kernel(whole, x, weight, out)
-    assert_computes(out[-1:], last._replace(residual=y[-1:]))
-    out[-1:] = last.expected()
-    launch.finish(whole.description())(out, out, whole.operands)
     assert_computes(out[-1:], last._replace(residual=y[-1:]))
     run_kernel(whole._replace(residual=None), out, weight, y, job=INPUT_GRADIENT)
     assert_error_rule(out[-1:], last.expected_gradients(y[-1:])[0], last.double().expected_gradients(y[-1:])[0])

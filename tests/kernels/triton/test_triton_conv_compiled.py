@@ -38,7 +38,7 @@ def capability(request):
 
 def test_every_kernel_fits_without_spilling(reports, capability):
     names = {kernel["name"] for kernel in reports[capability].values()}
-    assert names == {f"{job}_kernel" for job in ("conv", "finish", "input_gradient", "weight_gradient", "pack")}
+    assert names == {f"{job}_kernel" for job in ("conv", "input_gradient", "weight_gradient", "pack")}
     for name, kernel in reports[capability].items():
         assert kernel["spilled"] == 0, name
         assert kernel["shared"] <= SHARED_BYTES[capability], name
@@ -53,12 +53,12 @@ def test_maps_move_128_bits_at_a_time_and_ahead_of_the_product(reports, capabili
             assert set(kernel["stores"]) == {128}, name
             assert 128 in kernel["loads"], name
             assert min(kernel["loads"]) >= 32, name  # mask words and vectors; no half-precision value alone
-            assert kernel["pipelined"] == (name != "finish"), name
+            assert kernel["pipelined"], name
 
 
 def test_products_run_on_tensor_cores_unless_they_must_be_exact(reports, capability):
     for name, kernel in reports[capability].items():
-        without = name in ("ieee", "finish", "pack")
+        without = name in ("ieee", "pack")
         assert kernel["tensor_cores"] == ([] if without else [TENSOR_CORES[capability]]), name
         assert kernel["tf32"] == ("tf32" in name), name
 

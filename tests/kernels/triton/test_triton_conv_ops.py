@@ -175,11 +175,11 @@ def test_monte_carlo_equals_plain_passes(route):
             actual = mc.sample(x)
     assert "plain passes" not in plan
     if route == "fused":
-        assert kernels == ["conv"] * 3
+        assert kernels == ["gathered", "conv", "gathered"]
         assert plan.count("[fused convolution") == 3
         assert "skips dropped rows" in plan
     else:
-        assert set(kernels) == {"finish"}
+        assert kernels == []
         assert plan.count("PyTorch's convolution: the route is pinned to unfused") == 3
     assert_error_rule(actual, plain_passes(model, x), plain_passes(model.double(), x.double()))
 
@@ -187,14 +187,14 @@ def test_monte_carlo_equals_plain_passes(route):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_trial_passes_both_routes_once_and_draws_nothing(monkeypatch, dtype):
     times = iter([2.0, 1.0])
-    monkeypatch.setattr(timing, "_time", lambda run, calls, device: next(times))
+    monkeypatch.setattr(timing, "_clock", lambda run, device: lambda: next(times))
     conv = make_conv(Case((2, 16, 4, 4), 8, block(2), 1, 1, (0, 0), EVERYTHING + " fan", 2), dtype)
     generator = torch.cuda if DEVICE.type == "cuda" else torch
     before = generator.get_rng_state()
     with launched() as kernels:
         assert conv.prepare().fused
         assert_computes(conv.run(), conv)
-    assert kernels == ["finish", "conv", "conv"]
+    assert kernels == ["conv", "conv"]
     assert torch.equal(generator.get_rng_state(), before)
     (entry,) = route_cache.folder().iterdir()
     assert json.loads(entry.read_text())["seconds"] == {"unfused": 2.0, "fused": 1.0}
@@ -202,7 +202,7 @@ def test_a_trial_passes_both_routes_once_and_draws_nothing(monkeypatch, dtype):
 
 def test_each_gradient_has_a_trial_of_its_own(monkeypatch):
     times = iter([1.0, 2.0, 2.0, 1.0, 1.0, 2.0])
-    monkeypatch.setattr(timing, "_time", lambda run, calls, device: next(times))
+    monkeypatch.setattr(timing, "_clock", lambda run, device: lambda: next(times))
     inputs = operands()
     with_gradients(masked_conv(*inputs), inputs)
     with launched() as kernels:

@@ -136,7 +136,7 @@ def test_a_trial_keeps_the_rate_and_the_size_of_a_sample(monkeypatch):
 
 
 def test_a_trial_checks_the_kernels_that_will_run(monkeypatch):
-    monkeypatch.setattr(timing, "_time", lambda run, calls, device: 1 + run.func.__qualname__.startswith("unfused"))
+    monkeypatch.setattr(timing, "_clock", lambda run, device: lambda: 1 + run.func.__qualname__.startswith("unfused"))
     conv = make_conv(Case((2, 64, 2, 2), 8, CHANNEL, *POINTWISE, "shared"), FP16)
     for pays, expected in ((False, ["conv"]), (True, PACKED)):
         monkeypatch.setattr(kept_plan, "pays", lambda conv, pays=pays: pays)

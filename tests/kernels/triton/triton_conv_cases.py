@@ -15,6 +15,7 @@ from triton_cases import DEVICE, LAYER, SENTINEL, STATE, guarded
 from structdrop_fast._kernels import Activation, ConvGeometry
 from structdrop_fast._kernels import triton as backend
 from structdrop_fast._kernels.triton.conv import (
+    chained_kernels,
     conv_kernels,
     gradient_kernels,
     kept,
@@ -24,7 +25,7 @@ from structdrop_fast._keys import Mask, MaskSpec
 
 KERNELS = {
     "conv": conv_kernels.conv_kernel,
-    "finish": conv_kernels.finish_kernel,
+    "gathered": chained_kernels.gathered_conv_kernel,
     "list": kept_kernels.list_kernel,
     "pack": kept_kernels.pack_kernel,
     "input": gradient_kernels.input_gradient_kernel,

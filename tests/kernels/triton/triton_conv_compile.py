@@ -35,7 +35,7 @@ from structdrop_fast._keys import Mask, MaskSpec
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 BLOCK, CHANNEL, LAYER = MaskSpec("block", 2, 3), MaskSpec("channel", 2), MaskSpec.layer("batch")
-KERNELS = ("conv_kernel", "finish_kernel", "input_gradient_kernel", "weight_gradient_kernel")
+KERNELS = ("conv_kernel", "input_gradient_kernel", "weight_gradient_kernel")
 PACKING = {"kept": "conv_kernel", "pack": "pack_kernel", "list": "list_kernel"}  # jobs that look at one kernel of three
 
 
@@ -63,7 +63,6 @@ VARIANTS = {
     "silu": Variant("conv", BF16, (128, 128), activation=Activation.SILU),
     "kept-bf16": Variant("kept", BF16, (256, 256), spec=CHANNEL),
     "pack": Variant("pack", BF16, (256, 256), spec=CHANNEL),
-    "finish": Variant("finish", BF16, (64, 64)),
     "input-bf16": Variant("input", BF16, (128, 256), stride=2),
     "input-tf32-small": Variant("input", FP32, (64, 64), size=4, spec=CHANNEL),
     "weight-fp16": Variant("weight", FP16, (128, 128)),
@@ -112,10 +111,7 @@ def launch(variant: Variant, examples: int, samples: int, p: float) -> None:
         parts = Prologue(Norm.BATCH, variant.activation, mask), epilogue
         operands = operands._replace(in_scale=vector, in_shift=vector, scale=vector, shift=vector, residual=residual)
     conv = Conv(TensorType.of(x), TensorType.of(weight), geometry, *parts, job=job, skips_channels=packs)
-    if variant.job == "finish":
-        launchers.finish(conv)(y, y, operands)
-    else:
-        launchers.JOBS[job](conv)(x, weight, y, operands)
+    launchers.JOBS[job](conv)(x, weight, y, operands)
 
 
 def compiled(variant: Variant, examples: int = 64, samples: int = 1, p: float = 0.1) -> triton.compiler.CompiledKernel:

@@ -27,7 +27,13 @@ def grouped():
 
 
 def inverted():
-    layers = [nn.Conv2d(32, 128, 1), nn.SiLU(), nn.Conv2d(128, 128, 5, 2, 2, groups=128), nn.BatchNorm2d(128), nn.GELU()]
+    layers = [
+        nn.Conv2d(32, 128, 1),
+        nn.SiLU(),
+        nn.Conv2d(128, 128, 5, 2, 2, groups=128),
+        nn.BatchNorm2d(128),
+        nn.GELU(),
+    ]
     return nn.Sequential(nn.Dropout(0.1), nn.Hardswish(), *layers, nn.Dropout2d(0.1))
 
 
@@ -85,7 +91,9 @@ def product_loop(kernel):
         file.write(kernel.asm["cubin"])
         file.flush()
         environment = os.environ | {"NVDISASM_PATH": os.path.dirname(tools.nvdisasm.path)}
-        listing = subprocess.check_output([tools.cuobjdump.path, "-sass", file.name], text=True, env=environment, stderr=subprocess.DEVNULL)
+        listing = subprocess.check_output(
+            [tools.cuobjdump.path, "-sass", file.name], text=True, env=environment, stderr=subprocess.DEVNULL
+        )
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]*);", listing)
     number = {int(address, 16): at for at, (address, _) in enumerate(lines)}
     # Waiting for a barrier jumps to the end of the kernel and back, which is no loop.

@@ -22,15 +22,16 @@ def run_code(
 ) -> tl.tensor:  # fmt: skip
     """`y` is in float32, and has the channels from `first`, a multiple of its width. `drawn` is true where dropped."""
     for at in tl.static_range(len(CODE)):
-        y = _run(y, arguments[at], place, first, drawn, tl.constexpr(CODE[at]), CHANNELS)
+        y = _run(y, arguments[at], place, first, drawn, CODE, at, CHANNELS)
     return y
 
 
 @triton.jit
 def _run(
     y: tl.tensor, argument: tl.tensor, place: tl.tuple, first: tl.tensor, drawn: tl.tensor,
-    DO: tl.constexpr, CHANNELS: tl.constexpr,
+    CODE: tl.constexpr, AT: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    DO: tl.constexpr = CODE[AT]
     channel = first + tl.arange(0, y.shape[1])
     if DO.op == STORE:
         wanted = place[4][:, None] & (channel < CHANNELS)[None, :]

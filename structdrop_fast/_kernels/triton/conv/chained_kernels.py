@@ -10,6 +10,8 @@ from ..chain.instructions import line_of, run_code
 from ..mask.apply_kernels import INTERPRETED, widen
 from .gemm import accumulate, load_operand, place_of, quotient, trips
 
+STRIP = tl.constexpr(32)
+
 
 @triton.jit(do_not_specialize=["pixels", "examples"])
 def gathered_conv_kernel(
@@ -33,7 +35,9 @@ def gathered_conv_kernel(
         a = load_operand(x + (moved.to(tl.int64) * C + part * TILES.k), inside[:, None] & summed[None, :])
         b = load_operand(weight + (tap * C + part * TILES.k), summed[:, None] & _exists(channel, STENCIL)[None, :])
         total = accumulate(total, a, b, weight.dtype.element_ty, STENCIL.tf32, AS_LOADED=True)
-    run_code(total, arguments, place, first, None, CODE, STENCIL.out_channels)
+    strips = _strips(total)
+    for at in tl.static_range(len(strips)):
+        run_code(strips[at], arguments, place, first + at * STRIP, None, CODE, STENCIL.out_channels)
 
 
 @triton.jit(do_not_specialize=["rows", "examples", "tiles"])
@@ -47,20 +51,20 @@ def boxed_conv_kernel(
 
     A PERSISTENT program takes every so many tiles, and copies for the next while it finishes one.
     """
+    sizes = (rows, tl.cast(cells, tl.int32), examples)
     if PERSISTENT:
         turns = (tiles - tl.program_id(0) + tl.num_programs(0) - 1) // tl.num_programs(0)
         for turn in tl.range(trips(turns), flatten=True):
             tile = tl.program_id(0) + turn * tl.num_programs(0)
-            _box(x, weight, arguments, skipped, volumes, rows, cells, examples, tile, CODE, SKIP, STENCIL, TILES, BOX)
+            _box(x, weight, arguments, skipped, volumes, sizes, tile, CODE, SKIP, STENCIL, TILES, BOX)
     else:
-        tile = tl.program_id(0)
-        _box(x, weight, arguments, skipped, volumes, rows, cells, examples, tile, CODE, SKIP, STENCIL, TILES, BOX)
+        _box(x, weight, arguments, skipped, volumes, sizes, tl.program_id(0), CODE, SKIP, STENCIL, TILES, BOX)
 
 
 @triton.jit
 def _box(
     x: tl.tensor_descriptor, weight: tl.tensor_descriptor, arguments: tl.tuple, skipped: tl.tensor, volumes: tl.tuple,
-    rows: tl.tensor, cells: tl.tensor, examples: tl.tensor, tile: tl.tensor,
+    sizes: tl.tuple, tile: tl.tensor,
     CODE: tl.constexpr, SKIP: tl.constexpr, STENCIL: tl.constexpr, TILES: tl.constexpr, BOX: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, first = _next_axis(tile, STENCIL.out_channels, TILES.n)
@@ -71,7 +75,7 @@ def _box(
     if skipped is None:
         steps = _steps(None, None, SKIP, STENCIL, TILES)
     else:
-        steps = _steps(skipped, _box_place(corner, volumes, rows, cells, examples, TILES, BOX), SKIP, STENCIL, TILES)
+        steps = _steps(skipped, _box_place(corner, tl.arange(0, TILES.m), volumes, sizes, BOX), SKIP, STENCIL, TILES)
 
     # The product is transposed. Triton reads a first operand that was reshaped through registers, and a second never.
     total = tl.full((TILES.n, TILES.m), 0, tl.float32)
@@ -86,8 +90,31 @@ def _box(
         if INTERPRETED:
             a, b = widen(a), widen(b)
         total = tl.dot(b, tl.reshape(a, (TILES.m, TILES.k)).T, total)
-    place = _box_place(corner, volumes, rows, cells, examples, TILES, BOX)
-    run_code(total.T, arguments, place, first, None, CODE, STENCIL.out_channels)
+    strips = _strips(total)
+    for at in tl.static_range(len(strips)):
+        place = _box_place(corner, at * STRIP + tl.arange(0, STRIP), volumes, sizes, BOX)
+        run_code(strips[at].T, arguments, place, first, None, CODE, STENCIL.out_channels)
+
+
+@triton.jit
+def _strips(total: tl.tensor) -> tl.tuple:
+    """The columns, STRIP at a time. They lie in each thread's own registers, of which a chain on a strip needs few."""
+    tl.static_assert(total.shape[1] <= 4 * STRIP)
+    if total.shape[1] <= STRIP:
+        strips = (total,)
+    elif total.shape[1] == 2 * STRIP:
+        strips = _halves(total)
+    else:
+        left, right = _halves(total)
+        first, second = _halves(left)
+        third, fourth = _halves(right)
+        strips = (first, second, third, fourth)
+    return strips
+
+
+@triton.jit
+def _halves(total: tl.tensor) -> tl.tuple:
+    return tl.split(tl.reshape(total, (total.shape[0], 2, total.shape[1] // 2)).permute(0, 2, 1))
 
 
 @triton.jit(do_not_specialize=["pixels", "examples"])
@@ -130,11 +157,8 @@ def _tile(
 
 
 @triton.jit
-def _box_place(
-    corner: tl.tuple, volumes: tl.tuple, rows: tl.tensor, cells: tl.tensor, examples: tl.tensor,
-    TILES: tl.constexpr, BOX: tl.constexpr,
-) -> tl.tuple:  # fmt: skip
-    index = tl.arange(0, TILES.m)
+def _box_place(corner: tl.tuple, index: tl.tensor, volumes: tl.tuple, sizes: tl.tuple, BOX: tl.constexpr) -> tl.tuple:
+    rows, cells, examples = sizes
     row = corner[0] + index // (BOX.depth * BOX.height * BOX.width)
     z = corner[1] + index // (BOX.height * BOX.width) % BOX.depth
     y = corner[2] + index // BOX.width % BOX.height
@@ -160,11 +184,14 @@ def _steps(
 @triton.jit
 def _corner(pixel: tl.tensor, volumes: tl.tuple, STENCIL: tl.constexpr) -> tl.tuple:
     """The input pixel of the first tap, and a bit for each tap of each axis that is set if it lies in the map."""
-    rest, x, along_x = _reach(pixel, volumes.out_width, volumes.width, tl.constexpr(STENCIL.x))
-    rest, y, along_y = _reach(rest, volumes.out_height, volumes.height, tl.constexpr(STENCIL.y))
-    rest, z, along_z = _reach(rest, volumes.out_depth, volumes.depth, tl.constexpr(STENCIL.z))
+    Z: tl.constexpr = STENCIL.z
+    Y: tl.constexpr = STENCIL.y
+    X: tl.constexpr = STENCIL.x
+    rest, x, along_x = _reach(pixel, volumes.out_width, volumes.width, X)
+    rest, y, along_y = _reach(rest, volumes.out_height, volumes.height, Y)
+    rest, z, along_z = _reach(rest, volumes.out_depth, volumes.depth, Z)
     corner = ((rest * volumes.depth + z) * volumes.height + y) * volumes.width + x
-    return corner, ((along_z << STENCIL.y.taps | along_y) << STENCIL.x.taps) | along_x
+    return corner, ((along_z << Y.taps | along_y) << X.taps) | along_x
 
 
 @triton.jit
@@ -172,7 +199,8 @@ def _reach(pixel: tl.tensor, out_length: tl.tensor, length: tl.tensor, AXIS: tl.
     rest = quotient(pixel, out_length)
     start = (pixel - rest * out_length) * AXIS.stride - AXIS.padding
     bits = tl.zeros_like(start)
-    for tap in tl.static_range(tl.constexpr(AXIS.taps)):
+    TAPS: tl.constexpr = AXIS.taps
+    for tap in tl.static_range(TAPS):
         at = start + tap * AXIS.dilation
         bits |= ((at >= 0) & (at < length)).to(tl.int32) << tap
     return rest, start, bits

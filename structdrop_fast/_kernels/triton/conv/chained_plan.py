@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -124,14 +124,11 @@ def takes_boxes(conv: ChainedConv) -> bool:
 def plan_product(conv: ChainedConv, stencil: Stencil) -> Tiles:
     pixels, itemsize = conv.x.shape[0] * conv.after.cells, conv.x.dtype.itemsize
     tiles = conv_plan.plan_gather(pixels, stencil.out_channels, stencil.in_channels, itemsize, stencil.tf32, itemsize)
-    if pixels < MANY_PIXELS and itemsize == 2 and tiles.stages > 2:  # few programs, which wait on their loads
-        return Tiles(tiles.m, tiles.n, tiles.k, tiles.warps, 4)
-    return tiles
-
-
-def most_registers(tiles: Tiles) -> int:
-    """So that two programs fit in a multiprocessor, and one multiplies while the other runs its chain."""
-    return tiles.registers or 128
+    if itemsize > 2 or tiles.stages < 3:
+        return tiles
+    # Two programs of four warps fit in a multiprocessor, so one multiplies while the other runs its chain. Where there
+    # are few programs, they wait on their loads.
+    return replace(tiles, warps=4, stages=4 if pixels < MANY_PIXELS else 3)
 
 
 def persistent_programs(conv: ChainedConv, stencil: Stencil, tiles: Tiles, total: int) -> int | None:

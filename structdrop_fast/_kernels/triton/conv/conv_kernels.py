@@ -1,4 +1,4 @@
-"""The masked convolution as an implicit matrix product, and its epilogue as a kernel of its own."""
+"""The masked convolution as an implicit matrix product."""
 
 import triton
 import triton.language as tl
@@ -91,19 +91,6 @@ def conv_kernel(
     else:
         first_channel = tl.program_id(0) % ((N + TILES.n - 1) // TILES.n) * TILES.n
         run_code(total, out, place_of(pixel, exists, examples, cells), first_channel, None, CODE, N)
-
-
-@triton.jit(do_not_specialize=["pixels", "cells", "examples", "residual_rows"])
-def finish_kernel(
-    y: tl.tensor, out: tl.tensor, row_mask: tl.tuple, epilogue: tl.tuple, pixels: tl.int32, cells: tl.int32,
-    examples: tl.int32, residual_rows: tl.int32,
-    ACTIVATION: tl.constexpr, CHANNELS: tl.constexpr, TILES: tl.constexpr,
-) -> None:  # fmt: skip
-    """The epilogue in one pass over another convolution's result `y`, which may be `out`."""
-    pixel, exists, channel = _program_tile(pixels, CHANNELS, TILES)
-    row_dropped = dropped_rows(row_mask, examples, quotient(pixel, cells))
-    values = widen(tl.load(y + _places(pixel, channel, CHANNELS), (channel < CHANNELS)[None, :]))
-    _finish(values, out, epilogue, row_dropped, pixel, exists, channel, residual_rows * cells, CHANNELS, ACTIVATION)
 
 
 @triton.jit

@@ -87,13 +87,6 @@ def unsupported(conv: Conv) -> str | None:
     return "it has more than 2**31 weights" if math.prod(conv.weight.shape) >= 1 << 31 else None
 
 
-def finish_pays(conv: Conv) -> bool:
-    """Whether one pass of our own replaces PyTorch's one for each part of the epilogue, the bias included."""
-    e, (rows, _, height, width) = conv.epilogue, conv.shape
-    passes = sum(map(bool, (e.scale or e.shift, e.row_mask, e.residual, e.activation)))
-    return conv.dtype in DTYPES and rows * height * width <= MOST_PIXELS and (passes > 1 or e.scale)
-
-
 def plan_gather(pixels: int, channels: int, summed_channels: int, itemsize: int, tf32: bool, loaded: int) -> Tiles:
     """Tiles for the convolution and its input gradient. The weight has `itemsize` bytes a value, the map `loaded`."""
     if _short_of_registers(channels, summed_channels, itemsize, tf32):
@@ -113,12 +106,6 @@ def plan_weight_gradient(filter: Filter, pixels: int, itemsize: int) -> tuple[Ti
         tiles = Tiles(_fit(filter.in_channels, 64), _fit(filter.out_channels, 128), 128 // itemsize, 4, 3)
     splits = count(SPLIT_PROGRAMS, weight_tiles(filter, tiles))
     return tiles, count(max(count(pixels, splits), LEAST_SPAN), tiles.k) * tiles.k
-
-
-def plan_finish(channels: int) -> Tiles:
-    """Tiles of (pixels, channels) for the epilogue on its own."""
-    n = _fit(channels, 128)
-    return Tiles((1024 if channels % 8 else 4096) // n, n, 0, 4, 1)
 
 
 def weight_tiles(filter: Filter, tiles: Tiles) -> int:

@@ -10,8 +10,8 @@ from ...._keys.fusion import Operands
 from ...chain.code import Code
 from ...descriptions import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT, Conv, Kernel
 from ..mask.apply import Stored, affine_of
-from .conv_kernels import conv_kernel, finish_kernel
-from .conv_plan import Filter, Maps, Tiles, count, plan_finish, plan_gather, plan_weight_gradient, weight_tiles
+from .conv_kernels import conv_kernel
+from .conv_plan import Filter, Maps, Tiles, count, plan_gather, plan_weight_gradient, weight_tiles
 from .gradient_kernels import input_gradient_kernel, weight_gradient_kernel
 from .kept import pack
 from .kept_plan import Packing
@@ -81,26 +81,6 @@ def output(conv: Conv, code: Code | None = None) -> Kernel:
         gain = _gain(conv, operands)
         with torch.cuda.device_of(x):
             conv_kernel[grid](x, weight, y, affine, stored, steps, gain, row_mask, epilogue, maps, *sizes, **options)
-
-    return kernel
-
-
-def finish(conv: Conv) -> Kernel:
-    """Writes the epilogue of another convolution's result `y` to `out`, which may be `y`."""
-    (rows, channels, height, width), row_mask = conv.shape, conv.epilogue.row_mask
-    tiles, examples = plan_finish(channels), rows if row_mask is None else row_mask.examples
-    grid = (count(rows * height * width, tiles.m) * count(channels, tiles.n),)
-    sizes = (rows * height * width, height * width, examples, (conv.epilogue.residual or conv).shape[0])
-    options = {
-        "ACTIVATION": int(conv.epilogue.activation),
-        "CHANNELS": channels,
-        "TILES": tiles,
-        "num_warps": tiles.warps,
-    }
-
-    def kernel(y: Tensor, out: Tensor, operands: Operands) -> None:
-        with torch.cuda.device_of(y):
-            finish_kernel[grid](y, out, *_epilogue(conv, operands), *sizes, **options)
 
     return kernel
 
