@@ -137,8 +137,8 @@ def test_a_changed_norm_is_folded_again():
 
 
 def test_stopped_examples_leave_a_chain():
-    model = Model(lambda m, x: (m.gn(pre_activation(m, x)) * x.mean((2, 3), keepdim=True)).mean((2, 3)))
-    x = torch.randn(4, 8, 3, 3, device=DEVICE) * torch.tensor([1e-3, 30, 1e-3, 30], device=DEVICE).view(-1, 1, 1, 1)
+    model = Model(lambda m, x: m.channels(m.conv(m.channels(x)) * x.mean((2, 3), keepdim=True) + x).mean((2, 3)))
+    x = torch.randn(4, 8, 2, 2, device=DEVICE) * torch.tensor([1e-3, 30, 1e-3, 30], device=DEVICE).view(-1, 1, 1, 1)
     mc = sd.MonteCarlo(model.eval().to(DEVICE), 12, seed=0, task="regression", tolerance=0.01)
     with sd.use_route("unfused"):
         prediction = mc(x)

@@ -10,6 +10,9 @@ import structdrop_fast as sd
 from structdrop_fast import _tree
 from structdrop_fast._compiler.plan import Plan
 from structdrop_fast._compiler.program import Run
+from structdrop_fast.mc import _engine
+from structdrop_fast.mc._dataset.stores import MemoryStore
+from structdrop_fast.mc._dataset.upload import Uploader
 from structdrop_fast.mc._runtime import graphs as _graphs
 
 
@@ -66,6 +69,55 @@ def test_a_repeated_shape_is_replayed_with_its_own_input_key_and_weights(model):
     assert "CUDA graph: replayed" in mc.explain(x)
     mc.seed = None
     assert not torch.equal(mc.sample(x), mc.sample(x))
+
+
+def test_a_prediction_is_one_graph_and_a_later_replay_leaves_it_alone(model):
+    mc, plain = (sd.MonteCarlo(model, 5, chunk_size=2, cuda_graphs=on) for on in (True, False))
+    results = []
+    for mc.seed, first in [(0, 0), (2**64 - 1, 7), (2, 7), (3, 0)]:
+        x, plain.seed = torch.randn(2, 3, 8, 8), mc.seed
+        model.stem.weight.data.neg_()
+        results.append((mc(x, first_example=first), plain(x, first_example=first)))
+    assert (StandIn.recorded, StandIn.replayed) == (1, 3)
+    assert "CUDA graph: replayed" in mc.explain(x)
+    mc.task = plain.task = "regression"
+    results += [(mc(x), plain(x)) for _ in range(2)]
+    assert StandIn.recorded == 2
+    for actual, expected in results:
+        assert_same(vars(actual), vars(expected))
+
+
+def test_very_many_chunks_share_one_graph(monkeypatch):
+    monkeypatch.setattr(_engine, "MOST_CHUNKS", 2)
+    mc, x = sd.MonteCarlo(sd.Dropout(), 6, seed=0, chunk_size=2), torch.ones(4, 9)
+    assert_same(vars(mc(x)), vars(mc(x)))
+    assert (StandIn.recorded, StandIn.replayed) == (2, 4)
+
+
+def test_predict_loads_the_next_batch_before_it_waits_for_this_one(monkeypatch):
+    def uploader(self, batches, device, make=Uploader.__init__):
+        make(self, batches, device)
+        self._stream, self._move = "a stream", lambda x: x
+
+    def loader(fails=False):
+        for number in range(3):
+            events.append("load")
+            yield torch.full((2, 4), 1 / (2 - number) if fails else 1.0)
+
+    monkeypatch.setattr(Uploader, "__init__", uploader)
+    monkeypatch.setattr(
+        MemoryStore, "append", lambda *args, add=MemoryStore.append: events.append("keep") or add(*args)
+    )
+    mc, events = sd.MonteCarlo(sd.Dropout(), 2, seed=0), []
+    assert_same(vars(mc.predict(loader(), progress=False)), vars(mc(torch.ones(6, 4))))
+    assert events == ["load", "load", "keep", "load", "keep", "keep"]
+    events.clear()
+    with pytest.raises(ZeroDivisionError):
+        mc.predict(loader(fails=True), progress=False)
+    assert events.count("keep") == 2
+    events.clear()
+    mc.predict(loader(), callback=lambda *_: events.append("call"), progress=False)
+    assert events == ["load", "call"] * 3
 
 
 def test_a_replay_keeps_to_its_own_strata():

@@ -52,6 +52,20 @@ def check(logits, link, view=lambda x: x):
 
 
 @needs_backend
+@pytest.mark.parametrize("link", [*LINKS, "categorical"])
+@pytest.mark.parametrize(("shape", "count"), [((3, 131, 1), 4), ((2, 3, 70), 4), ((3, 2, 1), 1)])
+def test_the_measures(link, shape, count):
+    logits = 30 * torch.randn(count, *shape, dtype=torch.float64)
+    logits[0, 1, 1] = math.nan
+    reduction = _moments.Moments(logits.float().to(DEVICE), link)
+    with sd.use_backend("reference"):
+        reduction.add((logits.softmax(2) if link == "categorical" else logits).to(DEVICE))
+        expected = reduction.result()
+    with sd.use_backend("triton"), mock.patch.object(_moments, "write_in_blocks", None):
+        torch.testing.assert_close(vars(reduction.result()), vars(expected), rtol=2e-7, atol=1e-12, equal_nan=True)
+
+
+@needs_backend
 @pytest.mark.parametrize("link", LINKS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_dtypes(link, dtype):

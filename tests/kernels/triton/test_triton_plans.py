@@ -41,15 +41,14 @@ def test_a_replay_of_resnet50(route):
     assert names(outside) == COPIES
 
 
-@pytest.mark.parametrize("make", [preact18, resnet50])
-def test_a_block_on_cudnn_passes_over_memory_twice_for_each_convolution_and_twice_for_its_sum(make):
-    """That is six times for two convolutions."""
+@pytest.mark.parametrize(("make", "first", "convs"), [(preact18, 3, 2), (resnet50, 5, 3)])
+def test_a_block_on_cudnn_passes_over_memory_twice_for_each_convolution_and_twice_for_its_sum(make, first, convs):
+    """That is six times for two convolutions. Each network's second block starts at its convolution `first`."""
     inside = replay_of(make, (8, 3, 64, 64), "unfused").inside
-    convs = 2 if make is preact18 else 3
-    end = [at for at, launch in enumerate(inside) if launch.name == "convolution"][-convs]  # the last block's start
-    block = inside[end - 2 * convs : end] if make is resnet50 else inside[3:7]
-    assert names(block) == ["convolution", "chain_kernel"] * convs, names(inside)
-    passes = sum(x.numel() >= 30 * 8 * 512 * 4 for launch in block[1::2] for x in launch.tensors)
+    start = [at for at, launch in enumerate(inside) if launch.name == "convolution"][first]
+    block = inside[start : start + 2 * convs]
+    assert names(block) == ["convolution", "chain_kernel"] * convs
+    passes = sum(x.dim() == 4 and x.is_floating_point() and len(x) > 1 for one in block[1::2] for x in one.tensors)
     assert passes == 2 * convs + 2
 
 
