@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ..nn._sites import by_class, masking_of
 from .graph import Guard, Node, Opaque, Site
+from .passes.chain import Chained
 from .passes.fuse import Fused
 from .passes.layers import Native
 from .plan import Plan
@@ -83,8 +84,10 @@ def _place(node: Node) -> str:
 
 
 def _label(op: object, dims: int = 0) -> str:
-    if isinstance(op, (Fused, Native)):
-        return " + ".join(_label(part, op.dims if isinstance(op, Native) else 2) for part in op.parts)
+    if isinstance(op, Native):
+        return " + ".join(_label(part, op.dims) for part in op.parts)
+    if isinstance(op, (Fused, Chained)):
+        return " + ".join(_label(part, len(op.geometry.stride) if op.geometry else 0) for part in op.parts)
     if isinstance(op, Site):
         return f"{op.spec.kind} mask (p={op.p:g})"
     if isinstance(op, (Guard, Opaque)):

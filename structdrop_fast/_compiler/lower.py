@@ -13,8 +13,9 @@ from .._keys import Key
 from .._keys.strata import check_strata
 from .._tree import Tree
 from .batch import batched, bind
-from .chains import lower_chain
 from .graph import Guard, Node, Opaque, Site, Value
+from .lower_chains import Chains
+from .lower_layers import lower_layers
 from .opaque import launch_opaque
 from .passes.fuse import Fused
 from .passes.layers import Native
@@ -28,14 +29,14 @@ class GuardFailed(Exception):
 
 def lower(nodes: Sequence[Node], kept: Collection[Value], sampled: set[Value], key: Key, count: int) -> Program:
     """Of `key`, only the kind of masks counts."""
-    steps = []
+    steps, chains = [], Chains(nodes, sampled, key, count)
     for native, group in itertools.groupby(_views_out_of_chains(nodes), lambda node: isinstance(node.op, Native)):
         run = list(group)
         if native:
             read = {*kept, *[value for node in set(nodes) - set(run) for value in node.inputs]}
-            steps.append(lower_chain(run, read, sampled, key, count))
+            steps.append(lower_layers(run, read, sampled, key, count))
         else:
-            steps += [_step(node, sampled, key, count) for node in run]
+            steps += [chains.step(node) or _step(node, sampled, key, count) for node in run]
     return Program(steps, kept)
 
 

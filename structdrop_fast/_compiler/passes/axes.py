@@ -4,6 +4,7 @@ import math
 
 from ..graph import Node, Value, values_in
 from ..traits import Axes, given_axes, trait_of
+from .chain import Chained
 from .fuse import Fused
 from .layers import Native
 
@@ -18,6 +19,8 @@ def sources(node: Node, axis: int) -> list[int | None]:
     kind, positions = (Axes.FIRST, (0, 6)) if isinstance(node.op, Fused) else (trait.axes, trait.operands)
     if isinstance(node.op, Native):
         kind, positions = Axes.FIRST, tuple(node.op.layer.maps)
+    if isinstance(node.op, Chained):
+        kind, positions = Axes.FIRST, (0, *range(2, len(node.args)))
     rank = len(node.inputs[0].shape)
 
     def source(value: Value) -> int | None:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ..._keys import Mask
 from ..._keys.fusion import Activation
+from ..chain.code import ChainKernel, Code
+from ..chain.descriptions import Chain
 from ..descriptions import Conv, Drop, Kernel, lacks
 from .conv import conv_plan
 
@@ -47,11 +49,10 @@ def prepare(description: Drop | Conv) -> Kernel:
     return apply.prepare(description) if isinstance(description, Drop) else launch.JOBS[description.job](description)
 
 
-def prepare_finish(conv: Conv) -> Kernel | None:
-    """The epilogue as a kernel of its own, if there is one."""
-    from .conv import launch
+def prepare_chain(chain: Chain, code: Code, drawn: Mask | None) -> ChainKernel:
+    from .chain import launch
 
-    return None if lacks(conv, ACTIVATIONS) else launch.finish(conv)
+    return launch.prepare(chain, code, drawn)
 
 
 def count_dropped(mask: Mask, state: Tensor) -> Tensor:

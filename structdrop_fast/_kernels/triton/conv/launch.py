@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ...._keys.fusion import Operands
+from ...chain.code import Code
 from ...descriptions import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT, Conv, Kernel
 from ..mask.apply import Stored, affine_of
-from .conv_kernels import conv_kernel, finish_kernel
-from .conv_plan import Filter, Maps, Tiles, count, plan_finish, plan_gather, plan_weight_gradient, weight_tiles
+from .conv_kernels import conv_kernel
+from .conv_plan import Filter, Maps, Tiles, count, plan_gather, plan_weight_gradient, weight_tiles
 from .gradient_kernels import input_gradient_kernel, weight_gradient_kernel
 from .kept import pack
 from .kept_plan import Packing
@@ -46,8 +47,11 @@ def _options(filter: Filter, tiles: Tiles) -> dict[str, object]:
     return {"FILTER": filter, "TILES": tiles, **sizes}
 
 
-def output(conv: Conv) -> Kernel:
-    """The activated input is rounded to the product's dtype. If the call skips channels, the kept ones are packed."""
+def output(conv: Conv, code: Code | None = None) -> Kernel:
+    """The activated input is rounded to the product's dtype. If the call skips channels, the kept ones are packed.
+
+    With `code` the kernel takes that chain's arguments for `y`, and of the epilogue only skips the row mask's rows.
+    """
     filter, maps, mask, dtype = Filter.of(conv), Maps.of(conv), conv.prologue.mask, conv.product_dtype
     rows, groups, packing = conv.shape[0], 1, None
     pixels, loaded = rows * maps.out_height * maps.out_width, conv.x.dtype.itemsize
@@ -63,7 +67,7 @@ def output(conv: Conv) -> Kernel:
         examples,
         (conv.epilogue.residual or conv).shape[0],
     )
-    options = _options(filter, tiles) | {"ACTIVATION": int(conv.epilogue.activation)}
+    options = _options(filter, tiles) | {"ACTIVATION": int(conv.epilogue.activation), "CODE": code}
     options["IN_ACTIVATION"] = 0 if packing else int(conv.prologue.activation)
 
     def kernel(x: Tensor, weight: Tensor, y: Tensor, operands: Operands) -> None:
@@ -77,26 +81,6 @@ def output(conv: Conv) -> Kernel:
         gain = _gain(conv, operands)
         with torch.cuda.device_of(x):
             conv_kernel[grid](x, weight, y, affine, stored, steps, gain, row_mask, epilogue, maps, *sizes, **options)
-
-    return kernel
-
-
-def finish(conv: Conv) -> Kernel:
-    """Writes the epilogue of another convolution's result `y` to `out`, which may be `y`."""
-    (rows, channels, height, width), row_mask = conv.shape, conv.epilogue.row_mask
-    tiles, examples = plan_finish(channels), rows if row_mask is None else row_mask.examples
-    grid = (count(rows * height * width, tiles.m) * count(channels, tiles.n),)
-    sizes = (rows * height * width, height * width, examples, (conv.epilogue.residual or conv).shape[0])
-    options = {
-        "ACTIVATION": int(conv.epilogue.activation),
-        "CHANNELS": channels,
-        "TILES": tiles,
-        "num_warps": tiles.warps,
-    }
-
-    def kernel(y: Tensor, out: Tensor, operands: Operands) -> None:
-        with torch.cuda.device_of(y):
-            finish_kernel[grid](y, out, *_epilogue(conv, operands), *sizes, **options)
 
     return kernel
 

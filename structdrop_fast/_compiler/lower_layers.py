@@ -15,7 +15,7 @@ from .graph import Node, Site, Value
 from .program import Run, Step
 
 
-def lower_chain(nodes: Sequence[Node], read: Collection[Value], sampled: set[Value], key: Key, count: int) -> Step:
+def lower_layers(nodes: Sequence[Node], read: Collection[Value], sampled: set[Value], key: Key, count: int) -> Step:
     """`read` holds the values that are wanted outside the chain."""
     made = [node.outputs[0] for node in nodes]
     inputs = [value for value in dict.fromkeys(x for node in nodes for x in node.inputs) if value not in made]
