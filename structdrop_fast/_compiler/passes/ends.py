@@ -90,7 +90,7 @@ class Draft:
 
     def prologue(self, frame: Frame, start: Node | None = None) -> None:
         """Take what leads to `frame`, back to its sources. `start` is a node that is taken whoever else reads it."""
-        size, before, affines, first = self.fields["size"], End(), [], frame.value
+        size, before, affines, first = self.fields["size"], End(), list[Affine](), frame.value
 
         def preceding(value: Value, axis: int) -> tuple[Frame, Node | None]:
             frame, shares = self.graph.back(Frame(value, axis))

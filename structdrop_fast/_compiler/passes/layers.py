@@ -51,9 +51,9 @@ class _Finder:
         """The nodes that are still needed, last first, each with the layer that ends in it."""
         cores = [core for node in self._nodes if is_native(node) for core in [self._core(node)] if core is not None]
         self._taken.update(draft.core for draft, _, _ in cores)
-        for draft, _, bias in reversed(cores):  # of two layers that are added, the later one takes the sum
-            if draft.fields["kind"] is not Kind.MEAN:
-                draft.epilogue(bias)
+        for core, _, bias in reversed(cores):  # of two layers that are added, the later one takes the sum
+            if core.fields["kind"] is not Kind.MEAN:
+                core.epilogue(bias)
         ends = {draft.end.value: (draft, x) for draft, x, _ in cores}
         wanted, drafts = set(self._outputs), dict[Node, Draft | None]()
         for node in reversed(self._nodes):
@@ -61,9 +61,9 @@ class _Finder:
                 continue
             draft = None
             if node.outputs and node.outputs[0] in ends:
-                draft, x = ends[node.outputs[0]]
+                draft, frame = ends[node.outputs[0]]
                 if draft.fields["kind"] is not Kind.MEAN:
-                    draft.prologue(x)
+                    draft.prologue(frame)
             elif node.outputs and node.outputs[0] in self._axes and node not in self._taken and is_native(node):
                 draft = self._map(node)
             drafts[node] = draft
@@ -253,7 +253,7 @@ def _skipping(nodes: list[Node], outputs: Sequence[Value]) -> list[Node]:
         if isinstance(node.op, Native):
             rows = wishes[node.outputs[0]]
             node = dataclasses.replace(
-                node, op=dataclasses.replace(node.op, needed_rows=min(rows) if len(rows) == 1 else None)
+                node, op=dataclasses.replace(node.op, needed_rows=next(iter(rows)) if len(rows) == 1 else None)
             )
             site, residual = node.op.row_mask or node.op.needed_rows, node.op.layer.residual
         for at, value in enumerate(node.inputs):

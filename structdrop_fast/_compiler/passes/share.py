@@ -9,7 +9,7 @@ def reached(nodes: Sequence[Node], sources: Sequence[Value] = ()) -> set[Value]:
     """The values that follow from `sources`, a mask or an opaque part."""
     found = set(sources)
     for node in nodes:
-        if isinstance(node.op, (Site, Opaque)) or getattr(node.op, "sites", ()) or not found.isdisjoint(node.inputs):
+        if isinstance(node.op, (Site, Opaque)) or getattr(node.op, "sites", None) or not found.isdisjoint(node.inputs):
             found.update(node.outputs)
     return found
 

@@ -142,7 +142,7 @@ class ChainLaunch:
             _require(math.prod(self._chain.inputs[operands[operand]].shape) in (1, channels), "a vector's length")
             return self._entry(operands[operand], (channels,))
 
-        affines = (_Affine * len(end.affines))(*[(*map(vector, affine[:4]), affine.eps) for affine in end.affines])
+        affines = (_Affine * len(end.affines))(*[_Affine(*map(vector, a[:4]), a.eps) for a in end.affines])
         return _End(affines, len(affines), end.activation, vector(end.slopes), end.slope)
 
     def _struct(self, at: int) -> _Layer:
@@ -153,7 +153,7 @@ class ChainLaunch:
         struct = _Layer(
             *[getattr(layer, name) for name in own.split()], weight=-1, feeds_next=at in self.schedule.feeders
         )
-        struct.sources = (_Source * len(layer.sources))(*[(places[s.operand], *s[1:]) for s in layer.sources])
+        struct.sources = (_Source * len(layer.sources))(*[_Source(places[s.operand], *s[1:]) for s in layer.sources])
         struct.source_count, struct.layer_norm, struct.eps = len(layer.sources), layer.layer_norm, layer.eps
         struct.before, struct.after = (
             self._end(layer.before, operands, channels),
