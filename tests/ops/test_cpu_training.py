@@ -111,7 +111,7 @@ def test_a_small_network_converges_alike_on_kernels_and_reference(launched):
                 losses[-1].backward()
                 optimiser.step()
         curves.append(torch.stack(losses).detach())
-    assert len(set(launched)) == 3
+    assert set(launched) == {"sd_chain", "sd_conv_weight_gradient"}
     assert curves[1][-5:].mean() < curves[1][0] / 2
     # The masks are the same, so the runs part only as rounding moves a ReLU's input across zero.
     torch.testing.assert_close(curves[1][:3], curves[0][:3], rtol=1e-4, atol=0)
