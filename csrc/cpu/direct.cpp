@@ -172,7 +172,7 @@ Direct::Direct(const Layer& layer, const Chain& chain, bool packs_ahead)
       }
   narrow_ = layer.out_channels <= std::min(kMostNarrow, kLanes - 1) && layer.groups == 1 && in_step_[2] == 1 &&
             grid_[2] >= 2 * kLanes && depth_ > in_ && !layer.feeds_next;
-  staged_ = narrow_ || !(within && only_drops_channels() && (!layer.mask || depth_ == layer.in_channels));
+  staged_ = narrow_ || !(within && only_drops_channels() && (!layer.mask || (depth_ == in_ && layer.groups == 1)));
 }
 
 void Direct::pack(int64_t piece) const {

@@ -83,7 +83,7 @@ class Draft:
             self.fields["residual"] = self.operand(Frame(node.args[node.args[0] is frame.value], frame.axis))
             frame, node = take(node, frame)
         after = End(tuple(affines))
-        if node and self.activates(node, frame):
+        if node and self.activates(node, frame) and node.args[0] is frame.value:  # and not PReLU's slope
             after = self.activated(after, node)
             take(node, frame)
         self.fields["after"] = after

@@ -13,6 +13,7 @@ from ..graph import Node, Site, Value
 from ..traits import aten, given_axes, trait_of
 from .ends import Draft, is_native, is_sum
 from .frames import Frame, Frames, from_matrix, through, to_matrix
+from .share import reached
 
 _POOLS = {
     **dict.fromkeys([aten.max_pool2d_with_indices.default, aten.max_pool3d_with_indices.default], Kind.MAXIMUM),
@@ -245,12 +246,15 @@ def _emit(outputs: Sequence[Value], drafts: dict[Node, Draft | None]) -> list[No
 
 
 def _skipping(nodes: list[Node], outputs: Sequence[Value]) -> list[Node]:
-    """A layer need not compute the rows that a layer mask discards on every way from it."""
+    """A layer need not compute the rows that a layer mask discards on every way from it.
+
+    A shared layer computes them all, since each sample discards other ones.
+    """
     wishes: dict[Value, set[Site | None]] = defaultdict(set, {value: {None} for value in outputs})
-    result = []
+    result, sampled = [], reached(nodes)
     for node in reversed(nodes):
         site, residual = None, None
-        if isinstance(node.op, Native):
+        if isinstance(node.op, Native) and node.outputs[0] in sampled:
             rows = wishes[node.outputs[0]]
             node = dataclasses.replace(
                 node, op=dataclasses.replace(node.op, needed_rows=min(rows) if len(rows) == 1 else None)

@@ -1,6 +1,7 @@
 """The CPU's chains of layers, as plans use them."""
 
 import dataclasses
+import math
 from unittest import mock
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from chain_cases import ACTIVATIONS, Lambda, check_network
-from support import assert_same, plain_pass, relative_error
+from support import assert_matches_plain_passes, assert_same, plain_pass, relative_error
 from torch import nn
 
 import structdrop_fast as sd
@@ -97,6 +98,26 @@ def test_a_norm_keeps_its_variance_far_from_zero():
     mc = sd.MonteCarlo(model, 2, seed=0)
     assert relative_error(mc.sample(x)[1], plain_pass(model, x, sample=1)) < 1e-4
     assert "var_mean  [cpu kernel]" in mc.explain(x)
+
+
+@pytest.mark.parametrize("dropout", [nn.Dropout, nn.Dropout2d])
+def test_a_shared_layer_computes_the_rows_that_the_first_sample_drops(dropout):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), dropout(0.2), nn.Conv2d(8, 8, 3), sd.StochasticDepth(0.5))
+    assert_matches_plain_passes(model, torch.randn(8, 3, 7, 7))
+
+
+@pytest.mark.parametrize("taps", [(3,), (2, 2), (3, 3)])
+def test_channel_dropout_before_as_many_groups_as_taps(instruction_set, taps):
+    conv, groups = nn.Conv1d if len(taps) == 1 else nn.Conv2d, math.prod(taps)
+    dropout = nn.Dropout1d if len(taps) == 1 else nn.Dropout2d
+    model = nn.Sequential(dropout(0.3), conv(8 * groups, 8 * groups, taps, groups=groups))
+    assert_matches_plain_passes(model, torch.randn(2, 8 * groups, *[6] * len(taps)))
+
+
+def test_a_layer_may_compute_the_slopes_of_a_prelu():
+    parts = nn.Linear(4, 4), nn.Dropout(0.2)
+    model = Lambda(lambda x, slopes, drop: drop(F.prelu(x, slopes(x).view(-1))), *parts)
+    assert_matches_plain_passes(model, -torch.rand(1, 4))
 
 
 NETWORKS = {
