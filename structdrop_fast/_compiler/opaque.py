@@ -151,6 +151,11 @@ def _outline(tree: Tree) -> object:
 
 def as_chunks(outputs: list[Tree]) -> list[tuple[Tree, int]]:
     """Single samples' outputs as one chunk, or as one each if they differ in more than their tensors' values."""
+    if any(y.is_nested for y in _tree.leaves(outputs, Tensor)):
+        raise TypeError(
+            "the model returns a nested tensor, which cannot take an axis of samples; "
+            "return torch.nested.to_padded_tensor(y, 0.0) or y.unbind() in its place"
+        )
     first = _outline(outputs[0])
     if len(outputs) > 1 and all(_outline(output) == first for output in outputs[1:]):
         places = zip(*[_tree.leaves(output, Tensor) for output in outputs], strict=True)

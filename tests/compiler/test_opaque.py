@@ -271,3 +271,20 @@ def test_a_hook_does_not_see_the_pass_that_checks_a_plan_in_half_precision():
     for _ in range(6):
         sd.MonteCarlo(model, 2).sample(torch.randn(1, 3, 16, 16).bfloat16())
     assert seen == [torch.bfloat16] * 12
+
+
+def jagged():
+    return torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(5, 4)], layout=torch.jagged)
+
+
+def test_a_jagged_input_of_a_linear_layer():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.3), nn.Linear(4, 3), Lambda(lambda m, x: x.mean(1)))
+    mc, x = sd.MonteCarlo(model, 3, seed=0), jagged()
+    assert_same(mc.sample(x), torch.stack([plain_pass(model, x, sample=t) for t in range(3)]))
+    assert "cannot be recorded" not in mc.explain(x)
+    assert not torch._C._len_torch_dispatch_stack()
+
+
+def test_a_jagged_output_is_refused():
+    with pytest.raises(TypeError, match="returns a nested tensor"):
+        sd.MonteCarlo(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.3)), 2).sample(jagged())

@@ -87,6 +87,13 @@ class Calls:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             yield
 
+    @staticmethod
+    def copy_of(result: Tree) -> Tree:
+        """For use while `unobserved`, where cloning a jagged tensor would crash the process."""
+        if any(x.is_nested and type(x) is not Tensor for x in _tree.leaves(result, Tensor)):
+            raise TypeError("a call returns a jagged tensor")
+        return copied(result)
+
     def run(self, kind: str, target: Tree, args: Tree, kwargs: Tree, function: Callable[..., Tree], *,
             name: str | None = None, reason: str | None = None) -> Tree:  # fmt: skip
         """Call `function`, which does what `target` does. With a `reason`, the call is opaque and has effects."""
@@ -128,7 +135,7 @@ class Calls:
         call.separable &= all(map(_passes, given + _tree.leaves(result)))
         if self._last_effect >= call.start:
             with self.unobserved():
-                call.has_effects, self.trace.first_pass[call] = True, copied((result, overwritten))
+                call.has_effects, self.trace.first_pass[call] = True, self.copy_of((result, overwritten))
         return result
 
     def _distinct(self, call: Call, result: Tree) -> Tree:

@@ -40,6 +40,11 @@ def count_true(x: Tensor) -> int:
     return int(x.count_nonzero())
 
 
+def _all_plain(items: Sequence[object]) -> bool:
+    with torch._C.DisableTorchFunction():
+        return all(map(is_plain, tensors_in(items)))
+
+
 class Ops(TorchDispatchMode):
     def __init__(self, calls: Calls) -> None:
         super().__init__()
@@ -57,7 +62,8 @@ class Ops(TorchDispatchMode):
         if func.namespace == "profiler":
             return func(*args, **kwargs)
         schema = traits.schema_of(func)
-        if schema.composite and func.namespace == "aten":  # under inference mode, which a model may enter itself
+        # A composite op comes here under inference mode, which a model may enter itself, or with a nested tensor.
+        if schema.composite and func.namespace == "aten" and _all_plain([*args, *kwargs.values()]):
             with self:
                 return func.decompose(*args, **kwargs)
         args = (*args, *schema.defaults[len(args) :])
@@ -93,8 +99,7 @@ class Ops(TorchDispatchMode):
         except Exception:
             self._calls.escape("an op raises an error in it")  # which the model may catch
             raise
-        results = tensors_in([result])
-        if not all(map(is_plain, tensors_in([*args, *kwargs.values()]) + results)):
+        if not _all_plain([*args, *kwargs.values(), result]):
             self._calls.escape(f"{op.overloadpacket.__name__} has a sparse, nested, quantised or wrapped tensor")
         with self._tracking():
             self._add(op, tuple(operands), keywords, args, places, written, result)

@@ -35,7 +35,7 @@ def record(subject: Subject, inputs: Tree, key: Key) -> tuple[Trace, Tree]:
             before, attributes = subject.watch.renewed(), Snapshot(subject)
             output = subject.model(*args, **kwargs)
             with calls.unobserved():
-                output = copied(_finish(calls, output))
+                output = calls.copy_of(_finish(calls, output))
                 trace.changed = attributes.restore()
                 trace.writes |= bool(trace.changed)
                 clean = before.holds()
