@@ -128,11 +128,12 @@ class Node:
     def fill(self, inputs: Iterable[object]) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
         """The arguments, with `inputs` in the places of the values."""
         take = iter(inputs).__next__
+        return tuple(_filled(a, take) for a in self.args), {name: _filled(a, take) for name, a in self.kwargs.items()}
 
-        def filled(a: Tree) -> Tree:
-            return take() if type(a) is Value else [filled(item) for item in a] if type(a) is list else a
 
-        return tuple(map(filled, self.args)), {name: filled(a) for name, a in self.kwargs.items()}
+def _filled(a: Tree, take: Callable[[], object]) -> Tree:
+    """Not a closure, whose reference to itself would keep a launch's operands alive until a collection."""
+    return take() if type(a) is Value else [_filled(item, take) for item in a] if type(a) is list else a
 
 
 def values_in(arguments: Iterable[object]) -> list[Value]:

@@ -76,6 +76,10 @@ class Watch:
         self._dicts = list({id(entries): entries for entries in self._dicts}.values())
         self._mark()
 
+    def _mark(self) -> None:
+        self._versions, self._bytes = list(map(dict_version, self._dicts)), self._array_bytes()
+        self._entry_marks, self._other_marks = list(self._entries_now()), list(self._others_now())
+
     def holds(self) -> bool:
         """Whether every reference still leads to the same object."""
         try:
@@ -104,10 +108,6 @@ class Watch:
 
     def _array_bytes(self) -> list[bytes]:
         return [array.tobytes() for array in self._arrays]
-
-    def _mark(self) -> None:
-        self._versions, self._bytes = list(map(dict_version, self._dicts)), self._array_bytes()
-        self._entry_marks, self._other_marks = list(self._entries_now()), list(self._others_now())
 
     def _visit(self, value: Tree, owner: nn.Module | None, by_name: bool) -> None:
         self._seen[id(value)] = value

@@ -150,7 +150,7 @@ class MonteCarlo:
 
     def _options(self) -> Options:
         """The attributes may be set at any time. They are checked again only if one has been."""
-        attributes, known = list(vars(self).values()), self._engine.options
+        attributes, known = [v for v in vars(self).values() if v is not self._engine], self._engine.options
         if known is not None and len(known[0]) == len(attributes) and all(map(is_, known[0], attributes)):
             return known[1]
         check_model(self.model)

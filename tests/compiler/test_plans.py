@@ -1,5 +1,7 @@
 """Whatever a model does, the engine's samples are those of plain passes."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from support import LAYERS, assert_matches_plain_passes, channels_last, randomis
 from torch import nn
 
 import structdrop_fast as sd
-from structdrop_fast._kernels.workspace import BufferPool
+from structdrop_fast._kernels.workspace import BufferPool, Workspace
 
 
 @pytest.mark.parametrize("masks", ["independent", "shared"])
@@ -244,3 +246,23 @@ def test_a_recurrent_layer_is_one_step_that_keeps_examples_apart(make):
     explanation = assert_matches_plain_passes(Recurrent(make()), torch.randn(3, 7, 4), samples=9, tolerance=0.1)
     assert explanation.count("  recurrent\n") == 2
     assert "stopped examples leave the batch" in explanation
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_call_leaves_no_activation_or_buffer_to_the_garbage_collector(hooked):
+    model = Model(lambda m, x: m.conv(torch.cat([m.drop(x), x.tanh()])) * (1 + bool(x.max() > 0)))
+    if hooked:
+        model.conv.register_forward_hook(lambda module, args, y: None)
+    mc, x = sd.MonteCarlo(model, 3, seed=0), image()
+    mc(x)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        mc(x)
+        del mc
+        gc.collect()
+        left = [type(y) for y in gc.garbage if type(y) is Workspace or (type(y) is torch.Tensor and y.dim() > 1)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not left

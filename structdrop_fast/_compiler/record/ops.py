@@ -172,11 +172,11 @@ class Ops(TorchDispatchMode):
             else:
                 self._calls.escape("Python reads a sparse, nested, quantised or wrapped tensor")
 
-    def recurrent(self, function: Tree, x: Tensor, states: Tree, weights: list[Tensor], *options: Tree) -> Tree:
+    def recurrent(self, function: Tree, x: Tensor, states: Tree, weights: list[Tensor], *flags: Tree) -> Tree:
         """One node for all the steps and layers. cuDNN's way to its weights could not be followed either."""
-        *options, batch_first = options
+        *options, batch_first = flags
         states = [state.transpose(0, 1) for state in tensors_in([states])]
-        args = (x if batch_first else x.transpose(0, 1), states, list(weights), function, *options)
+        args: Tree = (x if batch_first else x.transpose(0, 1), states, list(weights), function, *options)
         with self._calls.unobserved():
             y, *last = results = recurrent(*args)
             operands = tuple(self._values(args, {})[:-1])

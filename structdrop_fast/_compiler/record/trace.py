@@ -50,6 +50,7 @@ def record(subject: Subject, inputs: Tree, key: Key) -> tuple[Trace, Tree]:
         calls.escape_whole("it draws random numbers of its own")
     if trace.escapes and (trace.changed or not clean):  # an opaque part may pass something on that way
         trace.escapes.append(Escape(trace.root, *min(escape[1:] for escape in trace.escapes)))
+    del calls.memory  # a cycle, which would keep the copies of the buffers
     return trace, output
 
 

@@ -94,7 +94,7 @@ def heads(task: Task, chunk: Tree) -> list[Head | None]:
     visit(_tree.replace(chunk, Tensor, tensors), "the model's output", True, options)
     if not found:
         raise ValueError(f"task={task.task!r} finds no floating-point tensor in the model's output; sample() takes any")
-    return [found.get(id(tensor)) for tensor in tensors]
+    return [found.pop(id(tensor), None) for tensor in tensors]  # `visit` is a cycle, and must not keep the chunk
 
 
 def check_head(head: Head) -> int:
