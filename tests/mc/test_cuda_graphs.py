@@ -1,6 +1,8 @@
 """The logic of graph replay, on the CPU. The stand-in recorder keeps a graph's rule: the same memory every time."""
 
 import contextlib
+import gc
+import weakref
 
 import pytest
 import torch
@@ -137,6 +139,19 @@ def test_moved_weights_and_new_shapes_are_not_replayed(model):
     model.stem.weight.data = -model.stem.weight.data
     assert_same(mc.sample(x), eager(mc, x))
     assert StandIn.replayed == replayed > 0
+
+
+@pytest.mark.parametrize("method", ["__call__", "sample"])
+def test_a_graph_keeps_the_programs_whose_memory_it_reads(method):
+    mc, x = sd.MonteCarlo(sd.Dropout(), 3, seed=0, chunk_size=2), torch.ones(4, 9)
+    getattr(mc, method)(x), getattr(mc, method)(x)
+    (recording,) = mc._engine.graphs._recordings.values()
+    plan = recording._plan
+    programs = [weakref.ref(plan.program(size)) for size in (2, 1)]
+    for size in range(3, 40):  # as many as examples that stop one by one can ask for
+        plan.program(size)
+    gc.collect()
+    assert all(program() not in (None, plan.program(size)) for program, size in zip(programs, (2, 1), strict=True))
 
 
 def test_a_failed_capture_leaves_the_plan_running(model, monkeypatch):

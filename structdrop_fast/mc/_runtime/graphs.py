@@ -36,8 +36,10 @@ MOST_CHUNKS = 64  # in one graph
 class Recording:
     """Graphs for one kind of input, and the copy of it that they read."""
 
-    def __init__(self, plan: Plan, inputs: Tree) -> None:
+    def __init__(self, plan: Plan, inputs: Tree, sizes: list[int]) -> None:
         self.lock, self._plan = threading.Lock(), plan
+        # A plan forgets old programs, and a graph has only the addresses of the tables that they own.
+        self._programs = [plan.program(size) for size in dict.fromkeys(sizes)]
         self._inputs = [x.as_subclass(Tensor).clone() for x in _tree.leaves(inputs, Tensor)]
         self._device = self._inputs[0].device
         self._recorder = Recorder(self._device)
@@ -58,7 +60,7 @@ class WholeCall(Recording):
     def __init__(
         self, plan: Plan, inputs: Tree, key: Key, workspace: Workspace, reduce: Reduce, sizes: list[int]
     ) -> None:
-        super().__init__(plan, inputs)
+        super().__init__(plan, inputs, sizes)
         firsts, self._first_example = [0, *itertools.accumulate(sizes)], 0
         self._states = torch.tensor([[0, first, 0] for first in firsts[:-1]], device="cpu").to(self._device)
 
@@ -89,7 +91,7 @@ class Chunked(Recording):
     """The shared nodes as one graph, and one for each size of chunk: for calls that read samples as they come."""
 
     def __init__(self, plan: Plan, inputs: Tree, key: Key, workspace: Workspace, sizes: list[int]) -> None:
-        super().__init__(plan, inputs)
+        super().__init__(plan, inputs, sizes)
         self.sizes, self._state = frozenset(sizes), torch.zeros(3, dtype=torch.int64, device=self._device)
         self._shared, self._start = self._record(lambda: plan.start(self._inputs, key, workspace))
         fixed = dataclasses.replace(self._start, fixed_state=self._state)
