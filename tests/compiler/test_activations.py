@@ -42,7 +42,7 @@ def test_every_spelling_is_found_and_equals_the_reference(activation):
     x = 4 * torch.randn(2, 3, 50)
     for function in SPELLINGS[activation]:
         with torch.no_grad():
-            trace, y = record(Subject(Function(function), ()), ((x.clone(),), {}), sd.Key(0))
+            trace, y = record(Subject(Function(function), (), False), ((x.clone(),), {}), sd.Key(0))
         found, slope = activation_of(trace.nodes[-1])
         assert found == activation, function
         if activation:
