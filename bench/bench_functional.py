@@ -50,8 +50,10 @@ def test_distilbert(run: Callable, record: Callable, tiny: bool) -> None:
     modules_only = sd.MonteCarlo(model, SAMPLES)
     calls = {OURS: contenders[OURS], "loop": contenders["loop"]}
     calls["functional=False"] = lambda: modules_only(**batch).logits.mutual_information
-    found = {name: torch.stack([call().mean() for _ in range(REPEATS)]) for name, call in calls.items()}
-    errors = {name: values.std() / REPEATS**0.5 for name, values in found.items()}
-    race.row.notes += [f"mutual information, {name}: {found[name].mean():.4f} ± {errors[name]:.4f}" for name in found]
+    found = {name: torch.stack([call() for _ in range(REPEATS)]) for name, call in calls.items()}
+    errors = {name: values.std(0) / REPEATS**0.5 for name, values in found.items()}
+    for name, values in found.items():
+        each = ", ".join(f"{mean:.3f} ± {error:.3f}" for mean, error in zip(values.mean(0), errors[name], strict=True))
+        race.row.notes.append(f"mutual information of each sentence, {name}: {each}")
     record(race.row)
-    assert abs(found[OURS].mean() - found["loop"].mean()) < 4 * errors[OURS].hypot(errors["loop"])
+    assert ((found[OURS] - found["loop"]).mean(0).abs() < 4 * errors[OURS].hypot(errors["loop"])).all()

@@ -185,6 +185,7 @@ class _Context(Context):
     options: tuple
     pin: Tensor | None  # not among the saved tensors, which checkpointing would make again without the pin
     direct: bool
+    onednn: bool
 
 
 def _setup_context(ctx: _Context, inputs: tuple, output: Tensor) -> None:
@@ -218,14 +219,17 @@ def _routed(ctx: _Context, gradient: Tensor, needs: list[bool]) -> tuple:
     return to_x, to_weight, gradient.sum((0, 2, 3)) if needs[2] else None
 
 
-def _composed(ctx: _Context, gradient: Tensor, needs: list[bool]) -> tuple:
+def _composed(ctx: _Context, gradient: Tensor, needs: list[bool], onednn: bool = False) -> tuple:
     x, weight, p, state = ctx.saved_tensors
     stride, padding, dilation, groups = ctx.options
     mask = parse((p, state, *ctx.fields))
     masked = drop(x, *mask) if needs[1] else x  # the other gradients read only its shape
-    to_masked, to_weight, to_bias = torch.ops.aten.convolution_backward(
+    if onednn:
+        gradient, masked = gradient.contiguous().to_mkldnn(), masked.to_mkldnn()
+    gradients = torch.ops.aten.convolution_backward(
         gradient, masked, weight, [len(weight)], stride, padding, dilation, False, [0], groups, needs
     )
+    to_masked, to_weight, to_bias = (g.to_dense() if onednn and g is not None else g for g in gradients)
     return drop(to_masked, *mask) if needs[0] else None, to_weight, to_bias if needs[2] else None
 
 
@@ -244,17 +248,26 @@ class _ConvDirectly(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
+def _misses_onednn(x: Tensor, weight: Tensor) -> bool:
+    """PyTorch sizes a single volume up without its last axis, and so picks a convolution several times slower."""
+    plain = all(t.is_cpu and t.dtype == torch.float32 and t.dim() == 5 and t.is_contiguous() for t in (x, weight))
+    single = plain and len(x) == 1 and x.shape[1] == weight.shape[1] and x[0, 0].numel() >= 16**3
+    return single and torch.backends.mkldnn.is_available() and torch._C._get_mkldnn_enabled()
+
+
 class _MaskThenConv(torch.autograd.Function):
     """The mask op and then PyTorch's convolution, with the op's arguments. Backward keeps no masked copy."""
 
     @staticmethod
     def forward(ctx: _Context, x: Tensor, weight: Tensor, bias: Tensor | None, *arguments: object) -> Tensor:
         _setup_context(ctx, (x, weight, bias, *arguments), x)
-        y = CONVOLUTIONS[x.dim() - 2](drop(x, *parse(arguments[4:_PIN])), weight, bias, *arguments[:4])
-        return y.detach()  # conv1d returns a view, which autograd would not let the caller change in place
+        masked, ctx.onednn = drop(x, *parse(arguments[4:_PIN])), _misses_onednn(x, weight)
+        y = CONVOLUTIONS[x.dim() - 2](masked.to_mkldnn() if ctx.onednn else masked, weight, bias, *arguments[:4])
+        return y.to_dense().detach()  # conv1d returns a view, which autograd would not let the caller change in place
 
     @staticmethod
     def backward(ctx: _Context, *gradients: Tensor) -> tuple:
+        plain = not (torch.is_grad_enabled() or transforms_active()) and is_unobserved(gradients[0])
         with backends.as_in_forward(ctx.backend):
-            found = _composed(ctx, gradients[0], list(ctx.needs_input_grad[:3]))
+            found = _composed(ctx, gradients[0], list(ctx.needs_input_grad[:3]), ctx.onednn and plain)
         return *found, *[None] * (len(ctx.needs_input_grad) - 3)

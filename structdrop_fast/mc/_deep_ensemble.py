@@ -70,9 +70,7 @@ class DeepEnsemble:
         shard: bool = True,
     ) -> Tree:
         """The `Prediction` for all the examples in `loader`. The options are those of `MonteCarlo.predict`."""
-        settings: dict[str, object] = dict.fromkeys(
-            ["tolerance", "seed", "drawn_seed", "masks", "stratified", "functional"]
-        )
+        settings: dict[str, object] = dict.fromkeys(["tolerance", "seed", "drawn_seed", "masks", "stratified"])
         settings |= {"samples": len(self.models), **self._task().as_text()}
         job = Job(self._as_one(), lambda batch, _, __, joined: self._reduce(batch, joined), inputs, callback, directory)
         return job.run(loader, lambda: settings, progress, shard)

@@ -134,7 +134,9 @@ class MonteCarlo:
             seed = None if self.seed is None else int(self.seed)
             drawn = new_seed() if seed is None else seed
             counts = {"samples": checked.samples, "tolerance": checked.tolerance}
-            masks = {"masks": self.masks, "stratified": self.stratified, "functional": self.functional}
+            masks = {"masks": self.masks, "stratified": self.stratified} | (
+                {"functional": True} if self.functional else {}
+            )
             return {**counts, "seed": seed, "drawn_seed": drawn, **masks, **task.as_text()}
 
         check_model(self.model)

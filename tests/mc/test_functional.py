@@ -1,6 +1,7 @@
 """`functional=True`: dropout that is not a module."""
 
 import copy
+import json
 import pickle
 import threading
 import warnings
@@ -329,6 +330,13 @@ def test_gradients_and_unseeded_masks():
         assert not torch.equal(y, model(x))
         with pytest.raises(RuntimeError, match="checkpointing"):
             checkpoint(model, x, use_reentrant=False).square().sum().backward()
+
+
+def test_predict_records_the_option(tmp_path):
+    mc, x = sd.MonteCarlo(encoder(), 2, seed=0, functional=True, task="regression"), torch.randn(4, 5, 8)
+    mc.predict(x.split(2), directory=tmp_path / "out", progress=False)
+    assert json.loads((tmp_path / "out" / "manifest.json").read_text())["functional"] is True
+    torch.testing.assert_close(sd.load_prediction(tmp_path / "out").mean, mc(x).mean)
 
 
 def test_pickles_and_bad_input():

@@ -76,6 +76,20 @@ def test_backward_keeps_only_the_key(dims, kind):
     assert {t.data_ptr() for t in saved if t.numel() > 3} == {x.data_ptr(), conv.weight.data_ptr()}
 
 
+@pytest.mark.parametrize("options", [{"padding": 1}, {"stride": 2, "dilation": 2, "bias": False}])
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_single_large_example(dims, options, create_graph):
+    conv, x, results = drop_conv(dims, "block", **options), torch.randn(1, 4, *(17, 16, 19)[:dims]), []
+    for dtype in (torch.float32, torch.float64):
+        x = x.detach().to(dtype).requires_grad_()
+        with sd.sampling(conv.to(dtype), seed=1):
+            y = conv(x).mul_(2)
+        results.append([y, *torch.autograd.grad(y.square().sum(), [x, *conv.parameters()], create_graph=create_graph)])
+    for actual, expected in zip(*results, strict=True):
+        assert actual.stride() == expected.stride()
+        assert relative_error(actual.detach(), expected.detach()) < 1e-5
+
+
 def test_in_pytorch(dims):
     model, x = nn.Sequential(drop_conv(dims, "channel")), batch(dims)
 
