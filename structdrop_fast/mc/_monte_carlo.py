@@ -224,7 +224,8 @@ class MonteCarlo:
         seed = None if self.seed is None else int(self.seed)
         drawn = new_seed() if seed is None else seed
         counts = {"samples": checked.samples, "tolerance": checked.tolerance}
-        masks = {"masks": self.masks, "stratified": self.stratified, "functional": self.functional}
+        masks: dict[str, object] = {"masks": self.masks, "stratified": self.stratified}
+        masks |= {"functional": True} if self.functional else {}
         return {**counts, "seed": seed, "drawn_seed": drawn, **masks, **task.as_json()}
 
     def _chunks(self, inputs: Inputs, seed: int | None, first_example: int, settings: Settings) -> Chunks:
