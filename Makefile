@@ -7,7 +7,8 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*/*)
 SHELL := bash
 export OUT ?= build
 GPU_JOBS ?= 6
-GPU_TESTS := tests/gpu tests/kernels/cuda/test_cuda_on_gpu.py tests/compiler/test_chains.py tests/kernels/triton
+GPU_TESTS := tests/gpu tests/kernels/cuda/test_cuda_on_gpu.py tests/compiler/test_chains.py tests/kernels/triton \
+	--ignore-glob='*_compiled.py' --ignore-glob='*/test_triton_plans.py'
 # Takes a limit in seconds, after which pytest reports what it has, and the name of its log.
 gpu_pytest = > >(tee $(OUT)/$(2).log) 2>&1 OMP_NUM_THREADS=1 PYTHONUNBUFFERED=1 PATH="$(abspath $(BIN)):$$PATH" \
 	timeout --signal=INT --kill-after=15 $(1) $(PYTHON) -m pytest -p bench.gpu.plugin --tb=short
@@ -33,7 +34,7 @@ gpu:
 
 gpu-test: gpu-build
 	$(call gpu_pytest,380,gpu-tests) -v -n $(GPU_JOBS) --dist loadgroup --max-worker-restart=20 --timeout=180 \
-		--timeout-method=thread --junitxml=$(OUT)/gpu-tests.xml -k "not compiled" $(GPU_TESTS) $(ARGS)
+		--timeout-method=thread --junitxml=$(OUT)/gpu-tests.xml $(GPU_TESTS) $(ARGS)
 
 # The first command only fills the compilers' caches. Routes that it measures beside other processes are thrown away.
 gpu-bench: gpu-build

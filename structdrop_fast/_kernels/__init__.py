@@ -7,6 +7,7 @@
     y = launch(x, weight, Operands(state, in_scale, in_shift, scale, shift, residual), workspace)
 
 descriptions says what a call is, dispatch picks its backend and route, and launches checks its operands.
+chain has the same for the GPU kernels of a plan.
 """
 
 # ruff: noqa: F401

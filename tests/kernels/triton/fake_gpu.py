@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import structdrop_fast as sd
 from structdrop_fast._compiler.loan import Subject
+from structdrop_fast._compiler.passes import fuse
 from structdrop_fast._compiler.plan import Plan
 from structdrop_fast._compiler.record.trace import record
 from structdrop_fast._kernels import Workspace, backends, launches, triton
@@ -103,6 +104,7 @@ def pretending(major=9):
     with contextlib.ExitStack() as stack:
         for context in (*patches, warnings.catch_warnings(), FakeTensorMode(allow_non_fake_inputs=True), log):
             stack.enter_context(context)
+        stack.enter_context(mock.patch.object(fuse, "_constant", fuse._constant.__wrapped__))  # its cache outlives this
         warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
         yield log
 

@@ -78,8 +78,8 @@ class Product(NamedTuple):
 
 PRODUCTS = {
     "boxes": Product("boxed", (3, 72, 5, 6), 40, (3, 3), block_end(BF16, CHANNEL)),
-    "boxes-1d-dilated": Product("boxed", (2, 8, 21), 72, (5,), (BLOCK,), FP16, padding=3, dilation=2),
-    "boxes-3d": Product("boxed", (1, 16, 3, 4, 5), 40, (2, 3, 1), (RELU,)),
+    "boxes-1d-dilated": Product("boxed", (2, 40, 21), 72, (5,), (BLOCK,), FP16, padding=3, dilation=2),
+    "boxes-3d": Product("boxed", (1, 40, 3, 4, 5), 40, (2, 3, 1), (RELU,)),
     "persistent": Product("boxed", (3, 72, 5, 6), 72, (1, 1), (Add(VECTOR), CHANNEL), padding=0),
     "strided": Product("gathered", (3, 72, 7, 6), 24, (3, 3), block_end(FP16, BLOCK), FP16, stride=2),
     "odd-3d": Product("gathered", (1, 3, 4, 3, 5), 35, (3, 2, 2), (CHANNEL,), FP32, dilation=2),

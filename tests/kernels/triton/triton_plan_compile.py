@@ -28,7 +28,7 @@ def grouped():
 
 def inverted():
     layers = [
-        nn.Conv2d(32, 128, 1),
+        nn.Conv2d(64, 128, 1),
         nn.SiLU(),
         nn.Conv2d(128, 128, 5, 2, 2, groups=128),
         nn.BatchNorm2d(128),
@@ -58,7 +58,7 @@ def efficientnet():
 NETWORKS = {
     "preact": (preact18, (256, 3, 32, 32)),
     "grouped": (grouped, (2, 40, 16, 16, 16)),
-    "inverted": (inverted, (8, 32, 28, 28)),
+    "inverted": (inverted, (8, 64, 28, 28)),
     "convnext": (convnext, (8, 96, 14, 14)),
     "preact-block": (lambda: preact18("block"), (1, 3, 32, 32)),
     "preact-layer": (lambda: preact18("layer"), (256, 3, 32, 32)),

@@ -114,11 +114,12 @@ def skips_rows(conv: ChainedConv) -> bool:
 def takes_boxes(conv: ChainedConv) -> bool:
     """TMA needs sm_90, lines of a multiple of 16 bytes, and pixels side by side. float32 is rounded in registers.
 
-    The output channels are the rows of that kernel's wgmma, which has 64.
+    Its tiles have at least 64 channels either way: the rows of a wgmma, and a line of the widest swizzle. All tensors
+    are dense, which keeps them clear of a fault in Blackwell's drivers that Triton 3.6 does not work around.
     """
     outputs, inputs, *_ = conv.weight.shape
     dense = max(conv.geometry.stride) == 1 and inputs % 8 == outputs % 8 == 0
-    return dense and outputs > 32 and conv.x.dtype.itemsize == 2 and device_of(conv.x.device).major >= 9
+    return dense and min(inputs, outputs) > 32 and conv.x.dtype.itemsize == 2 and device_of(conv.x.device).major >= 9
 
 
 def plan_product(conv: ChainedConv, stencil: Stencil) -> Tiles:
@@ -132,10 +133,13 @@ def plan_product(conv: ChainedConv, stencil: Stencil) -> Tiles:
 
 
 def persistent_programs(conv: ChainedConv, stencil: Stencil, tiles: Tiles, total: int) -> int | None:
-    """How many programs take turns at the `total` tiles, or None if each has one. Two fit in a multiprocessor."""
+    """How many programs take turns at the `total` tiles, or None if each has one. Two fit in a multiprocessor.
+
+    For Blackwell, Triton cannot pipeline a loop that needs a tile's number both before and after its sum.
+    """
     major, multiprocessors = device_of(conv.x.device)
     short = stencil.taps * count(stencil.in_channels, tiles.k) <= SHORT_SUM
-    pays = short and total > 4 * multiprocessors and major in (9, 10) and not skips_rows(conv)
+    pays = short and total > 4 * multiprocessors and major == 9 and not skips_rows(conv)
     return 2 * multiprocessors if pays else None
 
 
