@@ -228,7 +228,7 @@ _PLAIN_ACTIVATIONS = {
     aten.sigmoid.default: Activation.SIGMOID,
     aten.hardsigmoid.default: Activation.HARDSIGMOID,
 }
-_CLAMPS = {(0, None): Activation.RELU, (0, 6): Activation.RELU6}
+_CLAMPS: dict[object, Activation] = {(0, None): Activation.RELU, (0, 6): Activation.RELU6}
 
 
 def activation_of(node: Node) -> tuple[Activation, float | Value | None]:

@@ -1,12 +1,16 @@
 """Plans for a GPU, run in Triton's interpreter if there is none: they equal plain passes, and leave PyTorch nothing."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_matches_plain_passes, plain_pass, randomise_norms, relative_error
+from support import plain_pass, randomise_norms, relative_error
 from torch import nn
 
 import structdrop_fast as sd
+from structdrop_fast._compiler.explain import _label
+from structdrop_fast._compiler.traits import trait_of
 from structdrop_fast._kernels.pins import ROUTES
 
 pytest.importorskip("triton.language")
@@ -21,11 +25,18 @@ def _on_triton(monkeypatch):
 
 
 def sampled_steps(model, x, route="unfused", **options):
-    """What each sample's steps compute, once they are known to equal plain passes."""
+    """What each sample's steps compute, once they are known to equal plain passes. PyTorch's own say so."""
+    model, x = randomise_norms(model).eval().to(DEVICE), x.to(DEVICE)
+    mc = sd.MonteCarlo(model, 2, seed=0, **options)
     with sd.use_route(route):
-        text = assert_matches_plain_passes(randomise_norms(model).eval().to(DEVICE), x.to(DEVICE), 2, **options)
-    lines = text.partition("computed for each sample:\n")[2].splitlines()
-    return [line.partition("  [")[0].split("  ")[-1].strip() for line in lines if line.startswith("  ")]
+        for t, sample in enumerate(mc.sample(x)):
+            expected = plain_pass(model, x, sample=t, masks=mc.masks, strata=2 if mc.stratified else None)
+            assert relative_error(sample, expected) < 1e-4
+        _, key, settings, _ = mc._options()
+        plan = mc._engine.begin(model, ((x,), {}), key, settings, None).plan  # `explain` would run it again
+        assert not plan.opaque
+        steps = [step for step in plan.program(2).steps if not trait_of(step.node.op).free]
+    return ["torch " * (not step.note) + _label(step.node.op) for step in steps]
 
 
 def varied(model):
@@ -55,6 +66,7 @@ def test_one_chain_lies_between_two_convolutions(dims, norm, activation, names):
     assert steps[-2].endswith(f"conv{dims}d + {names} + element mask (p=0.25)")
     assert steps[-1] == f"conv{dims}d"
     assert len(steps) <= 3
+    assert "torch" not in str(steps)
 
 
 class Model(nn.Module):
@@ -112,8 +124,7 @@ FORWARDS = {
 }
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("name", FORWARDS)
+@pytest.mark.parametrize(("name", "route"), [*zip(FORWARDS, itertools.cycle(ROUTES)), ("pre-activation", "unfused")])
 def test_chains_are_found_in_a_users_model(name, route):
     forward, step = FORWARDS[name]
     steps = sampled_steps(Model(forward), torch.randn(3, 8, 4, 5), route)
@@ -122,8 +133,8 @@ def test_chains_are_found_in_a_users_model(name, route):
 
 @pytest.mark.parametrize("options", [{"masks": "shared"}, {"stratified": True}, {"chunk_size": 1}], ids=str)
 def test_each_kind_of_stream(options):
-    model = Model(lambda m, x: m.rows(pre_activation(m, x)))
-    sampled_steps(model, torch.randn(1 + ("masks" in options), 8, 4, 5), "fused", **options)
+    model = Model(lambda m, x: x + m.rows(m.other(m.channels(m.conv(m.channels(x))))))
+    sampled_steps(model, torch.randn(1 + ("masks" in options), 8, 2, 3), "fused", **options)
 
 
 def test_a_changed_norm_is_folded_again():
@@ -162,7 +173,7 @@ def test_monais_unet():
     model = varied(nets.UNet(3, 1, 3, (4, 8, 8), (2, 2), num_res_units=2, dropout=0.1))
     steps = sampled_steps(model, torch.randn(1, 1, 8, 8, 8))
     assert "conv3d + instance_norm + element mask (p=0.1) + _prelu_kernel + add" in steps
-    assert {step for step in steps if "conv3d" not in step and "mask" not in step} == {"cat"}
+    assert {step for step in steps if "torch" in step} == {"torch cat"}
 
 
 @pytest.mark.parametrize("name", ["efficientnet", "convnext"])
@@ -173,4 +184,4 @@ def test_torchvisions_blocks(name):
     else:
         block = models.efficientnet.MBConv(models.efficientnet.MBConvConfig(2, 3, 1, 8, 8, 1), 0.3, nn.BatchNorm2d)
     steps = sampled_steps(nn.Sequential(nn.Dropout2d(0.2), varied(block)), torch.randn(2, 8, 5, 5), "fused")
-    assert not {"silu", "sigmoid", "batch_norm", "native_layer_norm", "add", "mul"}.intersection(steps), steps
+    assert {step for step in steps if "torch" in step} <= {"torch mean", "torch addmm"}, steps

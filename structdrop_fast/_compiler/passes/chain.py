@@ -231,7 +231,7 @@ class _Chainer:
             tuple(part.node.op for part in parts if part.node not in self._biases),
             tuple(links),
             (*[part.order for part in draft.parts for _ in part.operands], *[part.order for part in stored]),
-            conv and _geometry(conv),
+            None if conv is None else _geometry(conv),
             tuple(link for part in before for link in part.links),
         )
         operands = [value for part in parts for value in part.operands]

@@ -18,7 +18,7 @@ def unfused(conv: ChainedConv, prepare: Callable[[Chain], Launch]) -> Route:
     """PyTorch's convolution, and at most one pass of ours on either side."""
     links, split = conv.after.links, _split(conv)
     stores_product = links[0] == Store(conv.after.dtype)
-    before = conv.before and prepare(conv.before).run
+    before = None if conv.before is None else prepare(conv.before).run
     after = prepare(replace(conv.after, links=links[stores_product:])).run if links[stores_product:] else None
 
     def route(tensors: Sequence[Tensor], context: Context) -> list[Tensor]:

@@ -81,7 +81,8 @@ class WholeCall(Recording):
         self._replay()
         copies = [torch.empty_like(y) for y in self._tensors]
         for dtype in {y.dtype for y in copies}:  # one launch for each
-            torch._foreach_copy_(*[[y for y in side if y.dtype == dtype] for side in (copies, self._tensors)])
+            targets, sources = ([y for y in side if y.dtype == dtype] for side in (copies, self._tensors))
+            torch._foreach_copy_(targets, sources)
         return _tree.replace(self._result, Tensor, copies)
 
 

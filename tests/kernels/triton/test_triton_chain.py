@@ -108,7 +108,9 @@ def prepared(product):
     ]
     state = torch.tensor(chain_cases.STATE, device=PLACE)
     route = routes.fused(conv, ON_TRITON)
-    return lambda: route(given, Context(Workspace(), state)), trials.expected(conv, tensors, state)
+    return lambda: route(given, Context(Workspace(), state)), trials.expected(
+        conv, [t.cpu() for t in tensors], state.cpu()
+    )
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
@@ -122,7 +124,7 @@ def test_a_convolution_that_ends_in_a_chain(name, monkeypatch):
     with chain_cases.guarded_results():
         actual = run()
     for y, exact in zip(actual, expected, strict=True):  # both round once, after sums in float32 in different orders
-        torch.testing.assert_close(y, exact, rtol=max(1e-5, torch.finfo(y.dtype).eps), atol=2e-5)
+        torch.testing.assert_close(y.cpu(), exact, rtol=max(1e-5, torch.finfo(y.dtype).eps), atol=2e-5)
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")

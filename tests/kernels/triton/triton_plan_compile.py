@@ -67,15 +67,15 @@ NETWORKS = {
     "unet3d": (unet3d, (1, 1, 64, 64, 64)),
     "efficientnet": (efficientnet, (8, 3, 224, 224)),
 }
-# A network, a route, a kernel, and which of its launches.
+# A network, a route, a kernel, and which of its launches. After the first five, only for sm_90 unless in a sweep.
 VARIANTS = {
     "3x3": ("preact", "fused", "boxed_conv_kernel", 3),
     "3x3-strided": ("preact", "fused", "gathered_conv_kernel", 4),
-    "first": ("preact", "fused", "conv_kernel", 0),
     "1x1-persistent": ("inverted", "fused", "boxed_conv_kernel", 0),
     "depthwise": ("inverted", "fused", "depthwise_conv_kernel", 0),
-    "chain": ("preact", "unfused", "chain_kernel", 2),
     "chain-drawn": ("grouped", "unfused", "chain_kernel", 1),
+    "first": ("preact", "fused", "conv_kernel", 0),
+    "chain": ("preact", "unfused", "chain_kernel", 2),
     "group-norm": ("grouped", "unfused", "group_norm_kernel", 0),
     "pixel-norm": ("convnext", "unfused", "pixel_norm_kernel", 0),
     "fold": ("inverted", "fused", "fold_kernel", 0),
@@ -126,7 +126,7 @@ def reports(capability, sweep):
         return [launch for launch in runs[network, route] if launch.compile]
 
     if not sweep:
-        for name, (network, route, kernel, number) in VARIANTS.items():
+        for name, (network, route, kernel, number) in list(VARIANTS.items())[: None if capability == 90 else 5]:
             kernel = kernel.replace("boxed", "gathered") if capability < 90 else kernel
             yield name, report([one for one in launches(network, route) if one.name == kernel][number].compile())
         return

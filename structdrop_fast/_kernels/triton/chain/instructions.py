@@ -102,7 +102,10 @@ def _dropped(
             word = tl.load(words + line * GROUPS + tl.minimum(first // 32 + index, GROUPS - 1))[:, None]
             if LANES < 32:
                 word >>= first % 32
-            found = word if index == 0 else tl.where(lane >= 32 * index, word, found)  # noqa: F821
+            if index == 0:
+                found = word
+            if index > 0:
+                found = tl.where(lane >= 32 * index, word, found)
         dropped = found & (1 << (lane % 32)) != 0
     else:
         dropped = (tl.load(words + line) != 0)[:, None]

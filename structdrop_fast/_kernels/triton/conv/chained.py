@@ -32,8 +32,8 @@ def _masked(conv: ChainedConv, code: Code, skips_channels: bool) -> Kernel:
     assert mask is not None
 
     def kernel(x: Tensor, weight: Tensor, norm: Sequence[Tensor], arguments: Arguments, context: Context) -> None:
-        vectors = [vector.flatten().contiguous() for vector in norm]
-        output(x, weight, tuple(arguments), Operands(context.checked_state(mask), *vectors, words=context.words))
+        scale, shift = [vector.flatten().contiguous() for vector in norm] or (None, None)
+        output(x, weight, tuple(arguments), Operands(context.checked_state(mask), scale, shift, words=context.words))
 
     return kernel
 

@@ -108,7 +108,7 @@ def _strips(total: tl.tensor) -> tl.tuple:
         left, right = _halves(total)
         first, second = _halves(left)
         third, fourth = _halves(right)
-        strips = (first, second, third, fourth)
+        strips = (first, second, third, fourth)  # type: ignore[assignment]
     return strips
 
 
