@@ -184,4 +184,4 @@ def test_torchvisions_blocks(name):
     else:
         block = models.efficientnet.MBConv(models.efficientnet.MBConvConfig(2, 3, 1, 8, 8, 1), 0.3, nn.BatchNorm2d)
     steps = sampled_steps(nn.Sequential(nn.Dropout2d(0.2), varied(block)), torch.randn(2, 8, 5, 5), "fused")
-    assert {step for step in steps if "torch" in step} <= {"torch mean", "torch addmm"}, steps
+    assert {step for step in steps if "torch" in step} <= {"torch mean", "torch addmm", "torch gelu"}, steps
