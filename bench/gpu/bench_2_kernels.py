@@ -65,7 +65,7 @@ def test_chain(timed: Timed, kind: str, backend: str) -> None:
     tensors = [x, residual, *[maps(1, x.shape[1], 1, 1, dtype=torch.float32)] * 2]
     ours = functools.partial(dispatch.on_backend(backend, chain).run, tensors, context)
     copies = {"two copies": lambda: (x.clone(), residual.clone())}
-    timed(on_device(f"chain with a {kind} mask, {backend}", {OURS: ours, **copies}, (*copies,)))
+    timed(on_device(f"chain, {kind} mask, {backend}", {OURS: ours, **copies}, (*copies,)))
 
 
 @pytest.mark.parametrize("groups", [8, None], ids=["GroupNorm", "LayerNorm"])

@@ -39,7 +39,7 @@ def _masked(conv: ChainedConv, code: Code, skips_channels: bool) -> Kernel:
 
 
 def _options(conv: ChainedConv, code: Code, stencil: Stencil, tiles: Tiles) -> dict[str, object]:
-    sizes = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": tiles.registers}
+    sizes = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": 255}  # see `Tiles.registers`
     skip = {} if conv.depthwise else {"SKIP": conv.needed_rows and drop_by(conv.needed_rows)}
     return {"CODE": code, "STENCIL": stencil, "TILES": tiles, **skip, **sizes}
 

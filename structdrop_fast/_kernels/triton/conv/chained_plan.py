@@ -125,8 +125,8 @@ def takes_boxes(conv: ChainedConv) -> bool:
 def plan_product(conv: ChainedConv, stencil: Stencil) -> Tiles:
     pixels, itemsize = conv.x.shape[0] * conv.after.cells, conv.x.dtype.itemsize
     tiles = conv_plan.plan_gather(pixels, stencil.out_channels, stencil.in_channels, itemsize, stencil.tf32, itemsize)
-    if itemsize > 2 or tiles.stages < 3:
-        return tiles
+    if itemsize > 2 or tiles.stages < 3 or device_of(conv.x.device).major not in (9, 10):
+        return tiles  # operands pass through registers, which are short
     # Two programs of four warps fit in a multiprocessor, so one multiplies while the other runs its chain. Where there
     # are few programs, they wait on their loads.
     return replace(tiles, warps=4, stages=4 if pixels < MANY_PIXELS else 3)
