@@ -32,14 +32,14 @@ def _masked(conv: ChainedConv, code: Code, skips_channels: bool) -> Kernel:
     assert mask is not None
 
     def kernel(x: Tensor, weight: Tensor, norm: Sequence[Tensor], arguments: Arguments, context: Context) -> None:
-        vectors = [vector.flatten().contiguous() for vector in norm]
-        output(x, weight, tuple(arguments), Operands(context.checked_state(mask), *vectors, words=context.words))
+        scale, shift = [vector.flatten().contiguous() for vector in norm] or (None, None)
+        output(x, weight, tuple(arguments), Operands(context.checked_state(mask), scale, shift, words=context.words))
 
     return kernel
 
 
 def _options(conv: ChainedConv, code: Code, stencil: Stencil, tiles: Tiles) -> dict[str, object]:
-    sizes = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": tiles.registers}
+    sizes = {"num_warps": tiles.warps, "num_stages": tiles.stages, "maxnreg": 255}  # see `Tiles.registers`
     skip = {} if conv.depthwise else {"SKIP": conv.needed_rows and drop_by(conv.needed_rows)}
     return {"CODE": code, "STENCIL": stencil, "TILES": tiles, **skip, **sizes}
 
