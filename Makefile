@@ -13,7 +13,7 @@ GPU_TESTS := tests/gpu tests/kernels/cuda/test_cuda_on_gpu.py tests/compiler/tes
 gpu_pytest = > >(tee $(OUT)/$(2).log) 2>&1 OMP_NUM_THREADS=1 PYTHONUNBUFFERED=1 PATH="$(abspath $(BIN)):$$PATH" \
 	timeout --signal=INT --kill-after=15 $(1) $(PYTHON) -m pytest -p bench.gpu.plugin --tb=short
 
-.PHONY: demo test bench neon gpu gpu-test gpu-bench gpu-build gpu-dry-run environment clean
+.PHONY: demo test docs bench neon gpu gpu-test gpu-bench gpu-build gpu-dry-run environment clean
 
 demo: $(VENV)/.installed-study
 	$(BIN)/structdrop demo --picture demo.png
@@ -23,6 +23,10 @@ test: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+
+# The API reference, from the docstrings.
+docs: $(VENV)/.installed-docs
+	$(BIN)/pdoc structdrop_fast --docformat google --no-show-source --output-directory build/reference
 
 # For example: make bench ARGS="-k headline", or ARGS=--tiny to see only that they work.
 bench: $(VENV)/.installed-bench

@@ -1,4 +1,7 @@
-"""The ops as functions, on the fastest backend. `key=Key(...)` fixes the mask; without it torch's generator does."""
+"""The ops as functions, on the fastest backend. `key=Key(...)` fixes the mask; without it torch's generator does.
+
+`MonteCarlo` samples layers, and not these functions.
+"""
 
 from torch import Tensor
 

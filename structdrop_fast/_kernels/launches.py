@@ -1,4 +1,11 @@
-"""The checked way into the kernels. Nothing reaches native code without passing through here."""
+"""The checked way into the kernels. Nothing reaches native code without passing through here.
+
+The mask kernel reads contiguous and channels-last tensors with 64-bit indices; other strides cost a copy. On a GPU it
+makes 16-byte accesses where a tensor is aligned and its innermost run is a multiple of 16 bytes, which contiguous 7x7
+maps are not. Stratified masks, blocks that reach very far, and in Triton masks that many tiles share, are first stored
+as bits in scratch memory. Its ReLU agrees with PyTorch to the bit, and its SiLU to rounding. Below -87, the CPU's
+float32 SiLU gives 0 for results under 1.5e-36.
+"""
 
 import functools
 from collections.abc import Callable

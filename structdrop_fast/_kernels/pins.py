@@ -18,6 +18,18 @@ def use_route(name: str) -> Iterator[None]:
 
     "fused" is the package's own convolution, wherever it supports the call. "unfused" is the mask kernel followed by
     PyTorch's convolution. This overrides the variable STRUCTDROP_ROUTE.
+
+    A pin overrides the CPU's rule, and holds for compiled models without a recompile. A CUDA graph keeps the route that
+    it was captured with. On a GPU a pin skips the trial, and so its check. A trial runs once for each kind of call, on
+    random operands from a generator of its own:
+
+    - A kind is the weight's shape, the geometry, types, layouts and fused parts, and the sizes of the map and the batch
+      in powers of four, up to about 2**25 values. Skipping channels makes a kind of its own, by the rate in eighths.
+    - It times the device alone. For small single layers outside a graph, where launching is most of the cost, try both
+      pins.
+    - A route that fails to launch or disagrees with the reference is dropped with a warning, and that is not cached. If
+      both are, or memory runs out, the kind is unfused. An illegal memory access ends the process's use of CUDA.
+    - During a capture, a kind without a choice is unfused. If the cache is read-only, choices last for the process.
     """
     token = _pinned.set(check_choice("route", name, ROUTES))
     try:

@@ -46,6 +46,16 @@ def acquire(
 
     Of equal scores the earlier example wins. The pool is streamed, and only the best k so far are kept.
 
+    Fewer than k to choose from is an error, and so is a score of disagreement with one member. Excluded examples still
+    pass through the model, so that with a seed the others' scores do not change.
+
+    "batch_bald" needs one label for each example, and no `extra_layers`. Its probabilities take 4 bytes for each
+    example, sample and class, and go to the file beyond 64 MiB. It reads them k times on the CPU, with up to 512
+    multiply-adds for each. It is exact while the batch so far has at most 512 possible labellings, and then rests on an
+    importance sample of 512. T samples hold only log T nats, so large batches gain from more samples; once the labels
+    would tell all samples apart, the rest is chosen as a new batch. Unlike in the published method, an example with the
+    same probabilities as a chosen one, to 1e-5, waits until no other is left.
+
     Args:
         predictor: a `MonteCarlo` or a `DeepEnsemble` around your model.
         pool: a tensor, an array, a `Dataset`, or a loader as for `predict`; not a list, which could be either.

@@ -31,6 +31,31 @@ from ._tiled.windows import Array
 class MonteCarlo:
     """Draws many dropout samples of a model at once, with BatchNorm in eval mode. The model is never changed.
 
+    `mc(*args, first_example=0, **kwargs)` gives the `Prediction` for `model(*args, **kwargs)`. Inputs and outputs may
+    be nested tuples, lists, dicts and dataclasses. An output without a task, or that is not floating-point, comes back
+    as None. So does a scalar beside other outputs, such as a loss; "regression" keeps it, except with a tolerance or in
+    `predict`. No gradient is kept. If no stochastic layer runs, a warning says so.
+
+    The first call looks at one sample. It warns if the classes seem to be last (`class_axis=-2` confirms axis 1 of
+    three), or if logits look like probabilities, and it refuses probabilities that are none. A `log_softmax` counts as
+    logits. A detector's boxes are refused where their shapes vary, or where they come beside scores in torchvision's
+    format or in descending order; other ranked lists are not recognised. Fixed queries or anchors, as in DETR's raw
+    output, can be averaged.
+
+    Under a tolerance, an example that stops at n has the statistics of its column of `sample(x)[:n]`. So its batch
+    changes its result only by rounding, though right at the tolerance that can change n. One with NaN never stops
+    early. Examples lie along axis 0 of every output. They leave the batch as they stop, unless the plan has an opaque
+    part, a mask's rows are not examples, or an op is not known to keep examples apart; `explain` then says why. On a
+    GPU each test waits for the device, and each new number of rows is a new shape for `cudnn.benchmark`.
+
+    On a GPU, a call is one CUDA graph from the input to the `Prediction`. With a tolerance, with over 64 chunks and for
+    `sample` and `iter_samples`, the shared part and each size of chunk over the whole batch are graphs of their own. A
+    plan with an opaque part or a read into Python, or whose capture fails, runs without. Inside a capture of your own,
+    `seed=None` and `tolerance` are refused.
+
+    It can be called from several threads, copied and pickled. While a model is traced or runs an opaque part, it is in
+    eval mode for other threads too. A part of an FSDP model whose weights only the whole would gather is refused.
+
     Args:
         model: any module. Its weights and attributes may change between calls.
         samples: how many samples to draw; with a tolerance, the most.
@@ -128,6 +153,34 @@ class MonteCarlo:
     ) -> Tree:
         """The `Prediction` for all the examples in `loader`, in order, on the CPU; None with a callback or directory.
 
+        Without `inputs`, a tuple or list gives as many leading items as `forward` requires. A dict gives the entries
+        that `forward` names; failing that, its only entry, or the one called image, images, img, input, inputs,
+        pixel_values or x. A `forward` with only `**kwargs` gets the whole dict. A warning names what the model could
+        take and is not given. `inputs=dict` passes every entry, and `lambda batch: (batch,)` passes one dict. Inputs
+        are moved to the model's device, and parts of the output that are not tensors become None.
+
+        Examples are numbered through the whole loader, and `seed=None` draws one seed for the call. So the batch size
+        changes results only by rounding, except where a layer's first axis is not the examples or DropBlock has
+        normalize="batch". `shuffle=True` and torch's random samplers are refused. Another sampler that leaves the
+        data's order warns, unless `shard=False`, and so does `drop_last=True`.
+
+        A callback gets its prediction on the model's device, and shapes may then vary between batches. A directory is
+        written as `<directory>.partial-<random>`, and renamed once it is whole and synced. An exception removes it; a
+        killed process leaves it behind. `load_prediction` gives the format.
+
+        In a process group:
+
+        - Every rank gets all of a returned result. Rank 0 writes a directory, so no shared file system is needed.
+          `seed=None` uses rank 0's draw.
+        - A callback runs on the rank that computed the batch. Ranks have unequal numbers of batches, so it must not
+          communicate.
+        - From a DataLoader over an indexed data set, each rank loads only its own batches; from any other iterable it
+          reads all. A `DistributedSampler` is set aside, so there is no padding, and so is a `DistributedDataParallel`
+          wrapper.
+        - Different batches or options are an error on every rank, and different weights or buffers a warning. If one
+          rank raises, the others raise a `RuntimeError` that quotes it.
+        - With `shard=False` nothing is communicated: this rank predicts what its loader yields, numbered from 0.
+
         Args:
             loader: a DataLoader that does not shuffle, or any iterable of batches.
             inputs: where the model's input is in a batch: an index, a key, or a function that returns it, a tuple of
@@ -154,6 +207,19 @@ class MonteCarlo:
     ) -> Tree:
         """The `Prediction` for a large input, on the CPU: each window is sampled, and their statistics are blended.
 
+        `mean`, `variance`, `mutual_information` and `aleatoric_variance` are weighted means of the windows'. `entropy`
+        and `variation_ratio` are those of the blended mean. `samples` is the least of any of the example's windows, and
+        `standard_error` follows from that and the blended variance.
+
+        Window i, counted in row-major order and one example after another, gets the masks of `mc(window,
+        first_example=i)`. `x` must have the model's dtype, and may be any object with a `shape` whose slices NumPy can
+        read. Each output must be a map, with classes or channels on `class_axis` or with the spatial axes alone; leave
+        others out with `task`. Sides that are whole multiples or fractions of the window's are scaled as MONAI does.
+        Others, as from convolutions without padding, are refused.
+
+        In a process group every rank needs the same input, and reads only its share of the windows. The ranks compare
+        three windows, and raise if they differ. Results arrive as from `predict`.
+
         Args:
             x: (batch, channels, *space) in 1d, 2d or 3d. A tensor, or an array, which may be memory-mapped.
             tile: the size of a window. A shorter axis of `x` is padded with zeros.
@@ -171,6 +237,22 @@ class MonteCarlo:
         """This predictor as one graph of ATen ops, for inputs like these. It returns a dict of `Prediction`'s fields.
 
         `dynamic_shapes` is as for `torch.export.export` of the model. `torch.onnx.export` takes the result.
+
+        A dynamic axis needs an example of size 2 or more. The program holds copies of the weights, numbers its rows
+        from 0, and ignores `chunk_size` and `memory_budget`. The dict starts with "mean", and lacks the fields that are
+        None. With several outputs, each name starts with its place: "out.mean", "0.mean".
+
+        Seeded and stratified masks are computed in the graph, in 64-bit integers; others take one of the runtime's
+        random numbers for each unit. A mask multiplies its input, so a dropped infinity or NaN gives NaN, where a call
+        gives 0. An op without a rule for a batch of samples is repeated for each.
+
+        The model must be one that `torch.export` takes. Also refused are:
+
+        - `tolerance`, since a graph has a fixed number of samples;
+        - hooks, an `if` on sampled values, `extra_layers` and other random numbers, which need the model's own Python;
+        - another library's op, `torch.cond`, a mask function with a `key` and `as_strided` of a sampled value, which
+          have no form in ATen ops on a batch of samples;
+        - DropBlock on a map of dynamic size, since its rate depends on the size.
         """
         options = self._options()
         inspect = functools.partial(diagnose, self, options.model, options.task, (args, kwargs))
@@ -178,7 +260,26 @@ class MonteCarlo:
 
     @torch.no_grad()
     def explain(self, *args: object, **kwargs: object) -> str:
-        """The plan for this input: what is shared, fused and skipped, on which backend, and why not."""
+        """The plan for this input: what is shared, fused and skipped, on which backend, and why not.
+
+        The plans of the 16 latest kinds of input are kept. The model is traced again after a change to a module, a
+        rate, an attribute at any depth, a class attribute, a closure or a global; the insides of the standard library's
+        objects count as constant. Where `forward` reads the input into Python, as in `if mask.all():`, each call checks
+        that value, and each branch gets a plan. An input that holds other objects than tensors, numbers, strings and
+        containers is traced in every call. So is a MONAI `MetaTensor` whose metadata the model reads, or that reaches
+        an opaque part.
+
+        Each sample starts from the buffers, parameters and attributes that the modules have at the call, lists and
+        dicts included. Only in a model with hooks do attributes stay written, so that a hook can collect features. What
+        `forward` writes to another object, such as a logger, is written only when its Python runs.
+
+        An opaque part grows to take in its caller if its result varies in shape, or holds anything but tensors and
+        constants. The modules that it calls before it first becomes opaque are still planned.
+
+        A new plan must match the traced pass to 1e-4 of the largest value. In half precision and on a GPU it may err
+        four times as much as that pass, both held against one in a higher precision. Where hooks, other random numbers
+        or memory rule that one out, the bound is 3%, or 9% in bfloat16.
+        """
         return explain(self._engine, self._options(), (args, kwargs))
 
     def __repr__(self) -> str:

@@ -20,6 +20,11 @@ class Prediction:
     and segmentation, have one value for each label for "multilabel", and are None for regression. `samples` and
     `standard_error` have one value for each example. "gaussian" counts as a regression of the predicted mean.
 
+    Indexing gives the `Prediction` of those examples, and an integer drops the axis. Measures are float32, or float64
+    if the output is. They are summed in float64, as deviations from the running mean, so a regression far from 0 keeps
+    its variance. An infinite regression output gives NaN. In float32, a mutual information under about 1e-7 times the
+    entropy is rounding.
+
     Attributes:
         mean: of the samples' probabilities or, for regression, of the samples.
         variance: their variance over the samples, divided by T.

@@ -43,6 +43,10 @@ class Conformal:
     ) -> "Conformal":
         """Finds the threshold, on examples that neither the model nor its temperature or rate was fitted on.
 
+        It is the ceil((n + 1) * level)-th lowest of the n labels' scores, so fewer than level / (1 - level) examples
+        are an error. Calling the result on probabilities gives the sets, as booleans of their shape; that takes a
+        `generator` too.
+
         Args:
             probs: probabilities of shape (N, classes) or (N, classes, *space), such as a `Prediction`'s mean.
             labels: class numbers of shape (N,) or (N, *space).

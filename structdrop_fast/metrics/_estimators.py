@@ -11,6 +11,8 @@ def member_predictions(ensemble: object, x: object) -> Tensor:
     A classifier gives probabilities (T, N, classes) in the order of its `classes_`, and a regressor values (T, N) or
     (T, N, outputs). Their mean is the ensemble's own prediction; one that combines them otherwise is refused.
 
+    Each member sees its own features, and gives 0 to classes that it never saw. Labels must be indices into `classes_`.
+
     Args:
         ensemble: such as a RandomForestClassifier, an ExtraTreesRegressor or a BaggingClassifier.
         x: the features, as its `predict` takes them, or a tensor.

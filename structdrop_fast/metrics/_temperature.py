@@ -18,6 +18,8 @@ def fit_temperature(logits: Values, labels: Values, *, ignore_index: int | None 
 
     If no example is wrong, the NLL falls for ever as the temperature does; then it warns and returns 1.
 
+    It also warns if the best lies beyond that range. For a binary model's one logit z, pass the two columns (0, z).
+
     Args:
         logits: (N, classes) or (N, classes, *space). For an ensemble, the logarithm of its mean probabilities.
         labels: class numbers of shape (N,) or (N, *space).

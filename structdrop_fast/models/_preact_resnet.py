@@ -46,6 +46,16 @@ def preact_resnet(
 
     Every model has element dropout of 0.1 before its linear layer. The state dict does not depend on `dropout` or `p`.
 
+    Depths 18 and 34 have basic blocks, and the others bottlenecks. The stem has no stride or pooling, which suits small
+    images. State-dict keys count from 1: `stem`; `stage2.block2.branch.bn1`, `.conv1`, `.bn2` and `.conv2`, and in a
+    bottleneck `.bn3` and `.conv3`; `head.bn` and `head.linear`. A block that changes the map's shape has a 1x1
+    `stage2.block1.shortcut`, which shares `stage2.bn` with the branch, in place of `branch.bn1`.
+
+    Every convolution but the stem is a `DropConv2d`. Off its CPU kernels, as under autocast or `torch.compile`, train a
+    model narrower than 16 in the contiguous format: torch 2.14's channels-last backward pass of a strided 1x1
+    convolution can crash in oneDNN below 8 input channels with AVX2, and below 16 with AVX-512. `structdrop train`
+    avoids this by itself.
+
     Args:
         depth: 18, 34, 50, 101 or 152.
         num_classes: the number of logits.

@@ -28,6 +28,39 @@ def add_dropout(
 
     A second call replaces what the first put in the same places.
 
+    **Places.** `where` must match the convolutions or the branches' ends themselves, and not only their stage. A
+    pattern that matches nothing warns, and no place at all raises `ValueError`. Convolutions may be 1d, 2d, 3d or
+    transposed. A linear layer's input is read as (N, *positions, features): "channel" drops a feature at all positions,
+    and "block" at neighbouring ones; on (N, features) both drop single values. `nn.MultiheadAttention` never calls its
+    `out_proj`, so that is no place.
+
+    **Branches** are found by tracing the model or, failing that, its blocks. A branch is the side of an addition with
+    more convolutions or linear layers, where the other side has at most one. A warning names those that end in no
+    module of their own. If none is found, `where` can name the modules whose output is one. If that gives no place, the
+    search widens: to torch's transformer layers, whose branches end in `dropout1`, `dropout2` and `dropout3` and drop
+    whole sequences; to branches that end in a block, as GhostNet's do; and to longer shortcuts that are named as such.
+    In a model with both sorts a warning names these, and a second call with `where` adds them.
+
+    **Modules.** An `nn.Conv2d` becomes a `DropConv2d`, and a `DropConv1d`, 2d or 3d gets a new `dropout`. Others get a
+    child, `input_dropout` or `output_dropout`, and their class becomes a subclass of the same name that calls it. A
+    branch that ends in stochastic depth gets that layer's rate set. New layers take their parent's mode.
+
+    **Other tools.** The dropout stays under `torch.compile`, `torch.export`, `torch.fx`, pickle, deepcopy,
+    parametrizations and lazy modules.
+
+    - It moves to a module that `setattr` or `add_module` puts in its module's place, unless that wraps or copies the
+      old one. The package registers a global module-registration hook for this.
+    - It stays, by hooks, beside a `forward` set on the instance. On a `DropConv2d`, that has to call the `forward` that
+      it replaces.
+    - It is lost with a whole block that is replaced, which warns, and to a tool that writes to `_modules`, of which
+      only `MonteCarlo` and `sampling` warn.
+    - A tool that tests for an exact class, such as `quantize_dynamic`, passes its module over, and `fuse_modules`
+      raises `TypeError`. Use `remove_dropout` first.
+
+    **Upgrading.** Some pickles of earlier releases attach the dropout by hooks, which compiled code can overlook.
+    `sampling`, `MonteCarlo`, `torch.compile(model)`, `convert` and `add_dropout` upgrade them in place. Call one of
+    those before `model.compile()`, or before compiling a function that calls the model.
+
     Args:
         model: any module.
         kind: "element", "channel" and "block" mask the input of convolutions. "layer" drops residual branches; those
@@ -80,7 +113,11 @@ def add_dropout(
 
 
 def remove_dropout(model: Model) -> Model:
-    """Undo every `add_dropout` on `model`, in place, and return it. The model's own dropout gets its rates back."""
+    """Undo every `add_dropout` on `model`, in place, and return it. The model's own dropout gets its rates back.
+
+    A pickle of an earlier release does not record those. Its stochastic-depth layers keep the rates that they have, and
+    every `DropConv2d` with a mask layer becomes an `nn.Conv2d`.
+    """
     check_model(model)
     for module in list(model.modules()):
         upgrade(module)

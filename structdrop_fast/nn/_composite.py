@@ -16,6 +16,16 @@ from ._masks import MaskLayer, StochasticDepth, fx_leaf, is_fx_leaf
 class DropLayer(nn.Module):
     """A residual block whose branch is dropped with probability `p`: shortcut(x) + dropped branch(x).
 
+    It obeys the training flag of its mask layer, `dropout`. Where "batch" skips the branch, the result is a copy of the
+    shortcut's, and on a GPU the decision waits for the device.
+
+    - The branch should not change its input in place, and should give the shortcut's shape and dtype.
+    - A skipped branch keeps its BatchNorm statistics and draws no random numbers. Its parameters get no gradient, so
+      optimisers leave them alone, and `torch.autograd.grad` needs `allow_unused=True`.
+    - It does run under `torch.compile`, tracing, `torch.func`, a CUDA graph capture or `sampling`, if `dropout` has
+      hooks, and under `torch.distributed`, where other ranks wait for its gradients.
+    - "row" never skips in training, since that would change BatchNorm's batch statistics.
+
     Args:
         branch: the residual branch.
         p: the probability of dropping it. A kept branch is divided by 1 - p.
@@ -112,6 +122,10 @@ class DropConv2d(DropConv, nn.Conv2d):
     """An `nn.Conv2d` whose input passes through `dropout`, one of this package's mask layers.
 
     It has the arguments and the state dict of `nn.Conv2d`, and never overwrites its input.
+
+    On the CPU, eager training uses the fused kernels even with `dropout=None`. For backward it keeps its input and the
+    mask's key. It keeps a masked copy only under CPU autocast, or a `padding_mode` other than "zeros". `DropConv1d` and
+    `DropConv3d` keep one under any autocast, for an unbatched input, and for padding that is a string or not zeros.
     """
 
 

@@ -65,6 +65,17 @@ def convert(model: Model, *, normalize: str = "expected") -> Model:
     Rates, training flags, hooks, state-dict keys and the masks of `MonteCarlo` stay as they were. A warning names the
     layers that look stochastic but have no equal here.
 
+    `MonteCarlo` and `sampling` sample the same layers without this, and also their subclasses that do not override
+    `forward`, which are not converted:
+
+    - `nn.Dropout`, `Dropout1d`, `Dropout2d` and `Dropout3d`. `Dropout2d` keeps torch's reading of three axes as (N, C,
+      L).
+    - torchvision's `StochasticDepth`, `DropBlock2d` and `DropBlock3d`. Where a block fits only some axes, ours is
+      clipped on the others alone.
+    - timm's `DropPath` and, from timm 1.0.23 and without noise, its `DropBlock2d`. That keeps timm's blocks, centred
+      anywhere, and is never fused into a convolution. `p` is its `drop_prob`, and the rate is `p * gamma_scale`, at
+      most 1.
+
     Args:
         model: any module. If it is itself a dropout layer, its replacement is returned.
         normalize: for DropBlock. "batch" keeps the other libraries' scale, which depends on the batch's own mask.

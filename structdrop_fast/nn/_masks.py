@@ -99,7 +99,14 @@ class MaskLayer(_DropoutNd):
 
 
 class Dropout(MaskLayer):
-    """Zeroes each element with probability `p`, and divides the rest by 1 - p."""
+    """Zeroes each element with probability `p`, and divides the rest by 1 - p.
+
+    In all the mask layers, a dropped value is exactly 0, even if it was NaN. In eval mode and at p = 0 they return
+    their input without looking at it. `p` can be set at any time, to a number or a 0-d tensor.
+
+    Only this one takes nested tensors, and never in place. In training it is then torch's own; under `sampling` an
+    example gets the mask that it has in a padded batch.
+    """
 
     def _spec(self) -> MaskSpec:
         return MaskSpec("element")
@@ -176,6 +183,8 @@ class DropBlock1d(_DropBlock):
 
 class DropBlock2d(_DropBlock):
     """Zeroes square blocks of (N, C, H, W) or (C, H, W), and scales up the rest.
+
+    A block starts wherever it fits, as in torchvision. Without `exact_rate`, p = 0.5 drops about 0.40.
 
     Args:
         p: the nominal dropped fraction. Blocks overlap, so somewhat less is dropped.

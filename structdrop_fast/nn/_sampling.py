@@ -39,6 +39,17 @@ def sampling(
     Without one, every call draws new masks from torch's generator. The model's own `eval` and `train` are
     called on entry and exit, and every module gets its training flag back.
 
+    Layers sample only in the thread that opened the context, and `torch.compile` is held off in all threads meanwhile.
+    With a seed, exporting and activation checkpointing are refused, since they would freeze or change the masks. A
+    layer that is always on, such as baal's `Dropout`, need not be in `extra_layers`.
+
+    With `functional`, these sample: `F.dropout(x, p, self.training)`, also through a helper; `self.p if self.training
+    else 0.0` as a rate; `if self.training:` around nothing but dropout; and dropout that is always on. `F.dropout(x, p,
+    False)`, `F.alpha_dropout` and an RNN's dropout stay off. A test of the flag is judged from the function's source
+    file; without one only the first form samples, and attention warns. While the model's Python runs, `training` is a
+    property of `nn.Module`, which gives other models and threads their plain flags. Activation checkpointing is
+    refused.
+
     Args:
         model: the module that will be called.
         seed: from 0 to 2**64 - 1, or None.

@@ -20,6 +20,10 @@ class DropoutScheduler:
     """Raises the rate of each of our layers evenly from 0 to the one it has now, over `steps` calls of `step`.
 
     A compiled model follows without recompiling. Other libraries' layers are left alone; `convert` them first.
+
+    Making it sets the rates to 0, and `state_dict` and `load_state_dict` resume a ramp. A copy made during the ramp,
+    such as an `AveragedModel` or a pickle, keeps the rates of that moment. `MonteCarlo` and `sampling` warn of such a
+    copy, and of a ramp that has not started: set each layer's `p`, or call `add_dropout` again.
     """
 
     def __init__(self, model: nn.Module, steps: int) -> None:

@@ -1,4 +1,4 @@
-"""Where `predict` keeps its results: in memory, or in a directory. docs/predictions.md gives the format."""
+"""Where `predict` keeps its results: in memory, or in a directory. `load_prediction` gives the format."""
 
 import contextlib
 import functools
@@ -149,6 +149,17 @@ def load_prediction(directory: str | os.PathLike[str]) -> Tree:
     """What `predict(loader, directory=directory)` wrote, memory-mapped. Changing a tensor does not change its file.
 
     A dataclass or named tuple in the model's output comes back as a dict.
+
+    The directory holds one NumPy array for each field, with the examples on axis 0: `0.mean.npy`, `0.variance.npy` and
+    so on, where the number counts the model's outputs. Nothing is pickled. `manifest.json` has:
+
+    - `format` ("structdrop_fast.prediction") and `version` (1); another version is refused;
+    - `examples`, `samples` (the most), `tolerance` (or null), `seed` (also a drawn one), `masks`, `stratified` and
+      `task`, as text;
+    - `class_axis` and `outputs`, as text, and `temperature`, where they are not the defaults;
+    - `output`, the structure: `{"prediction": {field: file}}`, `{"dict": [[key, node], ...]}`, `{"list": [...]}`,
+      `{"tuple": [...]}` or null;
+    - from `tiled`, also `shape`, `tile`, `blend` and `starts`, the windows' positions on each axis.
     """
     root = Path(directory)
     if not (root / MANIFEST).is_file():

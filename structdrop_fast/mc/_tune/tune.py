@@ -44,6 +44,10 @@ def tune(
     fitted again on both. The result's `predictor` is a ready `MonteCarlo`, and printing the result shows every
     candidate beside the plain and the temperature-scaled model.
 
+    The result also has `code`, the line that rebuilds the winner, and `helps`, whether its NLL is below temperature
+    scaling's by two standard errors and by 0.001. Segmentation is scored on about 65,000 random pixels, at the output's
+    size.
+
     Args:
         model: a classifier of examples, pixels or tokens. Of several outputs, "logits", "out" or the first counts.
         loader: batches of labelled examples that the model was not trained on. They are all held in memory.

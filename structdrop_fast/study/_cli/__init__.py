@@ -13,7 +13,7 @@ import torch
 from ..._version import __version__
 from .._errors import CommandError
 from ..commands import _info
-from . import _flags
+from . import _flags, _help
 
 # Each is the function `run` of the module `commands._<name>`.
 _COMMANDS = {
@@ -73,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
 
     for name, (add_flags, about) in _COMMANDS.items():
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        command.epilog, command.formatter_class = _help.DETAILS[name], argparse.RawDescriptionHelpFormatter
         command.set_defaults(run=_run_command)
         add_flags(command)
     return parser

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from ..._keys.key import SAMPLES, SEEDS
 from ...models._preact_resnet import _DEPTHS
-from .._errors import SOME_UNREADABLE
 from .._presets import ACQUISITIONS, ALL_ACQUISITIONS, COMMON_RATE, DATA_SETS, DEMO_RATES, KINDS, MAX_ENSEMBLE, PRESETS
 from . import _values
 
@@ -120,7 +119,6 @@ def predict(parser: ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=_values.integer(1, 65536), metavar="N", help=about)
     _seed_and_device(parser)
     _own_model(parser, parser)
-    parser.epilog = f"An unreadable image is named and gets an empty row; the exit status is then {SOME_UNREADABLE}."
 
 
 def _own_model(parser: ArgumentParser, source: _ActionsContainer) -> None:

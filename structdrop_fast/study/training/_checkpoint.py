@@ -1,4 +1,4 @@
-"""A trained network, with all that is needed to use it. docs/study.md gives the file's format."""
+"""A trained network, with all that is needed to use it. docs/command-line.md gives the file's format."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -3,6 +3,16 @@
 A group is a run of rows with one channel mask: a sample under shared masks, else one row. Gathering a group's kept
 channels inside the convolution would cost it its 16-byte loads, once for each tap and tile of outputs. So they are
 packed to the front of copies of the input and of the weight, once, and the convolution's sum ends where they do.
+
+That end is read from device memory and the copies have the full size, so shapes are static and a CUDA graph follows new
+masks. Gradients skip none. For a 3x3 convolution in bfloat16 with as many outputs as inputs, and 30 samples with shared
+masks, `pays` from these rates on (`make gpu-bench ARGS="-k skipping"` times either side of them):
+
+    channels, map    256 images    8 images
+    64, 32x32        0.68          0.90
+    128, 16x16       0.37          0.67
+    256, 8x8         0.21          0.67
+    512, 4x4         0.17          0.83
 """
 
 import math
