@@ -156,7 +156,7 @@ def load_prediction(directory: str | os.PathLike[str]) -> Tree:
     - `format` ("structdrop_fast.prediction") and `version` (1); another version is refused;
     - `examples`, `samples` (the most), `tolerance` (or null), `seed` (also a drawn one), `masks`, `stratified` and
       `task`, as text;
-    - `class_axis` and `outputs`, as text, and `temperature`, where they are not the defaults;
+    - `functional`, `temperature` and, as text, `class_axis` and `outputs`, where they are not the defaults;
     - `output`, the structure: `{"prediction": {field: file}}`, `{"dict": [[key, node], ...]}`, `{"list": [...]}`,
       `{"tuple": [...]}` or null;
     - from `tiled`, also `shape`, `tile`, `blend` and `starts`, the windows' positions on each axis.
