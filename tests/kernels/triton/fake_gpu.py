@@ -119,7 +119,7 @@ def replay_of(make_model, shape, route, dtype=torch.bfloat16, major=9, samples=3
     with torch.device("meta"):
         model, x = make_model().eval().to(dtype, memory_format=layout), torch.empty(shape, dtype=dtype)
     _, key, settings, task = sd.MonteCarlo(model, samples, seed=0)._options()
-    subject = Subject(model, ())
+    subject = Subject(model, (), False)
     with torch.no_grad():
         trace, _ = record(subject, ((x.contiguous(memory_format=layout),), {}), key)
     inside = []

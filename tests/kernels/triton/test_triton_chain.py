@@ -131,7 +131,9 @@ def test_a_convolution_that_ends_in_a_chain(name, monkeypatch):
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_convolution_gives_the_same_bits_100_times(name):
     product = PRODUCTS[name]
-    run, _ = prepared(product._replace(shape=(700, *product.shape[1:])))  # which takes the large tiles
+    run, expected = prepared(product._replace(shape=(1500, *product.shape[1:])))  # large tiles, and enough to persist
+    for y, exact in zip(run(), expected, strict=True):
+        assert (y - exact).abs().max() <= trials.tolerance(y.dtype, PLACE) * exact.abs().max()
     chain_cases.assert_repeats(run)
 
 
