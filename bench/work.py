@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import structdrop_fast as sd
-from structdrop_fast._kernels.cpu import algorithms, chain
+from structdrop_fast._kernels.cpu import algorithms, pipeline
 from structdrop_fast._kernels.cpu.layer import Layer
 
 from .field import FIELD, RELATIVES
@@ -23,11 +23,11 @@ from .race import Call
 def layers(job: Call) -> list[tuple[Layer, float]]:
     """Each layer that the job runs, with its seconds."""
     rows: list[tuple[Layer, float, int]] = []
-    token = chain.profile.set(rows)
+    token = pipeline.profile.set(rows)
     try:
         job()
     finally:
-        chain.profile.reset(token)
+        pipeline.profile.reset(token)
     return [row[:2] for row in rows]
 
 

@@ -1,4 +1,4 @@
-// The activations of a chain's layers, in float32, to about 2e-7 of their input. A NaN stays one.
+// The activations of a pipeline's layers, in float32, to about 2e-7 of their input. A NaN stays one.
 #pragma once
 
 #include <limits>

@@ -65,7 +65,7 @@ class Depthwise final : public Kernel {
         float& to = packed_[(band * taps + tap) * kBand + c];
         to = first + c < l.out_channels ? after_.scale[first + c] * share : 0;
         if (first + c < l.out_channels && l.weight != kAbsent)
-          to *= chain_.tensors[l.weight][(first + c) * l.out_step + tap * l.tap_step];
+          to *= pipeline_.tensors[l.weight][(first + c) * l.out_step + tap * l.tap_step];
       }
   }
 
@@ -137,8 +137,8 @@ class Depthwise final : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> make_depthwise(const Layer& layer, const Chain& chain) {
-  return std::make_unique<Depthwise>(layer, chain);
+std::unique_ptr<Kernel> make_depthwise(const Layer& layer, const Pipeline& pipeline) {
+  return std::make_unique<Depthwise>(layer, pipeline);
 }
 
 }  // namespace structdrop

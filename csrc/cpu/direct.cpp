@@ -131,8 +131,8 @@ struct Direct::Cells {
   }
 };
 
-Direct::Direct(const Layer& layer, const Chain& chain, bool packs_ahead)
-    : Kernel(layer, chain),
+Direct::Direct(const Layer& layer, const Pipeline& pipeline, bool packs_ahead)
+    : Kernel(layer, pipeline),
       in_(layer.in_channels / layer.groups),
       out_(layer.out_channels / layer.groups),
       columns_(round_up(out_, kLanes)),
@@ -184,7 +184,7 @@ void Direct::pack(int64_t piece) const {
 void Direct::pack_panel(int64_t channel_group, int64_t column, float* panel) const {
   const Layer& l = layer_;
   const int64_t width = std::min<int64_t>(kPanel, columns_ - column), channel = channel_group * out_ + column;
-  const float* const weights = chain_.tensors[l.weight] + column * l.out_step +
+  const float* const weights = pipeline_.tensors[l.weight] + column * l.out_step +
                                channel_group * (l.transposed ? in_ * l.in_step : out_ * l.out_step);
   const Taps taps = gather_taps({weights, l.out_step, l.in_step, l.tap_step}, std::min(width, out_ - column), in_,
                                 cells_of(l.taps), width, depth_ == in_ ? panel : nullptr);
@@ -418,11 +418,11 @@ void Direct::multiply_narrow(const Cells& cells, const float* stages, const floa
   if (!Clamp::covers(after_.activation)) after_.curve(cells.out.data(), at, 0, out_);
 }
 
-std::unique_ptr<Kernel> make_direct(const Layer& layer, const Chain& chain) {
+std::unique_ptr<Kernel> make_direct(const Layer& layer, const Pipeline& pipeline) {
   // Weights that one block of cells uses once are best packed where they are used, in the cache.
   const int64_t floats = round_up(layer.out_channels / layer.groups, kLanes) * layer.in_channels * cells_of(layer.taps);
   const bool few = layer.rows * cells_of(layer.out) <= 256 && floats > kSlabFloats;
-  return std::make_unique<Direct>(layer, chain, layer.feeds_next || !(few || floats > kMostPackedFloats));
+  return std::make_unique<Direct>(layer, pipeline, layer.feeds_next || !(few || floats > kMostPackedFloats));
 }
 
 }  // namespace structdrop

@@ -9,7 +9,7 @@ namespace structdrop {
 class Direct final : public Kernel {
  public:
   // Unless `packs_ahead`, each piece of work packs the weights that it needs.
-  Direct(const Layer& layer, const Chain& chain, bool packs_ahead);
+  Direct(const Layer& layer, const Pipeline& pipeline, bool packs_ahead);
 
   int64_t packed_floats() const override { return packs_ahead_ ? layer_.groups * columns_ * depth_ : 0; }
   int64_t pack_pieces() const override { return packs_ahead_ ? layer_.groups * ceil_div(columns_, kPanel) : 0; }

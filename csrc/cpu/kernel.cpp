@@ -41,10 +41,10 @@ void Blocks::boxes(int64_t block, std::vector<Box>& boxes) const {
   }
 }
 
-Folded::Folded(const End& end, int64_t channels, const Chain& chain)
+Folded::Folded(const End& end, int64_t channels, const Pipeline& pipeline)
     : scale(channels + 4 * kLanes, 1), shift(scale.size(), 0), activation(end.activation) {
   for (const Affine* affine = end.affines; affine < end.affines + end.affine_count; ++affine) {
-    const auto vector = [&](int64_t number) { return number == kAbsent ? nullptr : chain.tensors[number]; };
+    const auto vector = [&](int64_t number) { return number == kAbsent ? nullptr : pipeline.tensors[number]; };
     const float *const mean = vector(affine->mean), *const variance = vector(affine->variance);
     const float *const weight = vector(affine->weight), *const bias = vector(affine->bias);
     for (int64_t c = 0; c < channels; ++c) {
@@ -54,7 +54,7 @@ Folded::Folded(const End& end, int64_t channels, const Chain& chain)
     }
   }
   if (activation == kPrelu) slopes.assign(scale.size(), float(end.slope));
-  if (activation == kPrelu && end.slopes != kAbsent) std::copy_n(chain.tensors[end.slopes], channels, slopes.data());
+  if (activation == kPrelu && end.slopes != kAbsent) std::copy_n(pipeline.tensors[end.slopes], channels, slopes.data());
 }
 
 namespace {
@@ -98,11 +98,11 @@ void Folded::curve(float* const* cells, int64_t count, int64_t first, int64_t la
   apply_curve(*this, [=](int64_t i) SD_LAMBDA { return cells[i]; }, count, first, last);
 }
 
-Kernel::Kernel(const Layer& layer, const Chain& chain)
+Kernel::Kernel(const Layer& layer, const Pipeline& pipeline)
     : layer_(layer),
-      chain_(chain),
-      before_(layer.before, layer.in_channels, chain),
-      after_(layer.after, layer.out_channels, chain) {
+      pipeline_(pipeline),
+      before_(layer.before, layer.in_channels, pipeline),
+      after_(layer.after, layer.out_channels, pipeline) {
   for (int a = 0; a < 3; ++a) {
     spread_[a] = layer.stride[a] == 1 && layer.taps[a] > 1 && !layer.transposed ? layer.dilation[a] : 1;
     residues_[a] = std::min(spread_[a], layer.out[a]);
@@ -131,7 +131,7 @@ Kernel::Kernel(const Layer& layer, const Chain& chain)
 
 Mask Kernel::bound(const Mask& mask) const {
   Mask copy = mask;
-  copy.state = chain_.state, copy.offsets = chain_.offsets;
+  copy.state = pipeline_.state, copy.offsets = pipeline_.offsets;
   return copy;
 }
 
@@ -158,8 +158,8 @@ void Kernel::write_dropped(const Group& group, int64_t row) const {
 
 float* Kernel::row_of(const Place& place, const Group& group, int64_t row, int64_t floats) const {
   switch (place.kind) {
-    case Place::kTensor: return chain_.tensors[place.at] + (row < place.rows ? row : row % place.rows) * floats;
-    case Place::kArena: return chain_.arena + place.at + row * floats;
+    case Place::kTensor: return pipeline_.tensors[place.at] + (row < place.rows ? row : row % place.rows) * floats;
+    case Place::kArena: return pipeline_.arena + place.at + row * floats;
     case Place::kGroupArena: return group.arena + place.at * group.count + (row - group.first) * floats;
     default: return nullptr;
   }

@@ -1,4 +1,4 @@
-// What the kernels of a chain have in common: their rows, their boxes, and the two ends of a layer.
+// What the kernels of a pipeline have in common: their rows, their boxes, and the two ends of a layer.
 #pragma once
 
 #include <memory>
@@ -51,7 +51,7 @@ struct Folded {
   std::vector<float> scale, shift, slopes;
   Activation activation;
 
-  Folded(const End& end, int64_t channels, const Chain& chain);
+  Folded(const End& end, int64_t channels, const Pipeline& pipeline);
 
   // An activation that is no clamp, in place, on the channels from `first` to `last`. `cells` points at the first.
   void curve(float* cells, int64_t pitch, int64_t count, int64_t first, int64_t last) const;
@@ -74,7 +74,7 @@ struct Stage {
 // A layer, ready for one call. `pack` must have run for all its pieces before `run` does.
 class Kernel {
  public:
-  Kernel(const Layer& layer, const Chain& chain);
+  Kernel(const Layer& layer, const Pipeline& pipeline);
   virtual ~Kernel() = default;
 
   virtual int64_t packed_floats() const { return 0; }
@@ -116,7 +116,7 @@ class Kernel {
   int64_t kept_channels(int64_t row, int32_t* kept) const;
 
   const Layer& layer_;
-  const Chain& chain_;
+  const Pipeline& pipeline_;
   int64_t spread_[3];    // the dilation, where the output splits by residue; or else 1
   int64_t residues_[3];  // those that have an output
   Mask mask_{};
@@ -133,10 +133,10 @@ class Kernel {
   std::vector<Fate> fates_;
 };
 
-std::unique_ptr<Kernel> make_direct(const Layer& layer, const Chain& chain);
-std::unique_ptr<Kernel> make_winograd(const Layer& layer, const Chain& chain);
-std::unique_ptr<Kernel> make_depthwise(const Layer& layer, const Chain& chain);
-std::unique_ptr<Kernel> make_map(const Layer& layer, const Chain& chain);
-std::unique_ptr<Kernel> make_moments(const Layer& layer, const Chain& chain);
+std::unique_ptr<Kernel> make_direct(const Layer& layer, const Pipeline& pipeline);
+std::unique_ptr<Kernel> make_winograd(const Layer& layer, const Pipeline& pipeline);
+std::unique_ptr<Kernel> make_depthwise(const Layer& layer, const Pipeline& pipeline);
+std::unique_ptr<Kernel> make_map(const Layer& layer, const Pipeline& pipeline);
+std::unique_ptr<Kernel> make_moments(const Layer& layer, const Pipeline& pipeline);
 
 }  // namespace structdrop

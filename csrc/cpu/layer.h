@@ -1,4 +1,4 @@
-// A chain of layers as Python passes it. structdrop_fast/_kernels/cpu/layer.py explains the fields.
+// A pipeline of layers as Python passes it. structdrop_fast/_kernels/cpu/layer.py explains the fields.
 //
 // Every map is float32, as (rows, depth, height, width, channels).
 #pragma once
@@ -78,7 +78,7 @@ struct Segment {
   int64_t layers, group_rows, arena_floats;  // the last is for each row of a group
 };
 
-struct Chain {
+struct Pipeline {
   const Layer* layers;
   const Segment* segments;
   int64_t segment_count, most_threads;

@@ -113,10 +113,12 @@ class Moments final : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> make_map(const Layer& layer, const Chain& chain) { return std::make_unique<Map>(layer, chain); }
+std::unique_ptr<Kernel> make_map(const Layer& layer, const Pipeline& pipeline) {
+  return std::make_unique<Map>(layer, pipeline);
+}
 
-std::unique_ptr<Kernel> make_moments(const Layer& layer, const Chain& chain) {
-  return std::make_unique<Moments>(layer, chain);
+std::unique_ptr<Kernel> make_moments(const Layer& layer, const Pipeline& pipeline) {
+  return std::make_unique<Moments>(layer, pipeline);
 }
 
 }  // namespace structdrop

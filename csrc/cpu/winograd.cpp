@@ -27,9 +27,9 @@ class Winograd final : public Kernel {
   static constexpr bool kDoubles = X::kOut > X::kStep;  // it is transposed, at stride 2
 
  public:
-  Winograd(const Layer& layer, const Chain& chain)
-      : Kernel(layer, chain),
-        direct_(layer, chain, false),
+  Winograd(const Layer& layer, const Pipeline& pipeline)
+      : Kernel(layer, pipeline),
+        direct_(layer, pipeline, false),
         grid_{layer.out[0], ceil_div(layer.out[1], Y::kOut * spread_[1]), ceil_div(layer.out[2], X::kOut * spread_[2])},
         padding_{layer.padding[0], padding_of(1), padding_of(2)},
         parts_{ceil_div(layer.taps[1], Y::kTaps), ceil_div(layer.taps[2], X::kTaps)},
@@ -69,7 +69,7 @@ class Winograd final : public Kernel {
     const Layer& l = layer_;
     const int64_t width = width_of(column);
     const Taps taps =
-        gather_taps({chain_.tensors[l.weight] + column * l.out_step, l.out_step, l.in_step, l.tap_step},
+        gather_taps({pipeline_.tensors[l.weight] + column * l.out_step, l.out_step, l.in_step, l.tap_step},
                     std::min(width, l.out_channels - column), l.in_channels, cells_of(l.taps), width, nullptr);
     return l.transposed ? Taps{taps.data + (cells_of(l.taps) - 1) * taps.tap_step, taps.in_step, -taps.tap_step} : taps;
   }
@@ -395,14 +395,14 @@ class Winograd final : public Kernel {
 
 // Its stride in the plane is 1; or 2, with three taps, and a padding of 1 if it is transposed. A transposed one has no
 // depth. It has no groups, and a dilation only in the plane, at stride 1, untransposed.
-std::unique_ptr<Kernel> make_winograd(const Layer& layer, const Chain& chain) {
+std::unique_ptr<Kernel> make_winograd(const Layer& layer, const Pipeline& pipeline) {
   if (layer.kind == Layer::kSmallWinograd)
-    return std::make_unique<Winograd<Winograd3Small, Winograd3Small>>(layer, chain);
+    return std::make_unique<Winograd<Winograd3Small, Winograd3Small>>(layer, pipeline);
   if (layer.stride[2] == 2 && layer.transposed)
-    return std::make_unique<Winograd<Winograd3Stride2Transposed, Winograd3Stride2Transposed>>(layer, chain);
-  if (layer.stride[2] == 2) return std::make_unique<Winograd<Winograd3Stride2, Winograd3Stride2>>(layer, chain);
-  if (layer.taps[1] == 1) return std::make_unique<Winograd<Pointwise<1>, Winograd3>>(layer, chain);
-  return std::make_unique<Winograd<Winograd3, Winograd3>>(layer, chain);
+    return std::make_unique<Winograd<Winograd3Stride2Transposed, Winograd3Stride2Transposed>>(layer, pipeline);
+  if (layer.stride[2] == 2) return std::make_unique<Winograd<Winograd3Stride2, Winograd3Stride2>>(layer, pipeline);
+  if (layer.taps[1] == 1) return std::make_unique<Winograd<Pointwise<1>, Winograd3>>(layer, pipeline);
+  return std::make_unique<Winograd<Winograd3, Winograd3>>(layer, pipeline);
 }
 
 }  // namespace structdrop

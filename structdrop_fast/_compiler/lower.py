@@ -30,7 +30,7 @@ class GuardFailed(Exception):
 def lower(nodes: Sequence[Node], kept: Collection[Value], sampled: set[Value], key: Key, count: int) -> Program:
     """Of `key`, only the kind of masks counts."""
     steps, chains = [], Chains(nodes, sampled, key, count)
-    for native, group in itertools.groupby(_views_out_of_chains(nodes), lambda node: isinstance(node.op, Native)):
+    for native, group in itertools.groupby(_views_out_of_pipelines(nodes), lambda node: isinstance(node.op, Native)):
         run = list(group)
         if native:
             read = {*kept, *[value for node in set(nodes) - set(run) for value in node.inputs]}
@@ -40,7 +40,7 @@ def lower(nodes: Sequence[Node], kept: Collection[Value], sampled: set[Value], k
     return Program(steps, kept)
 
 
-def _views_out_of_chains(nodes: Sequence[Node]) -> list[Node]:
+def _views_out_of_pipelines(nodes: Sequence[Node]) -> list[Node]:
     """Moves each view from between CPU layers to before or after their run, where it does not cut that in two."""
     done: list[Node] = []
     layers: list[Node] = []

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .._kernels import Mask
 from .._kernels.cpu import algorithms
-from .._kernels.cpu.chain import ChainLaunch
-from .._kernels.cpu.layer import Chain, Kind, Layer
+from .._kernels.cpu.layer import Kind, Layer, Pipeline
+from .._kernels.cpu.pipeline import PipelineLaunch
 from .._keys import Key
 from .._keys.strata import check_strata
 from .graph import Node, Site, Value
@@ -16,16 +16,16 @@ from .program import Run, Step
 
 
 def lower_layers(nodes: Sequence[Node], read: Collection[Value], sampled: set[Value], key: Key, count: int) -> Step:
-    """`read` holds the values that are wanted outside the chain."""
+    """`read` holds the values that are wanted outside the pipeline."""
     made = [node.outputs[0] for node in nodes]
     inputs = [value for value in dict.fromkeys(x for node in nodes for x in node.inputs) if value not in made]
     outputs, numbers = [y for y in made if y in read], {value: at for at, value in enumerate([*inputs, *made])}
     types = tuple(x.type._replace(shape=(count, *x.shape)) if x in sampled else x.type for x in inputs)
     operands = tuple(tuple(numbers[x] for x in node.inputs) for node in nodes)
-    chain = Chain(
+    pipeline = Pipeline(
         types, tuple(_layer(node, key, count) for node in nodes), operands, tuple(numbers[y] for y in outputs)
     )
-    kernel, masked = ChainLaunch(chain), any(node.op.sites or node.op.needed_rows for node in nodes)
+    kernel, masked = PipelineLaunch(pipeline), any(node.op.sites or node.op.needed_rows for node in nodes)
     shapes = [(count, *y.shape) if y in sampled else y.shape for y in outputs]
 
     def launch(run: Run, *tensors: Tensor) -> list[Tensor]:
@@ -34,7 +34,7 @@ def lower_layers(nodes: Sequence[Node], read: Collection[Value], sampled: set[Va
 
     notes = [_note(layer, at in kernel.schedule.feeders) for at, layer in enumerate(kernel.layers)]
     members = tuple(Step(node, launch, note, True) for node, note in zip(nodes, notes, strict=True))
-    return Step(nodes[0].doing(chain, *inputs, outputs=outputs), launch, members=members)
+    return Step(nodes[0].doing(pipeline, *inputs, outputs=outputs), launch, members=members)
 
 
 def _layer(node: Node, key: Key, count: int) -> Layer:

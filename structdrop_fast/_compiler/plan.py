@@ -36,7 +36,7 @@ class Plan:
     def __init__(self, subject: Subject, trace: Trace, key: Key, escapes: Sequence[Escape] = ()) -> None:
         self.subject, self.trace, self._key, self._escapes = subject, trace, key, [*escapes, *trace.escapes]
         nodes, outputs = simplify(*_cheapest_cut(trace, self._escapes))
-        if any(map(is_native, nodes)) and _kernels.takes_chains():
+        if any(map(is_native, nodes)) and _kernels.takes_pipelines():
             nodes = layers(nodes, outputs, reached(nodes))
         self._outputs, self._varying = outputs, reached(nodes)
         nodes = chain(nodes, outputs, self._varying, key)

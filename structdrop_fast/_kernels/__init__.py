@@ -14,6 +14,6 @@ chain has the same for the GPU kernels of a plan.
 from .._keys import Mask
 from .._keys.fusion import Activation, ConvGeometry, Epilogue, Norm, Operands, Prologue, TensorType
 from .descriptions import Conv, Drop, geometry_of
-from .dispatch import cached, modes, prepare, takes_chains
+from .dispatch import cached, modes, prepare, takes_pipelines
 from .launches import ConvLaunch, DropLaunch
 from .workspace import Workspace

@@ -55,8 +55,8 @@ def cached(describe: Callable[..., Drop | Conv], x: TensorType, *arguments: Hash
     return launch
 
 
-def takes_chains() -> bool:
-    """Whether a plan's float32 work on the CPU goes to `cpu.chain`."""
+def takes_pipelines() -> bool:
+    """Whether a plan's float32 work on the CPU goes to `cpu.pipeline`."""
     return (
         backends.forced() in (None, "cpu") and backends.choose(torch.device("cpu")) is cpu and pins.pinned() != UNFUSED
     )

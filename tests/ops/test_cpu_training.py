@@ -24,7 +24,7 @@ def launched(monkeypatch):
     names, run = [], library.launch
 
     def record(name, *arguments):
-        names.extend([name] * name.startswith(("sd_chain", "sd_conv")))
+        names.extend([name] * name.startswith(("sd_pipeline", "sd_conv")))
         run(name, *arguments)
 
     monkeypatch.setattr(library, "launch", record)
@@ -63,7 +63,7 @@ def test_a_layer_trains_on_the_kernels_and_saves_no_mask(launched, layout, dropo
         ):
             y = layer(x)
         results.append([y.detach(), *torch.autograd.grad(y, [x, *layer.parameters()], upstream)])
-    assert launched == ["sd_chain", "sd_chain", "sd_conv_weight_gradient"]
+    assert launched == ["sd_pipeline", "sd_pipeline", "sd_conv_weight_gradient"]
     assert {t.data_ptr() for t in saved if t.numel() > 8} == {x.data_ptr(), layer.weight.data_ptr()}
     for expected, actual in zip(*results, strict=True):
         assert actual.stride() == expected.stride()
@@ -88,7 +88,7 @@ def test_other_padding_at_stride_2_gives_the_input_gradient_to_pytorch(launched)
     layer = sd.DropConv2d(16, 16, 3, 2).to(memory_format=torch.channels_last)
     x = torch.randn(4, 16, 33, 33, requires_grad=True)
     (actual,) = torch.autograd.grad(layer(x).sum(), x)
-    assert launched == ["sd_chain", "sd_conv_weight_gradient"]
+    assert launched == ["sd_pipeline", "sd_conv_weight_gradient"]
     torch.testing.assert_close(actual, torch.autograd.grad(F.conv2d(x, layer.weight, None, 2).sum(), x)[0])
 
 
@@ -111,7 +111,7 @@ def test_a_small_network_converges_alike_on_kernels_and_reference(launched):
                 losses[-1].backward()
                 optimiser.step()
         curves.append(torch.stack(losses).detach())
-    assert set(launched) == {"sd_chain", "sd_conv_weight_gradient"}
+    assert set(launched) == {"sd_pipeline", "sd_conv_weight_gradient"}
     assert curves[1][-5:].mean() < curves[1][0] / 2
     # The masks are the same, so the runs part only as rounding moves a ReLU's input across zero.
     torch.testing.assert_close(curves[1][:3], curves[0][:3], rtol=1e-4, atol=0)

@@ -10,8 +10,8 @@ from ..descriptions import INPUT_GRADIENT, OUTPUT, Conv, Kernel
 from ..structs import MaskStruct, fields
 from ..workspace import Workspace
 from . import library
-from .chain import ChainLaunch
-from .layer import Affine, Chain, End, Kind, Layer, Source
+from .layer import Affine, End, Kind, Layer, Pipeline, Source
+from .pipeline import PipelineLaunch
 
 
 class _ConvStruct(ctypes.Structure):
@@ -54,7 +54,7 @@ def _output(conv: Conv) -> Kernel:
         conv.weight,
         *[t for t, here in zip((*vectors, residual), present, strict=True) if here],
     )
-    launch = ChainLaunch(Chain(inputs, (layer,), (tuple(range(len(inputs))),), (len(inputs),)))
+    launch = PipelineLaunch(Pipeline(inputs, (layer,), (tuple(range(len(inputs))),), (len(inputs),)))
 
     def kernel(x: Tensor, weight: Tensor, y: Tensor, operands: Operands) -> None:
         others = [t if t.dim() == 1 else t.movedim(1, 3) for t in operands[1:6] if t is not None]
@@ -75,7 +75,7 @@ def _input_gradient(conv: Conv) -> Kernel:
         layer.rows,
         mask=conv.prologue.mask,
     )
-    launch = ChainLaunch(Chain((_last(conv.x, conv.shape), conv.weight), (layer, masking), ((0, 1), (2,)), (3,)))
+    launch = PipelineLaunch(Pipeline((_last(conv.x, conv.shape), conv.weight), (layer, masking), ((0, 1), (2,)), (3,)))
     return lambda x, weight, y, operands: launch.into([y.movedim(1, 3), weight], operands.state, Workspace(), [x])
 
 

@@ -1,4 +1,4 @@
-"""What the CPU's kernels compute in one call: a chain of layers, as hashable values without tensors.
+"""What the CPU's kernels compute in one call: a pipeline of layers, as hashable values without tensors.
 
 A map is (rows, *size, channels) in float32. Sizes have three axes, of which the first may be 1. A layer names its
 operands by their places in a list of its own.
@@ -117,7 +117,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Chain:
+class Pipeline:
     """Its tensors are numbered: first the inputs, then each layer's result. An input with fewer rows repeats."""
 
     inputs: tuple[TensorType, ...]

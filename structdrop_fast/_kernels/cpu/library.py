@@ -17,7 +17,7 @@ INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
 _ARGUMENTS = {
     **dict.fromkeys(("sd_drop", "sd_add_softmax"), (c_void_p, c_int64)),
-    **dict.fromkeys(("sd_chain", "sd_conv_weight_gradient"), (c_void_p, c_int64)),
+    **dict.fromkeys(("sd_pipeline", "sd_conv_weight_gradient"), (c_void_p, c_int64)),
     "sd_count_dropped": (c_void_p, c_void_p, c_int64),
     "sd_philox": (c_void_p, c_uint64),
 }

@@ -1,10 +1,10 @@
-"""Cuts a chain into segments that take a few rows at a time through all their layers, and plans its memory."""
+"""Cuts a pipeline into segments that take a few rows at a time through all their layers, and plans its memory."""
 
 import dataclasses
 from collections import defaultdict
 
 from .algorithms import packed_floats, tiling
-from .layer import ONES, ZEROS, Chain, Kind, Layer
+from .layer import ONES, ZEROS, Kind, Layer, Pipeline
 
 _MOST_PACKED = 3 << 20  # floats of weights in a segment: they stay in the last cache, as in csrc/cpu/weights.h
 _SMALL_WEIGHTS = 128 << 10
@@ -27,17 +27,19 @@ class Schedule:
     arena_floats: int
 
 
-def schedule(chain: Chain) -> Schedule:
-    first, layers = len(chain.inputs), chain.layers
+def schedule(pipeline: Pipeline) -> Schedule:
+    first, layers = len(pipeline.inputs), pipeline.layers
     readers: dict[int, list[int]] = defaultdict(list)
-    for at, operands in enumerate(chain.operands):
+    for at, operands in enumerate(pipeline.operands):
         for operand in operands:
             readers[operand].append(at)
     feeders = {
         at
         for at in range(len(layers) - 1)
-        if readers[first + at] == [at + 1] and first + at not in chain.outputs and _can_feed(layers[at], layers[at + 1])
-        if chain.operands[at + 1][layers[at + 1].sources[0].operand] == first + at
+        if readers[first + at] == [at + 1]
+        and first + at not in pipeline.outputs
+        and _can_feed(layers[at], layers[at + 1])
+        if pipeline.operands[at + 1][layers[at + 1].sources[0].operand] == first + at
     }
     segments = _segments(layers, feeders)
     home = {at: number for number, segment in enumerate(segments) for at in segment.layers}
@@ -45,7 +47,7 @@ def schedule(chain: Chain) -> Schedule:
     within: list[dict[int, tuple[int, int, int]]] = [{} for _ in segments]
     between = {}
     for at, layer in enumerate(layers):
-        if at not in feeders and first + at not in chain.outputs:
+        if at not in feeders and first + at not in pipeline.outputs:
             last = max([at, *[reader + (reader in feeders) for reader in readers[first + at]]])
             if home[last] == home[at]:
                 within[home[at]][first + at] = at, last, layer.row_floats

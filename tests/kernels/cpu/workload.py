@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 import torch
-from chain_cases import check_network
 from hypothesis import HealthCheck, given, settings
+from pipeline_cases import check_network
 from strategies import conv_cases, drop_cases
 from support import SPECS, check_conv, check_drop, check_gradients, check_reduction, make_conv
 from test_cpu_activations import activated

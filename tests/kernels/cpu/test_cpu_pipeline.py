@@ -1,4 +1,4 @@
-"""The CPU's chains of layers, as plans use them."""
+"""The CPU's pipelines of layers, as plans use them."""
 
 import dataclasses
 import math
@@ -8,22 +8,22 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from chain_cases import ACTIVATIONS, Lambda, check_network
+from pipeline_cases import ACTIVATIONS, Lambda, check_network
 from support import assert_matches_plain_passes, assert_same, plain_pass, relative_error
 from torch import nn
 
 import structdrop_fast as sd
 from structdrop_fast._kernels import TensorType, Workspace
-from structdrop_fast._kernels.cpu import algorithms, chain, library
-from structdrop_fast._kernels.cpu.layer import Chain, Kind, Layer, Source
+from structdrop_fast._kernels.cpu import algorithms, library, pipeline
+from structdrop_fast._kernels.cpu.layer import Kind, Layer, Pipeline, Source
 from structdrop_fast._kernels.workspace import BufferPool
 
 
 @pytest.fixture
 def ran():
-    token = chain.profile.set(rows := [])
+    token = pipeline.profile.set(rows := [])
     yield rows
-    chain.profile.reset(token)
+    pipeline.profile.reset(token)
 
 
 def test_random_networks(instruction_set):
@@ -133,7 +133,7 @@ def test_a_chunk_is_one_native_call(name, monkeypatch):
     explanation = mc.explain(x)
     monkeypatch.setattr(library, "launch", lambda kernel, *args: calls.append(kernel) or launch(kernel, *args))
     mc.sample(x)
-    assert calls == ["sd_chain"] * 2  # the shared part, and the chunk
+    assert calls == ["sd_pipeline"] * 2  # the shared part, and the chunk
     assert "0% left to PyTorch, 0% opaque" in explanation
     assert ("band by band" in explanation) == (name == "efficientnet")
     assert ("skips dropped rows" in explanation) == (name != "densenet")
@@ -173,7 +173,7 @@ def test_shapes_that_do_not_fit_never_reach_the_kernels():
 
     def launch(**changes):
         types = (TensorType.of(x), TensorType.of(weight))
-        return chain.ChainLaunch(Chain(types, (dataclasses.replace(layer, **changes),), ((0, 1),), (2,)))
+        return pipeline.PipelineLaunch(Pipeline(types, (dataclasses.replace(layer, **changes),), ((0, 1),), (2,)))
 
     expected = F.conv2d(x.mT.unflatten(2, (5, 5)), weight).flatten(2).mT
     assert relative_error(launch()([x, weight], None, Workspace())[0], expected) < 1e-5

@@ -1,4 +1,4 @@
-"""The checked launch of a `Chain`, and the structs of csrc/cpu/layer.h that it fills once."""
+"""The checked launch of a `Pipeline`, and the structs of csrc/cpu/layer.h that it fills once."""
 
 import contextvars
 import ctypes
@@ -17,7 +17,7 @@ from ..launches import check
 from ..structs import MaskStruct, fields
 from ..workspace import Workspace
 from . import algorithms, library
-from .layer import Chain, End, Kind, Layer
+from .layer import End, Kind, Layer, Pipeline
 from .schedule import schedule
 
 _CPU = torch.device("cpu")
@@ -57,7 +57,7 @@ class _Layer(Structure):
     )
 
 
-class _Chain(Structure):
+class _Pipeline(Structure):
     _fields_ = (
         *fields(c_void_p, "layers segments"),
         *fields(c_int64, "segment_count most_threads"),
@@ -65,20 +65,20 @@ class _Chain(Structure):
     )
 
 
-class ChainLaunch:
-    """`layers` have their algorithms. Raises ValueError if the chain's shapes do not fit together."""
+class PipelineLaunch:
+    """`layers` have their algorithms. Raises ValueError if the pipeline's shapes do not fit together."""
 
-    def __init__(self, chain: Chain, picks: bool = True) -> None:
-        self.layers = tuple(map(algorithms.choose, chain.layers)) if picks else chain.layers
-        self._chain = chain = dataclasses.replace(chain, layers=self.layers)
-        self.schedule = schedule(chain)
+    def __init__(self, pipeline: Pipeline, picks: bool = True) -> None:
+        self.layers = tuple(map(algorithms.choose, pipeline.layers)) if picks else pipeline.layers
+        self._pipeline = pipeline = dataclasses.replace(pipeline, layers=self.layers)
+        self.schedule = schedule(pipeline)
         # Each entry of the table of addresses is an input in some layout. The outputs' come before them.
         self._entries: dict[tuple[int, tuple[int, ...], tuple[int, ...]], int] = {}
         self._structs = (_Layer * len(self.layers))(*map(self._struct, range(len(self.layers))))
         numbers = [n for s in self.schedule.segments for n in (len(s.layers), s.group_rows, s.arena_floats)]
         self._segments = (c_int64 * len(numbers))(*numbers)
         self._examples = {m.examples for la in self.layers for m in (la.mask, la.row_mask, la.needed_rows) if m}
-        self._results = [self.layers[output - len(chain.inputs)] for output in chain.outputs]
+        self._results = [self.layers[output - len(pipeline.inputs)] for output in pipeline.outputs]
 
     def __call__(self, inputs: Sequence[Tensor], state: Tensor | None, workspace: Workspace) -> list[Tensor]:
         """The outputs, each as (rows, cells, channels). Any strides will do."""
@@ -91,14 +91,14 @@ class ChainLaunch:
 
     def into(self, inputs: Sequence[Tensor], state: Tensor | None, workspace: Workspace, outputs: list[Tensor]) -> None:
         """`outputs` are dense, as `__call__` makes them."""
-        for x, (shape, *_) in zip(inputs, self._chain.inputs, strict=True):
+        for x, (shape, *_) in zip(inputs, self._pipeline.inputs, strict=True):
             check("an operand", x, shape, torch.float32, _CPU)
         tensors = outputs + [_laid_out(inputs[number], shape, strides) for number, shape, strides in self._entries]
         table = (c_void_p * len(tensors))(*map(Tensor.data_ptr, tensors))
         threads, plan = torch.get_num_threads(), self.schedule
         rooms = [min(self.layers[s.layers[0]].rows, threads * s.group_rows) * s.arena_floats for s in plan.segments]
         arena = workspace.empty((plan.arena_floats + max(rooms),), inputs[0], False)
-        job = _Chain(
+        job = _Pipeline(
             ctypes.addressof(self._structs),
             ctypes.addressof(self._segments),
             len(plan.segments),
@@ -113,24 +113,24 @@ class ChainLaunch:
         if (rows := profile.get()) is not None:
             seconds, pieces = (c_double * len(self.layers))(), (c_int64 * len(self.layers))()
             job.seconds, job.pieces = ctypes.addressof(seconds), ctypes.addressof(pieces)
-        library.launch("sd_chain", ctypes.byref(job))
+        library.launch("sd_pipeline", ctypes.byref(job))
         if rows is not None:
             rows += zip(self.layers, seconds, pieces, strict=True)
 
     def _entry(self, number: int, shape: tuple[int, ...], strides: tuple[int, ...] = ()) -> int:
         """For an input as this shape, contiguous unless it has `strides`."""
-        return len(self._chain.outputs) + self._entries.setdefault((number, shape, strides), len(self._entries))
+        return len(self._pipeline.outputs) + self._entries.setdefault((number, shape, strides), len(self._entries))
 
     def _place(self, number: int, layer: Layer, row_floats: int) -> _Place:
-        chain, plan, first = self._chain, self.schedule, len(self._chain.inputs)
+        pipeline, plan, first = self._pipeline, self.schedule, len(self._pipeline.inputs)
         if number < first:
-            rows, rest = divmod(math.prod(chain.inputs[number].shape), row_floats)
+            rows, rest = divmod(math.prod(pipeline.inputs[number].shape), row_floats)
             _require(rows > 0 and not rest and layer.rows % rows == 0, "a map's size")
-            return _Place(_TENSOR, self._entry(number, chain.inputs[number].shape), rows)
+            return _Place(_TENSOR, self._entry(number, pipeline.inputs[number].shape), rows)
         maker = self.layers[number - first]
         _require(maker.rows * maker.row_floats == layer.rows * row_floats, "a result's size")
-        if number in chain.outputs:
-            return _Place(_TENSOR, chain.outputs.index(number), layer.rows)
+        if number in pipeline.outputs:
+            return _Place(_TENSOR, pipeline.outputs.index(number), layer.rows)
         if number in plan.in_groups:
             return _Place(_GROUP_ARENA, plan.in_groups[number])
         return _Place(_ARENA, plan.in_arena[number]) if number in plan.in_arena else _Place()
@@ -139,14 +139,14 @@ class ChainLaunch:
         def vector(operand: int | None) -> int:
             if operand is None:
                 return -1
-            _require(math.prod(self._chain.inputs[operands[operand]].shape) in (1, channels), "a vector's length")
+            _require(math.prod(self._pipeline.inputs[operands[operand]].shape) in (1, channels), "a vector's length")
             return self._entry(operands[operand], (channels,))
 
         affines = (_Affine * len(end.affines))(*[_Affine(*map(vector, a[:4]), a.eps) for a in end.affines])
         return _End(affines, len(affines), end.activation, vector(end.slopes), end.slope)
 
     def _struct(self, at: int) -> _Layer:
-        layer, operands, channels = self.layers[at], self._chain.operands[at], self.layers[at].in_channels
+        layer, operands, channels = self.layers[at], self._pipeline.operands[at], self.layers[at].in_channels
         _check(layer)
         places = {operand: self._place(operands[operand], layer, floats) for operand, floats in layer.maps.items()}
         own = "kind rows in_channels out_channels groups transposed size out_size taps stride dilation padding"
@@ -159,7 +159,7 @@ class ChainLaunch:
             self._end(layer.before, operands, channels),
             self._end(layer.after, operands, layer.out_channels),
         )
-        struct.result = self._place(len(self._chain.inputs) + at, layer, layer.row_floats)
+        struct.result = self._place(len(self._pipeline.inputs) + at, layer, layer.row_floats)
         struct.masks_first = layer.masks_first
         struct.counted_eps = -1 if layer.mask is None or layer.mask.eps is None else layer.mask.eps
         for name in ("moments", "gate", "residual"):
@@ -167,7 +167,7 @@ class ChainLaunch:
         for name in ("mask", "row_mask", "needed_rows"):
             setattr(struct, name, (mask := getattr(layer, name)) and ctypes.pointer(MaskStruct.of(mask)))
         if layer.weight is not None:
-            weight = self._chain.inputs[operands[layer.weight]]
+            weight = self._pipeline.inputs[operands[layer.weight]]
             sides = (
                 [layer.out_channels // layer.groups, channels]
                 if layer.in_axis == 0

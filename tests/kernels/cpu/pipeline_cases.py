@@ -11,7 +11,7 @@ from support import plain_pass, randomise_norms
 from torch import nn
 
 import structdrop_fast as sd
-from structdrop_fast._kernels.cpu import algorithms, chain
+from structdrop_fast._kernels.cpu import algorithms, pipeline
 from structdrop_fast._kernels.cpu.layer import Kind
 
 WIDTHS = [1, 3, 4, 8, 13, 16, 24, 33, 40, 70]
@@ -173,11 +173,11 @@ def check_network(seed):
     """Returns the samples, and the layers that ran."""
     model, x = network(seed)
     mc, exact = sd.MonteCarlo(model, 3, seed=0, stratified=seed % 5 == 0), copy.deepcopy(model).double()
-    token = chain.profile.set(ran := [])
+    token = pipeline.profile.set(ran := [])
     with any_algorithm(seed), warnings.catch_warnings():
         warnings.filterwarnings("error", "most of the work")
         samples = mc.sample(x)
-    chain.profile.reset(token)
+    pipeline.profile.reset(token)
     expected = torch.stack(
         [plain_pass(exact, x.double(), sample=t, strata=3 if mc.stratified else None) for t in range(3)]
     )

@@ -1,5 +1,5 @@
-// Runs a chain of layers in one call. For each segment it packs the weights, and then takes each group of rows through
-// all the layers: a thread to a group, and all threads together on the groups that are left over.
+// Runs a pipeline of layers in one call. For each segment it packs the weights, and then takes each group of rows
+// through all the layers: a thread to a group, and all threads together on the groups that are left over.
 #include <chrono>
 
 #include "kernel.h"
@@ -11,22 +11,22 @@
 namespace structdrop {
 namespace {
 
-std::unique_ptr<Kernel> make(const Layer& layer, const Chain& chain) {
+std::unique_ptr<Kernel> make(const Layer& layer, const Pipeline& pipeline) {
   switch (layer.kind) {
-    case Layer::kMap: return make_map(layer, chain);
-    case Layer::kDirect: return make_direct(layer, chain);
-    case Layer::kWinograd: case Layer::kSmallWinograd: return make_winograd(layer, chain);
-    case Layer::kMean: case Layer::kMoments: return make_moments(layer, chain);
-    default: return make_depthwise(layer, chain);
+    case Layer::kMap: return make_map(layer, pipeline);
+    case Layer::kDirect: return make_direct(layer, pipeline);
+    case Layer::kWinograd: case Layer::kSmallWinograd: return make_winograd(layer, pipeline);
+    case Layer::kMean: case Layer::kMoments: return make_moments(layer, pipeline);
+    default: return make_depthwise(layer, pipeline);
   }
 }
 
 class SegmentRun {
  public:
-  SegmentRun(const Chain& chain, const Segment& segment, int64_t first)
-      : chain_(chain), segment_(segment), first_(first) {
+  SegmentRun(const Pipeline& pipeline, const Segment& segment, int64_t first)
+      : pipeline_(pipeline), segment_(segment), first_(first) {
     for (int64_t at = 0; at < segment.layers; ++at) {
-      kernels_.push_back(make(layer(at), chain));
+      kernels_.push_back(make(layer(at), pipeline));
       if (at && layer(at - 1).feeds_next) kernels_[at]->feeder = kernels_[at - 1].get();
     }
   }
@@ -54,16 +54,16 @@ class SegmentRun {
 #ifdef _OPENMP
       if (threads > 1) thread = omp_get_thread_num();
 #endif
-      run_group({item * size, size, chain_.group_arenas + thread * size * segment_.arena_floats}, 1,
+      run_group({item * size, size, pipeline_.group_arenas + thread * size * segment_.arena_floats}, 1,
                 1.0 / double(threads));
     });
     if (status == kOk && groups * size < rows)
-      run_group({groups * size, rows - groups * size, chain_.group_arenas}, threads, 1);
+      run_group({groups * size, rows - groups * size, pipeline_.group_arenas}, threads, 1);
     return status;
   }
 
  private:
-  const Layer& layer(int64_t at) const { return chain_.layers[first_ + at]; }
+  const Layer& layer(int64_t at) const { return pipeline_.layers[first_ + at]; }
 
   void run_group(const Group& group, int64_t threads, double share) {
     for (int64_t at = 0; at < segment_.layers; ++at) {
@@ -71,8 +71,8 @@ class SegmentRun {
       timed(at, share, [&] {
         const int64_t pieces = kernels_[at]->run(group, threads);
         if (pieces < 0) throw std::bad_alloc();
-        if (chain_.pieces)
-          __atomic_store_n(chain_.pieces + first_ + at, share < 1 ? layer(at).rows / group.count : pieces,
+        if (pipeline_.pieces)
+          __atomic_store_n(pipeline_.pieces + first_ + at, share < 1 ? layer(at).rows / group.count : pieces,
                            __ATOMIC_RELAXED);
       });
     }
@@ -80,15 +80,15 @@ class SegmentRun {
 
   template <class Work>
   void timed(int64_t at, double share, Work work) {
-    if (!chain_.seconds) return work();
+    if (!pipeline_.seconds) return work();
     const auto start = std::chrono::steady_clock::now();
     work();
     const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() * share;
 #pragma omp atomic
-    chain_.seconds[first_ + at] += seconds;
+    pipeline_.seconds[first_ + at] += seconds;
   }
 
-  const Chain& chain_;
+  const Pipeline& pipeline_;
   const Segment& segment_;
   const int64_t first_;
   std::vector<std::unique_ptr<Kernel>> kernels_;
@@ -97,12 +97,13 @@ class SegmentRun {
 }  // namespace
 
 // `group_arenas` has room for min(rows, most_threads * group_rows) rows of any segment.
-SD_EXPORT int sd_chain(const Chain* chain, int64_t threads) {
-  threads = std::min(threads, chain->most_threads);
+SD_EXPORT int sd_pipeline(const Pipeline* pipeline, int64_t threads) {
+  threads = std::min(threads, pipeline->most_threads);
   return guarded([&] {
     Status status = kOk;
-    for (int64_t at = 0, first = 0; at < chain->segment_count && status == kOk; first += chain->segments[at++].layers) {
-      SegmentRun segment(*chain, chain->segments[at], first);
+    for (int64_t at = 0, first = 0; at < pipeline->segment_count && status == kOk;
+         first += pipeline->segments[at++].layers) {
+      SegmentRun segment(*pipeline, pipeline->segments[at], first);
       if ((status = segment.pack(threads)) == kOk) status = segment.run(threads);
     }
     return status;
