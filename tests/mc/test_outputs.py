@@ -259,7 +259,7 @@ BERT = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attenti
 @pytest.mark.parametrize("tolerance", [None, 1e-9])
 @pytest.mark.parametrize(("head", "classes"), [("Token", 4), ("Sequence", 4), ("Sequence", 1)])
 def test_a_hugging_face_batch_with_labels(head, classes, tolerance):
-    config = transformers.BertConfig(num_labels=classes, initializer_range=0.5, **BERT)
+    config = transformers.BertConfig(num_labels=classes, initializer_range=0.5, attention_probs_dropout_prob=0, **BERT)
     model = getattr(transformers, f"BertFor{head}Classification")(config)
     inputs = {"input_ids": torch.randint(20, (2, 5)), "attention_mask": torch.ones(2, 5, dtype=torch.int64).tril(2)}
     labels = torch.rand(2) if classes == 1 else torch.randint(4, (2, 5) if head == "Token" else (2,))

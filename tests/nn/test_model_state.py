@@ -56,7 +56,7 @@ def test_new_weights_count_where_train_clears_a_cache(use, training, cleared_by)
         mc.sample(X)
     model.load_state_dict(fresh.state_dict())
     assert_same(use(model, X), use(fresh, X))
-    assert_same(mc.sample(X)[1], plain_pass(fresh, X, sample=1))
+    assert_same(mc.sample(X), sd.MonteCarlo(fresh, 2, seed=0).sample(X))
 
 
 @uses
