@@ -188,6 +188,29 @@ def test_a_hugging_face_model_with_its_labels_in_the_batch(brief, capsys):
     assert "tune: head" in capsys.readouterr().err
 
 
+class TwoHeads(nn.Module):
+    def __init__(self, pack):
+        super().__init__()
+        self.body, self.policy, self.value, self.pack = nn.Linear(4, 8), nn.Linear(8, 3), nn.Linear(8, 1), pack
+
+    def forward(self, x):
+        features = self.body(x).relu()
+        return self.pack(self.policy(features), self.value(features))
+
+
+@pytest.mark.parametrize(
+    ("pack", "scored", "other"), [(lambda a, b: (a, b), 0, 1), (lambda a, b: {"v": b, "logits": a}, "logits", "v")]
+)
+def test_the_predictor_leaves_out_the_outputs_that_were_not_tuned(brief, pack, scored, other):
+    model, x = TwoHeads(pack), torch.randn(40, 4)
+    result = tune(model, x, torch.arange(40) % 3, samples=4)
+    mc, prediction = result.predictor, result.predictor(x)
+    assert prediction[other] is None
+    torch.testing.assert_close(prediction[scored].mean, (mc.sample(x)[scored] / mc.temperature).softmax(2).mean(0))
+    assert torch.equal(rebuilt(result, model)(x)[scored].mean, prediction[scored].mean)
+    assert len(sd.acquire(mc, x, 2, progress=False)) == 2
+
+
 def test_a_model_that_is_never_wrong_keeps_its_temperature(brief):
     model, x = network(), torch.randn(20, 2, 4, 4)
     x = x[model(x).softmax(1).amax(1) > 0.8]

@@ -14,7 +14,7 @@ from ..._tree import Tree
 from ...metrics._inputs import SUM_TOLERANCE
 from .._dataset.batches import Batches, Inputs, Selector
 from .._dataset.ranks import Ranks
-from .._reduce.tasks import children
+from .._reduce.tasks import Names, children
 
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y", "mask", "masks", "seg")
 _FEWEST = 4
@@ -84,6 +84,17 @@ def scores_of(output: Tree) -> Tensor:
         if tensor.is_floating_point() and tensor.dim() > 1:
             return tensor
     raise ValueError("tune needs a model that returns class scores, floating-point of shape (batch, classes, ...)")
+
+
+def task_for(output: Tree, task: str) -> Names:
+    """`task` for the scores alone. Another output may be no classes at all, and has no temperature fitted to it."""
+    scores = scores_of(output)
+
+    def within(node: Tree) -> Names:
+        holders = {key: part for key, part in children(node).items() if id(scores) in map(id, _tree.leaves(part))}
+        return {key: within(part) for key, part in holders.items()} or task
+
+    return within(output) if sum(x.is_floating_point() for x in _tree.leaves(output, Tensor)) > 1 else task
 
 
 def split(

@@ -64,7 +64,7 @@ class Search:
         self.plain: list[Samples] = []  # for each batch
         self._indices: list[Tensor] = []
         self._device = next((tensor.device for tensor in model.parameters()), torch.device("cpu"))
-        self._calls = places.calls_of(model, self._example(0))
+        self._calls = places.calls_of(model, self.example(0))
         self._work = max(1, self._calls[-1].end)
         self._known: dict[int, list[str]] = {}
         low, high = _PASSES
@@ -75,7 +75,7 @@ class Search:
         self._predict([], 1, "plain model")  # so that a mistake in the labels shows at once
         labels = max(1, len(self.plain[0].labels))
         first = min(self.choosing, max(self.choosing // 8, math.ceil(_FIRST_ROUND / labels)))
-        head, *stages = places.places_of(self.model, self._example(0), self._calls)
+        head, *stages = places.places_of(self.model, self.example(0), self._calls)
         alive = self._screen(head, stages, first)
         fallback, seen = self.trials[0], first
         middle = min(3 * first, self.choosing)
@@ -132,7 +132,7 @@ class Search:
             if (first := tail.first_mask(model, self._calls)) is None:
                 continue
             if first not in self._known:
-                self._known[first] = tail.known_before(self.model, self._calls, first, self._example(-1))
+                self._known[first] = tail.known_before(self.model, self._calls, first, self.example(-1))
             known, share = self._known[first], 1 - self._calls[first].start / self._work
             options: _tree.Tree = {
                 "seed": self.seed,
@@ -224,7 +224,7 @@ class Search:
     def _examples(self, start: int, stop: int) -> int:
         return sum(len(batch.labels) for batch in self.batches[start:stop])
 
-    def _example(self, batch: int) -> Inputs:
+    def example(self, batch: int) -> Inputs:
         return self._moved(_tree.tree_map(lambda x: x[:1] if isinstance(x, Tensor) else x, self.batches[batch].inputs))
 
     def _moved(self, inputs: Inputs) -> Inputs:

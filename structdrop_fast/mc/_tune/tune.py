@@ -17,7 +17,7 @@ from ...nn._modes import eval_mode
 from .._dataset.batches import Selector
 from .._monte_carlo import MonteCarlo, unwrap
 from .._reduce.tasks import Task
-from . import data
+from . import data, places
 from .result import Row, Tuning
 from .search import Search, Trial
 
@@ -49,7 +49,8 @@ def tune(
     size.
 
     Args:
-        model: a classifier of examples, pixels or tokens. Of several outputs, "logits", "out" or the first counts.
+        model: a classifier of examples, pixels or tokens. Of several outputs, "logits", "out" or the first counts,
+            and the predictor gives None for the others.
         loader: batches of labelled examples that the model was not trained on. They are all held in memory.
         samples: how many stratified samples each candidate draws.
         seed: fixes the halves and the masks.
@@ -76,6 +77,7 @@ def tune(
         warnings.simplefilter("ignore")  # each candidate would repeat what the winner says when it is called
         search = Search(model, choose + report, len(choose), reader, samples, seed, bar)
         winner, finalists = search.run()
+        tasks = data.task_for(places.run(model, search.example(0)), task)
 
     plain = search.samples(None, slice(search.choosing))
     if (errors := int((plain.logits[0].argmax(1) != plain.labels).sum())) < _ENOUGH_ERRORS:
@@ -86,7 +88,7 @@ def tune(
     whole = slice(None)  # half the data has only half the errors to fit a temperature on
     refitted = search.samples(winner, whole).best_temperature(search.samples(None, whole).best_temperature())
     options: Tree = {"samples": samples, "seed": seed, "stratified": True, "temperature": refitted}
-    given = (("task", task, "classification"), ("class_axis", class_axis, 1), ("outputs", outputs, "logits"))
+    given = (("task", tasks, "classification"), ("class_axis", class_axis, 1), ("outputs", outputs, "logits"))
     options |= {name: value for name, value, default in given if value != default}
     arguments = ", ".join(f"{name}={value!r}" for name, value in options.items())
     code = f"sd.MonteCarlo({winner.dropout.code(model)}, {arguments})"

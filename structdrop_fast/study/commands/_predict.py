@@ -19,7 +19,7 @@ from ..._tree import Tree
 from ..._version import __version__
 from ...mc import MonteCarlo, Prediction
 from ...mc._reduce.tasks import children
-from ...mc._tune.data import scores_of
+from ...mc._tune.data import scores_of, task_for
 from .._errors import SOME_UNREADABLE, CommandError, printable
 from ..data._images import UnreadableImage, warn_if_dark
 from ..data._inputs import Inputs, open_inputs
@@ -88,6 +88,9 @@ def _measure(classifier: Classifier, device: torch.device, args: argparse.Namesp
     model, temperature = classifier.model.to(device), classifier.temperature
     stratified = args.stratified or (temperature is not None and args.tolerance is None)  # as it was tuned
     options: Tree = {"stratified": stratified, "tolerance": args.tolerance, "temperature": temperature or 1.0}
+    if isinstance(classifier.source, str):  # the user's own model may return more than logits
+        with torch.no_grad():
+            options["task"] = task_for(model(torch.zeros(2, *classifier.image_shape, device=device)), "classification")
     # Shared masks make an image's row independent of its place, and so of the other files in the folder.
     mc = MonteCarlo(model, args.samples, seed=args.seed, masks="shared", **options)
     if deterministic := not classifier.samples:

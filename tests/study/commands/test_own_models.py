@@ -20,6 +20,14 @@ from torch import nn
 
 def make():
     return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Dropout(0.3), nn.Linear(288, 3))
+
+class WithScore(nn.Sequential):
+    def forward(self, x):
+        logits = super().forward(x)
+        return logits, logits[:, :1]
+
+def with_score():
+    return WithScore(*make())
 """
 OWN = ("--model", "my_net:make", "--weights", "w.pt", "--image-size", 8, "--mean", "0.5,0.4,0.3", "--std", 0.25)
 
@@ -64,6 +72,11 @@ def check_rows(capsys, argv, probs, classes):
 def test_predict_with_a_factory(model, capsys, flags, options):
     probs = sd.MonteCarlo(model, seed=0, masks="shared", **options)(inputs()).mean
     check_rows(capsys, (*OWN, "data.npz", *flags), probs, "012")
+
+
+def test_predict_passes_over_a_second_output(model, capsys):
+    probs = sd.MonteCarlo(model, seed=0, masks="shared")(inputs()).mean
+    check_rows(capsys, ("--model", "my_net:with_score", *OWN[2:], "data.npz"), probs, "012")
 
 
 def test_predict_reads_what_tune_writes(model, capsys, tmp_path):
