@@ -164,6 +164,15 @@ def test_the_places_of_other_libraries_models():
     assert places.places_of(model, inputs, places.calls_of(model, inputs))[0]["element"] == ("classifier.4",)
 
 
+def test_a_transformers_branches_are_candidates(monkeypatch):
+    monkeypatch.setattr(search, "_RATES", (0.1,))
+    monkeypatch.setattr(search, "_HEAD_RATES", (0.01,))
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True), 2)
+    model, x = nn.Sequential(encoder, nn.Flatten(), nn.Linear(24, 3)).eval(), torch.randn(16, 3, 8)
+    result = tune(model, x, torch.arange(16) % 3, samples=4)
+    assert Dropout("layer", 0.1, ("0.layers.1.*",)) in [row.dropout for row in result.finalists + result.dropped]
+
+
 def test_segmentation_with_ignored_pixels_two_sizes_and_a_softmax(brief):
     model = nn.Sequential(nn.Conv2d(1, 8, 1), Block(), nn.Conv2d(8, 3, 1), nn.Softmax(1)).eval()
     model[2].weight.data *= 10

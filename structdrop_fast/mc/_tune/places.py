@@ -73,7 +73,8 @@ def places_of(model: nn.Module, inputs: Inputs, calls: list[Call]) -> list[Place
     *body, head = names
     stages = _stages(body)[1:]
     depths = sorted(set(numpy.geomspace(1, len(stages), _DEPTHS).round().astype(int).tolist())) if stages else []
-    ends = [name for name, downsamples in anatomy_of(model).branch_ends.items() if not downsamples]
+    branches = anatomy_of(model).branch_ends or anatomy_of(model, wide=True).branch_ends  # as `add_dropout` looks
+    ends = [name for name, downsamples in branches.items() if not downsamples]
 
     def place(groups: list[str]) -> Place:
         where = tuple(glob.escape(group) + ("" if group in layers else ".*") for group in groups)
