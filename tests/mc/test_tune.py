@@ -164,6 +164,15 @@ def test_the_places_of_other_libraries_models():
     assert places.places_of(model, inputs, places.calls_of(model, inputs))[0]["element"] == ("classifier.4",)
 
 
+def test_a_transformers_branches_are_candidates(monkeypatch):
+    monkeypatch.setattr(search, "_RATES", (0.1,))
+    monkeypatch.setattr(search, "_HEAD_RATES", (0.01,))
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True), 2)
+    model, x = nn.Sequential(encoder, nn.Flatten(), nn.Linear(24, 3)).eval(), torch.randn(16, 3, 8)
+    result = tune(model, x, torch.arange(16) % 3, samples=4)
+    assert Dropout("layer", 0.1, ("0.layers.1.*",)) in [row.dropout for row in result.finalists + result.dropped]
+
+
 def test_segmentation_with_ignored_pixels_two_sizes_and_a_softmax(brief):
     model = nn.Sequential(nn.Conv2d(1, 8, 1), Block(), nn.Conv2d(8, 3, 1), nn.Softmax(1)).eval()
     model[2].weight.data *= 10
@@ -186,6 +195,29 @@ def test_a_hugging_face_model_with_its_labels_in_the_batch(brief, capsys):
     result = sd.tune(model, [batch], class_axis=-1, samples=4)
     assert result.predictor(ids)["logits"].entropy.shape == (16, 5)
     assert "tune: head" in capsys.readouterr().err
+
+
+class TwoHeads(nn.Module):
+    def __init__(self, pack):
+        super().__init__()
+        self.body, self.policy, self.value, self.pack = nn.Linear(4, 8), nn.Linear(8, 3), nn.Linear(8, 1), pack
+
+    def forward(self, x):
+        features = self.body(x).relu()
+        return self.pack(self.policy(features), self.value(features))
+
+
+@pytest.mark.parametrize(
+    ("pack", "scored", "other"), [(lambda a, b: (a, b), 0, 1), (lambda a, b: {"v": b, "logits": a}, "logits", "v")]
+)
+def test_the_predictor_leaves_out_the_outputs_that_were_not_tuned(brief, pack, scored, other):
+    model, x = TwoHeads(pack), torch.randn(40, 4)
+    result = tune(model, x, torch.arange(40) % 3, samples=4)
+    mc, prediction = result.predictor, result.predictor(x)
+    assert prediction[other] is None
+    torch.testing.assert_close(prediction[scored].mean, (mc.sample(x)[scored] / mc.temperature).softmax(2).mean(0))
+    assert torch.equal(rebuilt(result, model)(x)[scored].mean, prediction[scored].mean)
+    assert len(sd.acquire(mc, x, 2, progress=False)) == 2
 
 
 def test_a_model_that_is_never_wrong_keeps_its_temperature(brief):
