@@ -51,7 +51,7 @@ def _gathered(conv: ChainedConv, code: Code) -> Kernel:
         (count(pixels, tiles.m) * count(stencil.out_channels, tiles.n),),
         _options(conv, code, stencil, tiles),
     )
-    sizes = Volumes.of(conv), pixels, conv.after.shape[0]
+    sizes = Volumes.of(conv), pixels, conv.after.shape[0], stencil.taps * count(stencil.in_channels, tiles.k)
 
     def kernel(x: Tensor, weight: Tensor, norm: Sequence[Tensor], arguments: Arguments, context: Context) -> None:
         weight, skipped = context.workspace.channels_last(weight), rows and context.words_of(rows)

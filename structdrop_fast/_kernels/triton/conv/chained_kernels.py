@@ -13,12 +13,16 @@ from .gemm import accumulate, load_operand, place_of, quotient, trips
 STRIP = tl.constexpr(32)
 
 
-@triton.jit(do_not_specialize=["pixels", "examples"])
+@triton.jit(do_not_specialize=["pixels", "examples", "steps"])
 def gathered_conv_kernel(
     x: tl.tensor, weight: tl.tensor, arguments: tl.tuple, skipped: tl.tensor, volumes: tl.tuple, pixels: tl.int32,
-    examples: tl.int32, CODE: tl.constexpr, SKIP: tl.constexpr, STENCIL: tl.constexpr, TILES: tl.constexpr,
+    examples: tl.int32, steps: tl.int32, CODE: tl.constexpr, SKIP: tl.constexpr, STENCIL: tl.constexpr,
+    TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each thread computes the addresses of its own copies. The weight is (outputs, taps, inputs)."""
+    """Each thread computes the addresses of its own copies. The weight is (outputs, taps, inputs).
+
+    If the compiler knew the `steps` of the sum, it would unroll them, and spill.
+    """
     C: tl.constexpr = STENCIL.in_channels
     pixel, place, first = _tile(volumes, pixels, examples, STENCIL, TILES)
     corner, reachable = _corner(pixel, volumes, STENCIL)
@@ -27,7 +31,9 @@ def gathered_conv_kernel(
     weight += channel[None, :] * (STENCIL.taps * C) + tl.arange(0, TILES.k)[:, None]
 
     total = tl.full((TILES.m, TILES.n), 0, tl.float32)
-    for step in range(trips(_steps(skipped, place, SKIP, STENCIL, TILES))):  # taps read the same cache lines
+    if skipped is not None:
+        steps = _unless_dropped(steps, skipped, place, SKIP)
+    for step in range(trips(steps)):  # taps read the same cache lines
         part = quotient(step + tl.zeros((), tl.int32), STENCIL.taps)
         tap = step - part * STENCIL.taps
         moved, inside = _tap(tap, reachable, volumes, STENCIL)
@@ -72,10 +78,9 @@ def _box(
     tile, top = _next_axis(tile, volumes.out_height, BOX.height)
     tile, front = _next_axis(tile, volumes.out_depth, BOX.depth)
     corner = (tile * BOX.rows, front, top, left)
-    if skipped is None:
-        steps = _steps(None, None, SKIP, STENCIL, TILES)
-    else:
-        steps = _steps(skipped, _box_place(corner, tl.arange(0, TILES.m), volumes, sizes, BOX), SKIP, STENCIL, TILES)
+    steps = tl.full((), STENCIL.taps * ((STENCIL.in_channels + TILES.k - 1) // TILES.k), tl.int32)
+    if skipped is not None:
+        steps = _unless_dropped(steps, skipped, _box_place(corner, tl.arange(0, TILES.m), volumes, sizes, BOX), SKIP)
 
     # The product is transposed. Triton reads a first operand that was reshaped through registers, and a second never.
     total = tl.full((TILES.n, TILES.m), 0, tl.float32)
@@ -171,14 +176,9 @@ def _box_place(corner: tl.tuple, index: tl.tensor, volumes: tl.tuple, sizes: tl.
 
 
 @triton.jit
-def _steps(
-    skipped: tl.tensor, place: tl.tuple, SKIP: tl.constexpr, STENCIL: tl.constexpr, TILES: tl.constexpr
-) -> tl.tensor:
-    """The length of the sum: 0 if a layer mask, whose words are `skipped`, drops all the tile's rows."""
-    steps = tl.full((), STENCIL.taps * ((STENCIL.in_channels + TILES.k - 1) // TILES.k), tl.int32)
-    if skipped is not None:
-        steps = tl.where(tl.min(tl.load(skipped + line_of(place, SKIP))) == 0, steps, 0)
-    return steps
+def _unless_dropped(steps: tl.tensor, skipped: tl.tensor, place: tl.tuple, SKIP: tl.constexpr) -> tl.tensor:
+    """No steps if a layer mask, whose words are `skipped`, drops all the tile's rows."""
+    return tl.where(tl.min(tl.load(skipped + line_of(place, SKIP))) == 0, steps, 0)
 
 
 @triton.jit
