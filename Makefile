@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 FOUND_PYTHON := PATH="$(abspath $(BIN)):$$PATH" $(PYTHON)
+NEON := build/neon
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*/*)
 
 SHELL := bash
@@ -13,10 +14,10 @@ GPU_TESTS := tests/gpu tests/kernels/cuda/test_cuda_on_gpu.py tests/compiler/tes
 gpu_pytest = > >(tee $(OUT)/$(2).log) 2>&1 OMP_NUM_THREADS=1 PYTHONUNBUFFERED=1 PATH="$(abspath $(BIN)):$$PATH" \
 	timeout --signal=INT --kill-after=15 $(1) $(PYTHON) -m pytest -p bench.gpu.plugin --tb=short
 
-.PHONY: demo test bench gpu gpu-test gpu-bench gpu-build gpu-dry-run environment clean
+.PHONY: demo test docs bench neon gpu gpu-test gpu-bench gpu-build gpu-dry-run environment clean
 
 demo: $(VENV)/.installed-study
-	$(BIN)/structdrop demo
+	$(BIN)/structdrop demo --picture demo.png
 
 test: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -24,9 +25,31 @@ test: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
+# The API reference, from the docstrings.
+docs: $(VENV)/.installed-docs
+	$(BIN)/pdoc structdrop_fast --docformat google --no-show-source --output-directory build/reference
+
 # For example: make bench ARGS="-k headline", or ARGS=--tiny to see only that they work.
-bench: $(VENV)/.installed-dev
+bench: $(VENV)/.installed-bench
 	$(BIN)/pytest bench --ignore=bench/gpu --benchmark-columns=median,iqr,rounds --benchmark-sort=name $(ARGS)
+
+# Checks the NEON kernels on an emulated ARM processor. On Debian or Ubuntu, after `dpkg --add-architecture arm64`, it
+# needs qemu-user, g++-aarch64-linux-gnu, libpython3-dev:arm64, libstdc++6:arm64 and libgomp1:arm64.
+neon: $(NEON)/python $(NEON)/libstructdrop_baseline.so
+	rm -rf $(NEON)/structdrop_fast && cp -r structdrop_fast $(NEON) && cp $(NEON)/*.so $(NEON)/structdrop_fast/_kernels/cpu
+	PYTHONPATH=$(NEON):$(NEON)/packages:tests qemu-aarch64 -cpu neoverse-n1 $(NEON)/python tests/kernels/cpu/workload.py \
+		$(NEON)/libstructdrop_baseline.so
+
+$(NEON)/python: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --target $(NEON)/packages --only-binary :all: \
+		--platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --no-deps "torch==2.10.*" numpy
+	$(BIN)/python -m pip install --quiet --target $(NEON)/packages --only-binary :all: \
+		--platform manylinux2014_aarch64 filelock fsspec hypothesis jinja2 networkx pytest sympy tqdm typing-extensions
+	echo 'int Py_BytesMain(int, char**); int main(int n, char** words) { return Py_BytesMain(n, words); }' \
+		| aarch64-linux-gnu-gcc -x c - -o $@ $$(aarch64-linux-gnu-python3-config --embed --ldflags)
+
+$(NEON)/libstructdrop_baseline.so: $(BUILD_INPUTS) | $(NEON)/python
+	aarch64-linux-gnu-g++ -std=c++17 -O3 -ffp-contract=fast -fopenmp -fPIC -shared -Wno-psabi csrc/cpu/*.cpp -o $@
 
 # Each of the two ends within eight minutes, its build included, and writes to $(OUT) as it goes.
 gpu:

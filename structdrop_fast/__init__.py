@@ -5,7 +5,8 @@ from ._kernels.backends import use_backend
 from ._kernels.pins import use_route
 from ._keys import Key
 from ._version import __version__
-from .mc import DeepEnsemble, MonteCarlo, Prediction, acquire, load_prediction
+from .mc import DeepEnsemble, MonteCarlo, Prediction, acquire, load_prediction, tune
+from .metrics._conformal import Conformal
 from .nn import (
     DropBlock1d,
     DropBlock2d,
@@ -13,7 +14,9 @@ from .nn import (
     DropChannel1d,
     DropChannel2d,
     DropChannel3d,
+    DropConv1d,
     DropConv2d,
+    DropConv3d,
     DropLayer,
     Dropout,
     Dropout1d,
@@ -28,6 +31,7 @@ from .nn import (
 )
 
 __all__ = [
+    "Conformal",
     "DeepEnsemble",
     "DropBlock1d",
     "DropBlock2d",
@@ -35,7 +39,9 @@ __all__ = [
     "DropChannel1d",
     "DropChannel2d",
     "DropChannel3d",
+    "DropConv1d",
     "DropConv2d",
+    "DropConv3d",
     "DropLayer",
     "Dropout",
     "Dropout1d",
@@ -57,6 +63,7 @@ __all__ = [
     "reference",
     "remove_dropout",
     "sampling",
+    "tune",
     "use_backend",
     "use_route",
 ]

@@ -14,12 +14,12 @@ Tree: TypeAlias = Any  # its type is the model's own, which a checker cannot fol
 _LEAVES = (Tensor, int, float, str, type(None), nn.Module, Size)
 
 
-def tree_map(function: Callable[[Tree], object], tree: Tree) -> Tree:
+def tree_map(function: Callable[[Tree], object], tree: Tree, is_leaf: Callable[[Tree], bool] | None = None) -> Tree:
     """A tree of the same structure, with `function` of each leaf."""
-    if (opened := _open(tree)) is None:
+    if (is_leaf is not None and is_leaf(tree)) or (opened := _open(tree)) is None:
         return function(tree)
     parts, _, rebuild = opened
-    return rebuild([tree_map(function, part) for part in parts])
+    return rebuild([tree_map(function, part, is_leaf) for part in parts])
 
 
 def flatten(tree: Tree, found: list[Tree]) -> Hashable:
@@ -51,6 +51,10 @@ def _open(tree: Tree) -> tuple[Iterable[Tree], object, Callable[[list[Tree]], Tr
         return tree.values(), list(tree), lambda parts: dict(zip(tree, parts, strict=True))
     if isinstance(tree, _LEAVES):
         return None
+    if isinstance(tree, tuple) and hasattr(
+        tree, "_make"
+    ):  # its constructor may test the parts, as PackedSequence's does
+        return tree, None, tree._make
     if (known := _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(tree))) is not None:
         parts, keys = known.flatten_fn(tree)
         return parts, keys, lambda parts: known.unflatten_fn(parts, keys)

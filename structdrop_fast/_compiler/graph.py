@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._kernels import TensorType
 from .._keys import MaskSpec
 from .._tree import Tree
+from .metadata import Metadata
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -26,11 +27,12 @@ class Lifetime:
 class Value:
     """One sample of a tensor at one time. Its strides are those of the plain pass; a program picks its own."""
 
-    __slots__ = ("life", "stored", "type")  # not a dataclass, which a tree would open
+    __slots__ = ("life", "metadata", "stored", "type")  # not a dataclass, which a tree would open
 
     def __init__(self, of: TensorType, life: Lifetime | None = None, stored: Tensor | None = None) -> None:
         self.type, self.life = of, life or Lifetime(0)
         self.stored = stored  # a weight or a constant, which each run reads where it lies
+        self.metadata: Metadata | None = None  # what a call was given or gave with it
 
     @staticmethod
     def of(stored: Tensor) -> "Value":
@@ -80,6 +82,7 @@ class Call:
     start: int
     autocast: tuple[tuple[str, torch.dtype], ...] = ()  # where it is on
     stop: int = 0
+    running: tuple[nn.Module, ...] = ()  # the modules that it is made in
     children: list["Call"] = dataclasses.field(default_factory=list)
     arguments: Tree = ()  # (args, kwargs), with values for tensors
     overwritten: dict[Value, Value] = dataclasses.field(default_factory=dict)  # from an argument to what it became
@@ -126,11 +129,12 @@ class Node:
     def fill(self, inputs: Iterable[object]) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
         """The arguments, with `inputs` in the places of the values."""
         take = iter(inputs).__next__
+        return tuple(_filled(a, take) for a in self.args), {name: _filled(a, take) for name, a in self.kwargs.items()}
 
-        def filled(a: Tree) -> Tree:
-            return take() if type(a) is Value else [filled(item) for item in a] if type(a) is list else a
 
-        return tuple(map(filled, self.args)), {name: filled(a) for name, a in self.kwargs.items()}
+def _filled(a: Tree, take: Callable[[], object]) -> Tree:
+    """Not a closure, whose reference to itself would keep a launch's operands alive until a collection."""
+    return take() if type(a) is Value else [_filled(item, take) for item in a] if type(a) is list else a
 
 
 def values_in(arguments: Iterable[object]) -> list[Value]:
@@ -188,7 +192,7 @@ class Trace:
     writes: bool = False  # to the model's tensors or attributes
     overwritten: dict[Tensor, None] = dataclasses.field(default_factory=dict)  # those tensors, but for buffers
     changed: set[nn.Module] = dataclasses.field(default_factory=set)  # modules whose attributes a pass sets
-    switched_off: list[str] = dataclasses.field(default_factory=list)  # where it calls F.dropout in eval mode
+    left_off: dict[nn.Module, None] = dataclasses.field(default_factory=dict)  # their functional dropout is off
     # For calls with effects, which sample 0 must not repeat: the result and the overwritten arguments, as tensors.
     first_pass: dict[Call, Tree] = dataclasses.field(default_factory=dict)
     complete: bool = True  # False if the pass could not be recorded

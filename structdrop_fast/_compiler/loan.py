@@ -1,11 +1,10 @@
 """Runs the model's own Python, and gives the model back as it was."""
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import threading
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import is_
 
@@ -16,8 +15,9 @@ from .._keys import Key
 from .._keys.state import current
 from .._tree import Tree, tree_map
 from ..nn import sampling
+from ..nn._functional import FunctionalDropout, dropout_in
 from ..nn._sites import ExtraLayers
-from .watch import Watch, is_users
+from .watch import Watch, is_users, items_in
 
 lock = threading.RLock()  # held while any model is on loan
 
@@ -25,8 +25,9 @@ lock = threading.RLock()  # held while any model is on loan
 class Subject:
     """A model, and what is known of it while its watch holds."""
 
-    def __init__(self, model: nn.Module, extra_layers: ExtraLayers) -> None:
+    def __init__(self, model: nn.Module, extra_layers: ExtraLayers, functional: bool) -> None:
         self.model, self.extra_layers, self.watch = model, extra_layers, Watch(model)
+        self.functional = functional
         self.names = {module: name for name, module in model.named_modules()}
         everywhere = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
         tables = [(hooks, "a global forward hook") for hooks in everywhere]
@@ -41,7 +42,7 @@ class Snapshot:
 
     def __init__(self, subject: Subject, tensors: Iterable[Tensor] = ()) -> None:
         self._subject = subject
-        self._contents = [copy.copy(container) for container, _ in subject.watch.held]
+        self._contents = [_contents(container) for container, _ in subject.watch.held]
         self._tensors: dict[Tensor, tuple[Tensor, Tensor]] = {}
         for tensor in tensors:
             self.add(tensor)
@@ -56,15 +57,18 @@ class Snapshot:
             tensor.data = memory.copy_(values)
         changed = set()
         for (container, owner), before in zip(self._subject.watch.held, self._contents, strict=True):
-            if len(container) != len(before) or (before and not all(map(is_, _items(container), _items(before)))):
+            if len(container) != len(before) or (before and not all(map(is_, items_in(container), items_in(before)))):
                 changed.add(owner)
                 if not self._subject.hooks:
                     _refill(container, before)
         return changed
 
 
-def _items(container: Tree) -> Iterable[object]:
-    return container.values() if isinstance(container, dict) else container
+def _contents(container: Tree) -> Tree:
+    if not isinstance(container, dict):
+        return list(container)
+    keys = OrderedDict.keys(container) if isinstance(container, OrderedDict) else dict.keys(container)
+    return dict(zip(keys, items_in(container), strict=True))
 
 
 def _refill(container: Tree, before: Tree) -> None:
@@ -82,6 +86,7 @@ class Loan:
     def __init__(self, subject: Subject, key: Key) -> None:
         self.subject, self.key = subject, key
         self.buffers: dict[Tensor, Tensor] = {}  # from each stand-in to the model's own
+        self.running: list[nn.Module] = []  # the innermost owns a dropout function that is called now
 
     @contextlib.contextmanager
     def lent(self, overwritten: Sequence[Tensor] = ()) -> Iterator[None]:
@@ -101,17 +106,24 @@ class Loan:
             yield
 
     @contextlib.contextmanager
-    def sampling(self) -> Iterator[None]:
+    def sampling(self, left_off: dict[nn.Module, None] | None = None) -> Iterator[None]:
+        """`left_off` gains the modules whose functional dropout does not sample."""
         key, subject = self.key, self.subject
         options: dict[str, Tree] = {name: getattr(key, name) for name in ("first_example", "masks", "stratified")}
-        with sampling(subject.model, seed=key.seed, samples=key.samples, extra_layers=subject.extra_layers, **options):
+        options |= {"extra_layers": subject.extra_layers, "functional": subject.functional}
+        with sampling(subject.model, seed=key.seed, samples=key.samples, **options), contextlib.ExitStack() as stack:
             state = current.get()
             assert state is not None
+            if left_off is not None and not subject.functional:
+                stack.enter_context(FunctionalDropout(subject.model, state, subject.extra_layers, on=False).opened())
             self.state = state
+            if (dropout := dropout_in(state)) is not None:
+                dropout.running, dropout.left_off = self.running, {} if left_off is None else left_off
             yield
 
-    def resume(self, sample: int, calls: Mapping[int, int]) -> None:
-        """Go on with this sample, from a point where each site has been called so often."""
+    def resume(self, sample: int, calls: Mapping[int, int], running: Sequence[nn.Module]) -> None:
+        """Go on with this sample, inside these modules, from a point where each site has been called so often."""
+        self.running[:] = running
         self.state.key, self.state.calls = dataclasses.replace(self.key, sample=sample), Counter(calls)
 
 
@@ -139,4 +151,6 @@ def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
 
 
 def copied(tree: Tree) -> Tree:
-    return tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, tree)
+    """A tensor that stands in two places still does."""
+    clone = functools.cache(lambda x: x.clone())
+    return tree_map(lambda x: clone(x) if isinstance(x, Tensor) else x, tree)

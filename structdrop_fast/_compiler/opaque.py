@@ -44,8 +44,9 @@ def launch_opaque(node: Node, sampled: Sequence[bool]) -> Launch:
         def copy_of(leaf: Tree) -> Tree:
             """Code may keep or overwrite it. A value that is not given is one that nothing will read."""
             if type(leaf) is Value and leaf not in own:
-                own[leaf] = functions.allocate(leaf.type, (), strides[leaf])
-                own[leaf].copy_(given[leaf]) if leaf in given else None
+                x = functions.allocate(leaf.type, (), strides[leaf])
+                x = x.copy_(given[leaf]) if leaf in given else x
+                own[leaf] = x if leaf.metadata is None else leaf.metadata.put_on(x)
             return own[leaf] if type(leaf) is Value else leaf
 
         def answer(module: nn.Module, /, *args: Tree, **kwargs: Tree) -> Tree:
@@ -84,7 +85,7 @@ def _call(part: Opaque, run: Run, sample: int, arguments: Tree, own: dict[Value,
     call, (args, kwargs), loan = part.call, arguments, run.loan
     target = call.target._call_impl if call.kind == "module" else call.target  # type: ignore[attr-defined]
     if loan is not None:
-        loan.resume(sample, part.calls_before)
+        loan.resume(sample, part.calls_before, call.running)
     if call.parent is None and run.before_sample is not None:
         run.before_sample()
     before = _tree.leaves(arguments)
@@ -150,6 +151,11 @@ def _outline(tree: Tree) -> object:
 
 def as_chunks(outputs: list[Tree]) -> list[tuple[Tree, int]]:
     """Single samples' outputs as one chunk, or as one each if they differ in more than their tensors' values."""
+    if any(y.is_nested for y in _tree.leaves(outputs, Tensor)):
+        raise TypeError(
+            "the model returns a nested tensor, which cannot take an axis of samples; "
+            "return torch.nested.to_padded_tensor(y, 0.0) or y.unbind() in its place"
+        )
     first = _outline(outputs[0])
     if len(outputs) > 1 and all(_outline(output) == first for output in outputs[1:]):
         places = zip(*[_tree.leaves(output, Tensor) for output in outputs], strict=True)

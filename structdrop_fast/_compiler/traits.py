@@ -60,6 +60,8 @@ def _transposed(node: Node) -> Node:
 def _batch_norm(node: Node) -> Node | None:
     x, weight, bias, mean, variance, *options = node.args
     training = len(options) == 3 and options[0]
+    if training and mean is None and x.shape[0] == 1 and len(x.shape) > 2:
+        return node.doing(functions.instance_norm, x, weight, bias, options[-1])
     return None if training else node.doing(functions.batch_norm, x, mean, variance, weight, bias, options[-1])
 
 
@@ -143,6 +145,9 @@ _TABLE: dict[object, Trait] = {
     **_rows("_pack_padded_sequence", sized_by_values=True),
     **dict.fromkeys([functions.batch_norm, functions.instance_norm, functions.group_norm], Trait(Axes.FIRST)),
     functions.attention: Trait(Axes.FIRST, operands=(0, 1, 2, 3)),
+    functions.recurrent: Trait(
+        Axes.FIRST, operands=(0, 1), depth=lambda args: sum(w.numel for w in args[2]) // args[1][0].shape[-1]
+    ),
     functions.window: Trait(Axes.BUT_LAST, free=True),
     functions.scatter: Trait(Axes.BUT_LAST, operands=(0, 1)),
     **dict.fromkeys([functions.fold_norms, functions.take_rows], Trait(Axes.BUT_LAST)),

@@ -7,22 +7,29 @@ from collections import Counter
 import torch
 from torch import Tensor
 
-from .key import Draw, Key
+from .key import Draw, Key, site_word
 from .spec import MaskSpec
 
 
 @dataclasses.dataclass(eq=False)
 class Sampling:
     sites: dict[int, int]  # from a layer's id() to its site
+    modules: dict[int, int]  # from every module's id() to its index in the model
     key: Key | None  # None draws every mask from torch's generator
     shared: bool
     outer: "Sampling | None"
     calls: Counter[int] = dataclasses.field(default_factory=Counter)  # by site, in this pass
+    stateless: bool = False  # for `MonteCarlo.export`, which puts other ops in the place of masks with an empty state
 
     def draw(self, layer: object, spec: MaskSpec, x: Tensor) -> Draw:
         """The draw for the next call of `layer`."""
-        site = self.sites[id(layer)]
+        return self.draw_at(self.sites[id(layer)], spec, x)
+
+    def draw_at(self, site: int, spec: MaskSpec, x: Tensor) -> Draw:
         key = None if self.key is None else dataclasses.replace(self.key, site=site, call=self.calls[site])
+        if key is not None and self.stateless:
+            self.calls[site] += 1
+            return Draw.at(torch.empty(0, dtype=torch.int64, device=x.device), site_word(site, key.call), key)
         if key is not None and is_exporting():
             raise RuntimeError("a model cannot be exported under sampling(seed=...): one mask would be frozen into it")
         if key is not None and torch._C._current_graph_task_id() != -1:
@@ -46,6 +53,14 @@ def sampling_of(layer: object) -> Sampling | None:
         # Checkpointing runs the layer again; on a GPU, in autograd's own thread.
         return next((state for state in open_contexts[::-1] if id(layer) in state.sites), None)
     while state is not None and id(layer) not in state.sites:
+        state = state.outer
+    return state
+
+
+def holder_of(module: object) -> Sampling | None:
+    """This thread's innermost `sampling` context whose model holds `module`, stochastic or not."""
+    state = current.get()
+    while state is not None and id(module) not in state.modules:
         state = state.outer
     return state
 

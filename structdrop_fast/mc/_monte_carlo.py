@@ -3,30 +3,58 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from operator import is_
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from .. import _tree
+from .._compiler.loan import copied
 from .._keys import Key, check_int
 from .._keys.key import SAMPLES
 from .._tree import Tree
-from ..nn._sampling import check_extra_layers, check_model, check_stratifiable
+from ..nn._sampling import check_extra_layers, check_functional, check_model, check_stratifiable
 from ._dataset.batches import Inputs, Selector
 from ._dataset.predict import Callback, Job
 from ._engine import Engine
 from ._explain import explain
+from ._export.program import export
 from ._reduce import tasks
 from ._reduce.diagnose import diagnose
 from ._runtime.read import Chunks, one_by_one, predictions, stacks
 from ._runtime.settings import Options, Settings
 from ._runtime.stopping import check_tolerance
+from ._tiled.job import Tiled
+from ._tiled.windows import Array
 
 
 class MonteCarlo:
     """Draws many dropout samples of a model at once, with BatchNorm in eval mode. The model is never changed.
+
+    `mc(*args, first_example=0, **kwargs)` gives the `Prediction` for `model(*args, **kwargs)`. Inputs and outputs may
+    be nested tuples, lists, dicts and dataclasses. An output without a task, or that is not floating-point, comes back
+    as None. So does a scalar beside other outputs, such as a loss; "regression" keeps it, except with a tolerance or in
+    `predict`. No gradient is kept. If no stochastic layer runs, a warning says so.
+
+    The first call looks at one sample. It warns if the classes seem to be last (`class_axis=-2` confirms axis 1 of
+    three), or if logits look like probabilities, and it refuses probabilities that are none. A `log_softmax` counts as
+    logits. A detector's boxes are refused where their shapes vary, or where they come beside scores in torchvision's
+    format or in descending order; other ranked lists are not recognised. Fixed queries or anchors, as in DETR's raw
+    output, can be averaged.
+
+    Under a tolerance, an example that stops at n has the statistics of its column of `sample(x)[:n]`. So its batch
+    changes its result only by rounding, though right at the tolerance that can change n. One with NaN never stops
+    early. Examples lie along axis 0 of every output. They leave the batch as they stop, unless the plan has an opaque
+    part, a mask's rows are not examples, or an op is not known to keep examples apart; `explain` then says why. On a
+    GPU each test waits for the device, and each new number of rows is a new shape for `cudnn.benchmark`.
+
+    On a GPU, a call is one CUDA graph from the input to the `Prediction`. With a tolerance, with over 64 chunks and for
+    `sample` and `iter_samples`, the shared part and each size of chunk over the whole batch are graphs of their own. A
+    plan with an opaque part or a read into Python, or whose capture fails, runs without. Inside a capture of your own,
+    `seed=None` and `tolerance` are refused.
+
+    It can be called from several threads, copied and pickled. While a model is traced or runs an opaque part, it is in
+    eval mode for other threads too. A part of an FSDP model whose weights only the whole would gather is refused.
 
     Args:
         model: any module. Its weights and attributes may change between calls.
@@ -36,9 +64,12 @@ class MonteCarlo:
         stratified: across the samples, drop each unit as near to its expected number of times as can be. Each sample
             keeps its distribution, and their mean usually varies less. Not with `tolerance` or `extra_layers`.
         task: "classification" or "segmentation" for one class among several, "multilabel" for labels that each stand
-            alone, or "regression". For a model with several outputs, also a dict or tuple of these.
+            alone, "regression", or "gaussian" for a tuple (mean, log-variance). For a model with several outputs, also
+            a dict or tuple of these.
         class_axis: where the classes are in the output; -1 for tokens or queries. Also a dict or tuple, like `task`.
         outputs: "logits", or "probabilities" for a model that ends in softmax or sigmoid. Also a dict or tuple.
+        temperature: divides each sample's logits, or those behind its probabilities, before they are averaged.
+            `sample` and `iter_samples` return the model's own outputs.
         tolerance: stop sampling an example once the standard error of its mean, the largest over its outputs, is under
             this. It is tested after 8, 12, 16, 24, 32, 48, ... samples. `sample` ignores it.
         chunk_size: samples in one pass. By default, as many as `memory_budget` allows.
@@ -46,11 +77,14 @@ class MonteCarlo:
             CPU, and an eighth of a GPU's memory.
         extra_layers: other stochastic layers, as classes or modules. They run in training mode, so they draw from
             torch's generator and not from `seed`.
+        functional: also sample dropout that is not a module: `F.dropout` and its kin, and attention's.
         cuda_graphs: replay a CUDA graph when a shape repeats.
     """
 
     class_axis: tasks.Axes = 1  # for pickles that lack them
     outputs: tasks.Names = "logits"
+    temperature: float = 1.0
+    functional = False
 
     def __init__(
         self,
@@ -63,10 +97,12 @@ class MonteCarlo:
         task: tasks.Names = "classification",
         class_axis: tasks.Axes = 1,
         outputs: tasks.Names = "logits",
+        temperature: float = 1.0,
         tolerance: float | None = None,
         chunk_size: int | None = None,
         memory_budget: int | None = None,
         extra_layers: Iterable[type[nn.Module] | nn.Module] = (),
+        functional: bool = False,
         cuda_graphs: bool = True,
     ) -> None:
         self.model = model
@@ -77,10 +113,12 @@ class MonteCarlo:
         self.task = task
         self.class_axis = class_axis
         self.outputs = outputs
+        self.temperature = temperature
         self.tolerance = tolerance
         self.chunk_size = chunk_size
         self.memory_budget = memory_budget
         self.extra_layers = check_extra_layers(extra_layers)
+        self.functional = functional
         self.cuda_graphs = cuda_graphs
         self._engine = Engine()
         self._options()
@@ -99,8 +137,8 @@ class MonteCarlo:
     def iter_samples(self, *args: object, first_example: int = 0, **kwargs: object) -> Iterator[Tree]:
         """Yields the samples of `model(*args, **kwargs)` in turn, whatever their shapes, such as a detector's boxes."""
         settings = dataclasses.replace(self._options().settings, tolerance=None)
-        # Copies, since the caller may overwrite its input between two samples.
-        inputs = _tree.tree_map(lambda x: x.detach().clone() if isinstance(x, Tensor) else x, (args, kwargs))
+        with torch.no_grad():
+            inputs = copied((args, kwargs))  # the caller may overwrite its input between two samples
         return one_by_one(self._chunks(inputs, self.seed, first_example, settings), settings.samples)
 
     def predict(
@@ -115,6 +153,34 @@ class MonteCarlo:
     ) -> Tree:
         """The `Prediction` for all the examples in `loader`, in order, on the CPU; None with a callback or directory.
 
+        Without `inputs`, a tuple or list gives as many leading items as `forward` requires. A dict gives the entries
+        that `forward` names; failing that, its only entry, or the one called image, images, img, input, inputs,
+        pixel_values or x. A `forward` with only `**kwargs` gets the whole dict. A warning names what the model could
+        take and is not given. `inputs=dict` passes every entry, and `lambda batch: (batch,)` passes one dict. Inputs
+        are moved to the model's device, and parts of the output that are not tensors become None.
+
+        Examples are numbered through the whole loader, and `seed=None` draws one seed for the call. So the batch size
+        changes results only by rounding, except where a layer's first axis is not the examples or DropBlock has
+        normalize="batch". `shuffle=True` and torch's random samplers are refused. Another sampler that leaves the
+        data's order warns, unless `shard=False`, and so does `drop_last=True`.
+
+        A callback gets its prediction on the model's device, and shapes may then vary between batches. A directory is
+        written as `<directory>.partial-<random>`, and renamed once it is whole and synced. An exception removes it; a
+        killed process leaves it behind. `load_prediction` gives the format.
+
+        In a process group:
+
+        - Every rank gets all of a returned result. Rank 0 writes a directory, so no shared file system is needed.
+          `seed=None` uses rank 0's draw.
+        - A callback runs on the rank that computed the batch. Ranks have unequal numbers of batches, so it must not
+          communicate.
+        - From a DataLoader over an indexed data set, each rank loads only its own batches; from any other iterable it
+          reads all. A `DistributedSampler` is set aside, so there is no padding, and so is a `DistributedDataParallel`
+          wrapper.
+        - Different batches or options are an error on every rank, and different weights or buffers a warning. If one
+          rank raises, the others raise a `RuntimeError` that quotes it.
+        - With `shard=False` nothing is communicated: this rank predicts what its loader yields, numbered from 0.
+
         Args:
             loader: a DataLoader that does not shuffle, or any iterable of batches.
             inputs: where the model's input is in a batch: an index, a key, or a function that returns it, a tuple of
@@ -124,33 +190,109 @@ class MonteCarlo:
             progress: show a progress bar.
             shard: in a torch.distributed process group, share the batches out. Every rank must then make this call.
         """
-
-        def settings() -> dict[str, object]:
-            _, _, checked, task = self._options()
-            seed = None if self.seed is None else int(self.seed)
-            drawn = new_seed() if seed is None else seed
-            counts = {"samples": checked.samples, "tolerance": checked.tolerance}
-            masks = {"masks": self.masks, "stratified": self.stratified}
-            return {**counts, "seed": seed, "drawn_seed": drawn, **masks, **task.as_text()}
-
         check_model(self.model)
         job = Job(unwrap(self.model), self._reduce, inputs, callback, directory)
-        return job.run(loader, settings, progress, shard)
+        return job.run(loader, self._settings, progress, shard)
+
+    def tiled(
+        self,
+        x: Array,
+        tile: int | Sequence[int],
+        overlap: float | Sequence[float] = 0.25,
+        blend: str = "gaussian",
+        *,
+        directory: str | os.PathLike[str] | None = None,
+        progress: bool = True,
+        shard: bool = True,
+    ) -> Tree:
+        """The `Prediction` for a large input, on the CPU: each window is sampled, and their statistics are blended.
+
+        `mean`, `variance`, `mutual_information` and `aleatoric_variance` are weighted means of the windows'. `entropy`
+        and `variation_ratio` are those of the blended mean. `samples` is the least of any of the example's windows, and
+        `standard_error` follows from that and the blended variance.
+
+        Window i, counted in row-major order and one example after another, gets the masks of `mc(window,
+        first_example=i)`. `x` must have the model's dtype, and may be any object with a `shape` whose slices NumPy can
+        read. Each output must be a map, with classes or channels on `class_axis` or with the spatial axes alone; leave
+        others out with `task`. Sides that are whole multiples or fractions of the window's are scaled as MONAI does.
+        Others, as from convolutions without padding, are refused.
+
+        In a process group every rank needs the same input, and reads only its share of the windows. The ranks compare
+        three windows, and raise if they differ. Results arrive as from `predict`.
+
+        Args:
+            x: (batch, channels, *space) in 1d, 2d or 3d. A tensor, or an array, which may be memory-mapped.
+            tile: the size of a window. A shorter axis of `x` is padded with zeros.
+            overlap: the share of a window that the next one covers too, for all axes or for each.
+            blend: "gaussian" gives a window's middle the most weight, and "constant" all its cells the same.
+            directory: a new directory to write the maps to, for `load_prediction`. The result is then None.
+            progress: show a progress bar.
+            shard: in a torch.distributed process group, share the windows out. Every rank must then make this call.
+        """
+        check_model(self.model)
+        job = Tiled(unwrap(self.model), self._reduce, None, None, directory, self._options, tile, overlap, blend)
+        return job.run(x, self._settings, progress, shard)
+
+    def export(self, *args: object, dynamic_shapes: Tree = None, **kwargs: object) -> torch.export.ExportedProgram:
+        """This predictor as one graph of ATen ops, for inputs like these. It returns a dict of `Prediction`'s fields.
+
+        `dynamic_shapes` is as for `torch.export.export` of the model. `torch.onnx.export` takes the result.
+
+        A dynamic axis needs an example of size 2 or more. The program holds copies of the weights, numbers its rows
+        from 0, and ignores `chunk_size` and `memory_budget`. The dict starts with "mean", and lacks the fields that are
+        None. With several outputs, each name starts with its place: "out.mean", "0.mean".
+
+        Seeded and stratified masks are computed in the graph, in 64-bit integers; others take one of the runtime's
+        random numbers for each unit. A mask multiplies its input, so a dropped infinity or NaN gives NaN, where a call
+        gives 0. An op without a rule for a batch of samples is repeated for each.
+
+        The model must be one that `torch.export` takes. Also refused are:
+
+        - `tolerance`, since a graph has a fixed number of samples;
+        - hooks, an `if` on sampled values, `extra_layers` and other random numbers, which need the model's own Python;
+        - another library's op, `torch.cond`, a mask function with a `key` and `as_strided` of a sampled value, which
+          have no form in ATen ops on a batch of samples;
+        - DropBlock on a map of dynamic size, since its rate depends on the size.
+        """
+        options = self._options()
+        inspect = functools.partial(diagnose, self, options.model, options.task, (args, kwargs))
+        return export(self._engine, options, inspect, self.seed is not None, (args, kwargs), dynamic_shapes)
 
     @torch.no_grad()
     def explain(self, *args: object, **kwargs: object) -> str:
-        """The plan for this input: what is shared, fused and skipped, on which backend, and why not."""
+        """The plan for this input: what is shared, fused and skipped, on which backend, and why not.
+
+        The plans of the 16 latest kinds of input are kept. The model is traced again after a change to a module, a
+        rate, an attribute at any depth, a class attribute, a closure or a global; the insides of the standard library's
+        objects count as constant. Where `forward` reads the input into Python, as in `if mask.all():`, each call checks
+        that value, and each branch gets a plan. An input that holds other objects than tensors, numbers, strings and
+        containers is traced in every call. So is a MONAI `MetaTensor` whose metadata the model reads, or that reaches
+        an opaque part.
+
+        Each sample starts from the buffers, parameters and attributes that the modules have at the call, lists and
+        dicts included. Only in a model with hooks do attributes stay written, so that a hook can collect features. What
+        `forward` writes to another object, such as a logger, is written only when its Python runs.
+
+        An opaque part grows to take in its caller if its result varies in shape, or holds anything but tensors and
+        constants. The modules that it calls before it first becomes opaque are still planned.
+
+        A new plan must match the traced pass to 1e-4 of the largest value. In half precision and on a GPU it may err
+        four times as much as that pass, both held against one in a higher precision. Where hooks, other random numbers
+        or memory rule that one out, the bound is 3%, or 9% in bfloat16.
+        """
         return explain(self._engine, self._options(), (args, kwargs))
 
     def __repr__(self) -> str:
         options = f"samples={self.samples}, seed={self.seed}, masks={self.masks!r}"
         options += ", stratified=True" if self.stratified else ""
+        options += "" if self.temperature == 1 else f", temperature={self.temperature}"
+        options += ", functional=True" if self.functional else ""
         tolerance = "" if self.tolerance is None else f", tolerance={self.tolerance}"
         return f"MonteCarlo({type(self.model).__name__}, {options}{tolerance})"
 
     def _options(self) -> Options:
         """The attributes may be set at any time. They are checked again only if one has been."""
-        attributes, known = list(vars(self).values()), self._engine.options
+        attributes, known = [v for v in vars(self).values() if v is not self._engine], self._engine.options
         if known is not None and len(known[0]) == len(attributes) and all(map(is_, known[0], attributes)):
             return known[1]
         check_model(self.model)
@@ -171,10 +313,21 @@ class MonteCarlo:
             extra_layers,
             bool(self.cuda_graphs),
             check_tolerance(self.tolerance),
+            check_functional(self.functional),
         )
-        task = tasks.Task(self.task, self.class_axis, self.outputs, len(settings.rounds) > 1)
+        task = tasks.Task(self.task, self.class_axis, self.outputs, len(settings.rounds) > 1, self.temperature)
         self._engine.options = attributes, (options := Options(unwrap(self.model), key, settings, task))
         return options
+
+    def _settings(self) -> dict[str, object]:
+        """The options that results depend on, as ranks compare them and a directory keeps them."""
+        _, _, checked, task = self._options()
+        seed = None if self.seed is None else int(self.seed)
+        drawn = new_seed() if seed is None else seed
+        counts = {"samples": checked.samples, "tolerance": checked.tolerance}
+        masks: dict[str, object] = {"masks": self.masks, "stratified": self.stratified}
+        masks |= {"functional": True} if self.functional else {}
+        return {**counts, "seed": seed, "drawn_seed": drawn, **masks, **task.as_json()}
 
     def _chunks(self, inputs: Inputs, seed: int | None, first_example: int, settings: Settings) -> Chunks:
         return functools.partial(self._engine.chunks, *self._call(inputs, seed, first_example, settings))

@@ -16,6 +16,16 @@ from ._masks import MaskLayer, StochasticDepth, fx_leaf, is_fx_leaf
 class DropLayer(nn.Module):
     """A residual block whose branch is dropped with probability `p`: shortcut(x) + dropped branch(x).
 
+    It obeys the training flag of its mask layer, `dropout`. Where "batch" skips the branch, the result is a copy of the
+    shortcut's, and on a GPU the decision waits for the device.
+
+    - The branch should not change its input in place, and should give the shortcut's shape and dtype.
+    - A skipped branch keeps its BatchNorm statistics and draws no random numbers. Its parameters get no gradient, so
+      optimisers leave them alone, and `torch.autograd.grad` needs `allow_unused=True`.
+    - It does run under `torch.compile`, tracing, `torch.func`, a CUDA graph capture or `sampling`, if `dropout` has
+      hooks, and under `torch.distributed`, where other ranks wait for its gradients.
+    - "row" never skips in training, since that would change BatchNorm's batch statistics.
+
     Args:
         branch: the residual branch.
         p: the probability of dropping it. A kept branch is divided by 1 - p.
@@ -80,11 +90,8 @@ class DropLayer(nn.Module):
         return "" if self.sample_at_test else "sample_at_test=False"
 
 
-class DropConv2d(nn.Conv2d):
-    """An `nn.Conv2d` whose input passes through `dropout`, one of this package's mask layers.
-
-    It has the arguments and the state dict of `nn.Conv2d`, and never overwrites its input.
-    """
+class DropConv(nn.modules.conv._ConvNd):
+    """Comes before one of torch's convolutions among a class's bases."""
 
     def __init__(self, *args: Any, dropout: MaskLayer | None = None, **kwargs: Any) -> None:
         if not isinstance(dropout, MaskLayer | None):
@@ -93,18 +100,37 @@ class DropConv2d(nn.Conv2d):
         self.dropout = dropout
 
     def forward(self, input: Tensor) -> Tensor:
-        if is_fx_leaf(self, input, DropConv2d.forward):
+        if is_fx_leaf(self, input, DropConv.forward):
             return fx_leaf(self, input)
         draw = None if self.dropout is None else self.dropout._draw(input)
-        options = (self.stride, self.padding, self.dilation, self.groups)
+        dims, options = len(self.kernel_size), (self.stride, self.padding, self.dilation, self.groups)
         if self.dropout is None or draw is None:
-            if self.training and self.padding_mode == "zeros" and _trains_on_cpu(input):
+            if dims == 2 and self.training and self.padding_mode == "zeros" and _trains_on_cpu(input):
                 return _ops.unmasked_conv2d(input, self.weight, self.bias, options)
-            return super().forward(input)
+            return self._conv_forward(input, self.weight, self.bias)
         spec, rate = self.dropout._spec(), self.dropout._rate
         if self.padding_mode != "zeros":
-            return super().forward(_ops.drop(input, spec, rate, draw))
-        return _ops.drop_conv2d(input, self.weight, self.bias, options, spec, rate, draw)
+            return self._conv_forward(_ops.drop(input, spec, rate, draw), self.weight, self.bias)
+        return _ops.drop_conv(dims, input, self.weight, self.bias, options, spec, rate, draw)
+
+
+class DropConv1d(DropConv, nn.Conv1d):
+    """`DropConv2d` for `nn.Conv1d`."""
+
+
+class DropConv2d(DropConv, nn.Conv2d):
+    """An `nn.Conv2d` whose input passes through `dropout`, one of this package's mask layers.
+
+    It has the arguments and the state dict of `nn.Conv2d`, and never overwrites its input.
+
+    On the CPU, eager training uses the fused kernels even with `dropout=None`. For backward it keeps its input and the
+    mask's key. It keeps a masked copy only under CPU autocast, or a `padding_mode` other than "zeros". `DropConv1d` and
+    `DropConv3d` keep one under any autocast, for an unbatched input, and for padding that is a string or not zeros.
+    """
+
+
+class DropConv3d(DropConv, nn.Conv3d):
+    """`DropConv2d` for `nn.Conv3d`."""
 
 
 def _trains_on_cpu(x: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The mask layers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -17,12 +17,14 @@ def is_fx_leaf(module: nn.Module, input: object, forward: object) -> bool:
     return isinstance(input, fx.Proxy) and type(module).forward is forward and module is not _tracer(input).root
 
 
-def fx_leaf(module: nn.Module, input: Any) -> Any:
-    return _tracer(input).create_proxy("call_module", _tracer(input).path_of_module(module), (input,), {})
+def fx_leaf(module: nn.Module, input: Tensor) -> Tensor:
+    """In and out go torch.fx's proxies of tensors."""
+    tracer = _tracer(cast(fx.Proxy, input))
+    return cast(Tensor, tracer.create_proxy("call_module", tracer.path_of_module(module), (input,), {}))
 
 
-def _tracer(proxy: Any) -> fx.Tracer:
-    return proxy.tracer
+def _tracer(proxy: fx.Proxy) -> fx.Tracer:
+    return cast(fx.Tracer, proxy.tracer)
 
 
 def drop_nested(x: Tensor, drop: Callable[[Tensor], Tensor]) -> Tensor:
@@ -51,7 +53,7 @@ class MaskLayer(_DropoutNd):
         super().__init__(check_probability(p), inplace)
         self._added = False
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         self._rate = _ops.rate_tensor(self._mask_rate())  # loading may have moved it, or made it in inference mode
         self._stalled = self._ramping
@@ -97,7 +99,14 @@ class MaskLayer(_DropoutNd):
 
 
 class Dropout(MaskLayer):
-    """Zeroes each element with probability `p`, and divides the rest by 1 - p."""
+    """Zeroes each element with probability `p`, and divides the rest by 1 - p.
+
+    In all the mask layers, a dropped value is exactly 0, even if it was NaN. In eval mode and at p = 0 they return
+    their input without looking at it. `p` can be set at any time, to a number or a 0-d tensor.
+
+    Only this one takes nested tensors, and never in place. In training it is then torch's own; under `sampling` an
+    example gets the mask that it has in a padded batch.
+    """
 
     def _spec(self) -> MaskSpec:
         return MaskSpec("element")
@@ -175,6 +184,8 @@ class DropBlock1d(_DropBlock):
 class DropBlock2d(_DropBlock):
     """Zeroes square blocks of (N, C, H, W) or (C, H, W), and scales up the rest.
 
+    A block starts wherever it fits, as in torchvision. Without `exact_rate`, p = 0.5 drops about 0.40.
+
     Args:
         p: the nominal dropped fraction. Blocks overlap, so somewhat less is dropped.
         block_size: the side of a block, odd or even. It is clipped to the map on each axis.
@@ -233,3 +244,23 @@ class StochasticDepth(MaskLayer):
 
     def extra_repr(self) -> str:
         return f"p={self.p}, mode={self.mode!r}"
+
+
+class DropSequence(StochasticDepth):
+    """Layer dropout of whole sequences, laid out as torch's transformers have them: (N, L, E), (L, N, E) or (L, E)."""
+
+    def __init__(self, p: float, batch_first: bool) -> None:
+        super().__init__(p)
+        self.batch_first = batch_first
+
+    def forward(self, input: Tensor) -> Tensor:
+        if is_fx_leaf(self, input, DropSequence.forward):
+            return fx_leaf(self, input)
+        if not (self.training or sampling_of(self)):
+            return input
+        if input.dim() == 2:
+            return super().forward(input[None])[0]
+        return super().forward(input) if self.batch_first else super().forward(input.transpose(0, 1)).transpose(0, 1)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}, batch_first={self.batch_first}"

@@ -1,6 +1,6 @@
 """Ramps dropout rates up during training."""
 
-from typing import Any
+from typing import TypedDict
 
 from torch import nn
 
@@ -9,10 +9,21 @@ from ._checks import check_model
 from ._masks import MaskLayer
 
 
+class State(TypedDict):
+    version: int
+    steps: int
+    done: int
+    rates: list[float]
+
+
 class DropoutScheduler:
     """Raises the rate of each of our layers evenly from 0 to the one it has now, over `steps` calls of `step`.
 
     A compiled model follows without recompiling. Other libraries' layers are left alone; `convert` them first.
+
+    Making it sets the rates to 0, and `state_dict` and `load_state_dict` resume a ramp. A copy made during the ramp,
+    such as an `AveragedModel` or a pickle, keeps the rates of that moment. `MonteCarlo` and `sampling` warn of such a
+    copy, and of a ramp that has not started: set each layer's `p`, or call `add_dropout` again.
     """
 
     def __init__(self, model: nn.Module, steps: int) -> None:
@@ -31,11 +42,11 @@ class DropoutScheduler:
             self._done += 1
             self._apply()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> State:
         rates = [min(1.0, rate * layer._gain) for layer, rate in zip(self._layers, self._rates, strict=True)]
         return {"version": 1, "steps": self._steps, "done": self._done, "rates": rates}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: State) -> None:
         if state.get("version") != 1:
             raise ValueError(f"the scheduler's state must have version 1, got {state.get('version')!r}")
         if len(state["rates"]) != len(self._layers):

@@ -1,8 +1,8 @@
 """Which modules of a model are stochastic, and the mask that each one draws."""
 
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Protocol, cast
 
 from torch import nn
 
@@ -20,11 +20,25 @@ class Masking(NamedTuple):
     p: float
 
 
-def _torchvision_block(dims: int) -> Callable[[Any], Masking]:
+class Foreign(Protocol):
+    """The attributes that are read from other libraries' layers. Each class has some of them."""
+
+    p: float
+    mode: str
+    block_size: int
+    eps: float
+    drop_prob: float
+    gamma_scale: float
+    with_noise: bool
+    couple_channels: bool
+    scale_by_keep: bool
+
+
+def _torchvision_block(dims: int) -> Callable[[Foreign], Masking]:
     return lambda layer: Masking(MaskSpec.block(dims, layer.block_size, layer.eps, False, "expected", False), layer.p)
 
 
-def _timm_block(layer: Any) -> Masking | None:
+def _timm_block(layer: Foreign) -> Masking | None:
     # Before timm 1.0.23 the layer had no `couple_channels`, and drew its masks otherwise.
     if not hasattr(layer, "couple_channels") or layer.with_noise or layer.drop_prob * layer.gamma_scale > 1:
         return None
@@ -32,12 +46,12 @@ def _timm_block(layer: Any) -> Masking | None:
     return Masking(spec._replace(centred=True, rescale=bool(layer.scale_by_keep)), layer.drop_prob * layer.gamma_scale)
 
 
-def _timm_path(layer: Any) -> Masking:
+def _timm_path(layer: Foreign) -> Masking:
     return Masking(MaskSpec.layer("row")._replace(rescale=bool(layer.scale_by_keep)), layer.drop_prob or 0.0)
 
 
 # Other libraries' layers, by class name so that none has to be imported.
-_FOREIGN: dict[str, Callable[[Any], Masking | None]] = {
+_FOREIGN: dict[str, Callable[[Foreign], Masking | None]] = {
     "torch.nn.modules.dropout.Dropout": lambda layer: Masking(MaskSpec("element"), layer.p),
     "torch.nn.modules.dropout.Dropout1d": lambda layer: Masking(MaskSpec("channel", 1), layer.p),
     "torch.nn.modules.dropout.Dropout2d": lambda layer: Masking(MaskSpec("channel"), layer.p),  # 3 axes are (N, C, L)
@@ -50,7 +64,7 @@ _FOREIGN: dict[str, Callable[[Any], Masking | None]] = {
 }
 
 _STOCHASTIC_NAME = re.compile("drop|stochasticdepth|rrelu", re.IGNORECASE)
-_DROPOUT_FUNCTIONS = frozenset(("dropout", "dropout1d", "dropout2d", "dropout3d"))
+_DROPOUT_FUNCTIONS = frozenset(("dropout", "dropout1d", "dropout2d", "dropout3d", "multi_head_attention_forward"))
 _RATE_NAMES = ("p", "drop_prob", "prob", "drop_rate", "rate", "dropout")
 
 
@@ -60,7 +74,7 @@ def masking_of(module: nn.Module) -> Masking | None:
         return Masking(module._spec(), module._mask_rate())
     owner = _forward_owner(module)
     read = _FOREIGN.get(f"{owner.__module__}.{owner.__qualname__}")
-    return None if read is None else read(module)
+    return None if read is None else read(cast(Foreign, module))
 
 
 def _forward_owner(module: nn.Module) -> type[nn.Module]:
@@ -76,12 +90,21 @@ def is_named(module: nn.Module, extra_layers: ExtraLayers) -> bool:
     return any(module is extra or (isinstance(extra, type) and isinstance(module, extra)) for extra in extra_layers)
 
 
-def unknown_layers(model: nn.Module, extra_layers: ExtraLayers = ()) -> str:
-    """The layers that look stochastic but that we have no mask for, as text; empty if there are none."""
+def unknown_layers(model: nn.Module, extra_layers: ExtraLayers = (), functional: bool = False) -> str:
+    """The layers that look stochastic but that we have no mask for, as text; empty if there are none.
+
+    Those that drop by PyTorch's functions count only with `functional`.
+    """
+    modules = [(name, m) for name, m in model.named_modules() if masking_of(m) is None and _looks_stochastic(m)]
+    return by_class(
+        (n, m) for n, m in modules if not is_named(m, extra_layers) and (functional or not _calls_dropout(m))
+    )
+
+
+def by_class(modules: Iterable[tuple[str, nn.Module]]) -> str:
     found: dict[str, list[str]] = {}
-    for name, module in model.named_modules():
-        if masking_of(module) is None and not is_named(module, extra_layers) and _looks_stochastic(module):
-            found.setdefault(type(module).__name__, []).append(name or "the model")
+    for name, module in modules:
+        found.setdefault(type(module).__name__, []).append(name or "the model")
     return ", ".join(
         f"{kind} ({names[0]}{f' and {len(names) - 1} more' if names[1:] else ''})" for kind, names in found.items()
     )
@@ -92,7 +115,15 @@ def _looks_stochastic(module: nn.Module) -> bool:
     if not (by_name or isinstance(module, (nn.MultiheadAttention, nn.RNNBase))):
         return False
     # A layer that hands torch's dropout function no training flag, as baal's do, is always on.
-    names = getattr(getattr(_forward_owner(module).forward, "__code__", None), "co_names", ())
-    if "training" not in names and not _DROPOUT_FUNCTIONS.isdisjoint(names) and {"F", "functional"} & {*names}:
+    if "training" not in _names_in_forward(module) and _calls_dropout(module):
         return False
     return next((vars(module)[name] for name in _RATE_NAMES if name in vars(module)), True) not in (0, None)
+
+
+def _calls_dropout(module: nn.Module) -> bool:
+    names = _names_in_forward(module)
+    return bool(names & _DROPOUT_FUNCTIONS and names & {"F", "functional"})
+
+
+def _names_in_forward(module: nn.Module) -> set[str]:
+    return set(getattr(getattr(_forward_owner(module).forward, "__code__", None), "co_names", ()))

@@ -1,5 +1,7 @@
 """Whatever a model does, the engine's samples are those of plain passes."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ from support import LAYERS, assert_matches_plain_passes, channels_last, randomis
 from torch import nn
 
 import structdrop_fast as sd
-from structdrop_fast._kernels.workspace import BufferPool
+from structdrop_fast._kernels.workspace import BufferPool, Workspace
 
 
 @pytest.mark.parametrize("masks", ["independent", "shared"])
@@ -208,10 +210,61 @@ def test_other_ranks(dims):
         getattr(*pair) for pair in ((nn, f"Conv{dims}d"), (nn, f"BatchNorm{dims}d"), (sd, f"DropBlock{dims}d"))
     )
     model = randomise_norms(nn.Sequential(conv(2, 5, 3), norm(5), nn.ReLU(), block(0.3, 2), conv(5, 3, 1)))
-    assert "batch_norm + relu + block mask" in assert_matches_plain_passes(model, torch.randn(2, 2, *[7] * dims))
+    assert f"block mask (p=0.3) + conv{dims}d  [fused" in assert_matches_plain_passes(
+        model, torch.randn(2, 2, *[7] * dims)
+    )
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_float64(backend):
     with sd.use_backend(backend):
         assert_matches_plain_passes(Model(post_activation).double(), image().double())
+
+
+class Recurrent(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.drop, self.layer = sd.Dropout(0.2), layer
+
+    def forward(self, x):
+        x = self.drop(x)
+        x = x if self.layer.batch_first else x.transpose(0, 1)
+        y, last = self.layer(x, self.layer(x)[1])
+        last = last[-1] if isinstance(last, tuple) else last
+        return y[:, -1] * last[0, :, :1] if self.layer.batch_first else y[-1] * last[0, :, :1]
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 6, 2, batch_first=True, bidirectional=True),
+        lambda: nn.LSTM(4, 6, proj_size=3),
+        lambda: nn.GRU(4, 6, 2, bias=False),
+        lambda: nn.RNN(4, 6, nonlinearity="relu", batch_first=True),
+    ],
+)
+def test_a_recurrent_layer_is_one_step_that_keeps_examples_apart(make):
+    explanation = assert_matches_plain_passes(Recurrent(make()), torch.randn(3, 7, 4), samples=9, tolerance=0.1)
+    assert explanation.count("  recurrent\n") == 2
+    assert "stopped examples leave the batch" in explanation
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_call_leaves_no_activation_or_buffer_to_the_garbage_collector(hooked):
+    model = Model(lambda m, x: m.conv(torch.cat([m.drop(x), x.tanh()])) * (1 + bool(x.max() > 0)))
+    if hooked:
+        model.conv.register_forward_hook(lambda module, args, y: None)
+    mc, x = sd.MonteCarlo(model, 3, seed=0), image()
+    mc(x)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        mc(x)
+        del mc
+        gc.collect()
+        left = [type(y) for y in gc.garbage if type(y) is Workspace or (type(y) is torch.Tensor and y.dim() > 1)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert not left

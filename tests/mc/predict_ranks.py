@@ -166,6 +166,18 @@ def ranks_that_disagree_are_refused(rank, folder):
 
 
 @case
+def acquisition_equals_one_process(rank, folder):
+    mc, x = sampler(task="classification"), torch.cat([X[:9], X[2:4]])
+    for score in ("bald", "power_bald", "batch_bald", "variance"):
+        for batch_size in (2, 11):  # the second leaves rank 1 with nothing
+            options = {"score": score, "exclude": [3], "batch_size": batch_size, "progress": False}
+            assert sd.acquire(mc, x, 10, **options).equal(sd.acquire(mc, x, 10, shard=False, **options))
+        chosen = [None, None]
+        dist.all_gather_object(chosen, sd.acquire(sampler(task="classification", seed=None), X, 9, **options))
+        assert chosen[0].equal(chosen[1])
+
+
+@case
 def a_failure_reaches_every_rank(rank, folder):
     with fails_on(rank, 1, OSError, "unreadable"):
         sampler().predict(DataLoader(Counted(broken=6), 2), directory=folder / "failed")
@@ -180,6 +192,22 @@ def a_failure_reaches_every_rank(rank, folder):
                 sampler().predict(DataLoader(X, 4), directory=folder / "failed")
     dist.barrier()
     assert not list(folder.glob("failed*"))
+
+
+@case
+def ranks_share_the_windows_of_one_input(rank, folder):
+    x, mc, numbers = X[None, None], sampler(), []
+    expected = mc.tiled(x, (4, 3), shard=False, progress=False)
+    mc._reduce = lambda *arguments, reduce=mc._reduce: numbers.append(arguments[2]) or reduce(*arguments)
+    assert_same(mc.tiled(x, (4, 3), progress=False), expected)
+    assert numbers == [rank, rank + 2]
+    assert mc.tiled(x, (4, 3), directory=folder / "maps", progress=False) is None
+    assert_same(load_prediction(folder / "maps"), expected)
+    assert_same(mc.tiled(x, 12, progress=False), mc.tiled(x, 12, shard=False, progress=False))  # rank 1 has none
+    with pytest.raises(ValueError, match="inputs differ"):
+        mc.tiled(x + rank, 4, progress=False)
+    with pytest.raises(ValueError, match="agree on tile"):
+        mc.tiled(x, 4 + rank, progress=False)
 
 
 if __name__ == "__main__":

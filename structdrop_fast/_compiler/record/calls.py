@@ -17,6 +17,7 @@ from ...nn._sites import is_named, masking_of
 from .. import traits
 from ..graph import Call, Escape, Lifetime, Node, Trace, Value
 from ..loan import Loan, autocast_state, copied, intercepted
+from ..metadata import Metadata
 from ..watch import CONSTANTS, state_of
 from .memory import Memory, Untrackable, is_plain
 
@@ -27,7 +28,7 @@ class Calls:
     def __init__(self, loan: Loan) -> None:
         self._loan, subject = loan, loan.subject
         self.trace = Trace(Call(subject.model, "model", "the model", None, 0, autocast_state()))
-        self.current, self.current_module, self.time = self.trace.root, subject.model, 0
+        self.current, self.time = self.trace.root, 0
         self._known = {x: x for x in subject.watch.tensors} | loan.buffers
         self.memory = Memory(self._known, lambda op, args, result: self.emit(op, args, {}, [result]))
         self._last_event = self._last_effect = -1
@@ -86,18 +87,24 @@ class Calls:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             yield
 
+    @staticmethod
+    def copy_of(result: Tree) -> Tree:
+        """For use while `unobserved`, where cloning a jagged tensor would crash the process."""
+        if any(x.is_nested and type(x) is not Tensor for x in _tree.leaves(result, Tensor)):
+            raise TypeError("a call returns a jagged tensor")
+        return copied(result)
+
     def run(self, kind: str, target: Tree, args: Tree, kwargs: Tree, function: Callable[..., Tree], *,
             name: str | None = None, reason: str | None = None) -> Tree:  # fmt: skip
         """Call `function`, which does what `target` does. With a `reason`, the call is opaque and has effects."""
-        outer, module = self.current, self.current_module
+        outer = self.current
         with torch._C.DisableTorchFunction():
             self.poll()
             given = _tree.leaves((args, kwargs))
             arguments = self._template((args, kwargs))
         self.time += 1
         call = self.current = Call(target, kind, name or outer.name, outer, self.time, autocast_state())
-        self.current_module = target if kind == "module" else module
-        call.arguments = arguments
+        call.arguments, call.running = arguments, tuple(self._loan.running)
         outer.children.append(call)
         if reason is not None:
             self.escape(reason)
@@ -113,7 +120,7 @@ class Calls:
             raise
         finally:
             self.time += 1
-            call.stop, self.current, self.current_module = self.time, outer, module
+            call.stop, self.current = self.time, outer
 
     def finish(self, call: Call, given: list[Tree], result: Tree) -> Tree:
         self.poll()
@@ -128,7 +135,7 @@ class Calls:
         call.separable &= all(map(_passes, given + _tree.leaves(result)))
         if self._last_effect >= call.start:
             with self.unobserved():
-                call.has_effects, self.trace.first_pass[call] = True, copied((result, overwritten))
+                call.has_effects, self.trace.first_pass[call] = True, self.copy_of((result, overwritten))
         return result
 
     def _distinct(self, call: Call, result: Tree) -> Tree:
@@ -137,17 +144,29 @@ class Calls:
         parts = _tree.leaves(result)
         others = list(parts)
         for at, x in enumerate(parts):
-            if type(x) is Tensor and type(value := self.value_of(x)) is Value:
+            if (
+                isinstance(x, Tensor)
+                and not isinstance(x, nn.Parameter)
+                and _passes(x)
+                and type(value := self.value_of(x)) is Value
+            ):
                 if (value.life.born < call.start or value.life in seen) and call.kind != "op":
                     with self.unobserved():
-                        others[at] = x.view_as(x)
+                        view, metadata = x.view_as(x), Metadata.of(x)
+                        others[at] = view if metadata is None else metadata.put_on(view)
                     self.emit(traits.aten.alias.default, (value,), {}, [self.memory.define(others[at], self.time)])
                     self.memory.doubt(x)
                 seen.add(value.life)
         return result if all(map(is_, parts, others)) else _tree.replace(result, object, others)
 
     def _template(self, tree: Tree) -> Tree:
-        return _tree.tree_map(lambda x: self.value_of(x) if isinstance(x, Tensor) else x, tree)
+        def described(x: Tree) -> Tree:
+            value = self.value_of(x) if isinstance(x, Tensor) else x
+            if type(value) is Value and type(x) is not Tensor:
+                value.metadata = Metadata.of(x)
+            return value
+
+        return _tree.tree_map(described, tree)
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
@@ -181,4 +200,6 @@ class Calls:
 
 def _passes(leaf: object) -> bool:
     """Whether a plan can give this to a call, or take it from one."""
-    return isinstance(leaf, _PASSABLE) or (type(leaf) in (Tensor, nn.Parameter) and is_plain(leaf))  # type: ignore[arg-type]
+    if not isinstance(leaf, Tensor):
+        return isinstance(leaf, _PASSABLE)
+    return (type(leaf) in (Tensor, nn.Parameter) or Metadata.of(leaf) is not None) and is_plain(leaf)

@@ -31,11 +31,11 @@ def record(subject: Subject, inputs: Tree, key: Key) -> tuple[Trace, Tree]:
             for x in _tree.leaves((args, kwargs), Tensor):
                 trace.inputs.append(calls.memory.define(x, 0) if is_plain(x) else Value.of(torch.empty(0)))
         # The model's own `eval()` is recorded too, since it may merge weights.
-        with calls.following(), ops, Reads(calls, ops), loan.sampling():
+        with calls.following(), ops, Reads(calls, ops), loan.sampling(trace.left_off):
             before, attributes = subject.watch.renewed(), Snapshot(subject)
             output = subject.model(*args, **kwargs)
             with calls.unobserved():
-                output = copied(_finish(calls, output))
+                output = calls.copy_of(_finish(calls, output))
                 trace.changed = attributes.restore()
                 trace.writes |= bool(trace.changed)
                 clean = before.holds()
@@ -50,6 +50,7 @@ def record(subject: Subject, inputs: Tree, key: Key) -> tuple[Trace, Tree]:
         calls.escape_whole("it draws random numbers of its own")
     if trace.escapes and (trace.changed or not clean):  # an opaque part may pass something on that way
         trace.escapes.append(Escape(trace.root, *min(escape[1:] for escape in trace.escapes)))
+    del calls.memory  # a cycle, which would keep the copies of the buffers
     return trace, output
 
 

@@ -1,27 +1,31 @@
-"""Where `predict` keeps its results: in memory, or in a directory. docs/predictions.md gives the format."""
+"""Where `predict` keeps its results: in memory, or in a directory. `load_prediction` gives the format."""
 
 import contextlib
+import functools
 import json
 import mmap
 import os
 import shutil
 import struct
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, TypeAlias
 
 import numpy
 import torch
 from numpy import ndarray
 
 from ... import _files, _tree
+from ..._tree import Tree
 from .._prediction import Prediction
 from .._reduce.tasks import children
 
 FORMAT = "structdrop_fast.prediction"
 VERSION = 1
 MANIFEST = "manifest.json"
+
+Json: TypeAlias = "Mapping[str, Json] | Sequence[Json] | str | int | None"
 
 # Without this flag Linux refuses a private mapping that is larger than its memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -32,10 +36,10 @@ class Store:
 
     def __init__(self) -> None:
         self.examples = 0
-        self._template: Any = None  # the first batch, with no rows
-        self._outline: Any = None
+        self._template: Tree = None  # the first batch, with no rows
+        self._outline: tuple[Json, list[tuple[str, tuple[int, ...]]]] | None = None
 
-    def append(self, batch: Any) -> None:
+    def append(self, batch: Tree) -> None:
         arrays = _tree.leaves(batch, ndarray)
         outline = _outline(batch), [(array.dtype.name, array.shape[1:]) for array in arrays]
         if self._outline is None:
@@ -52,7 +56,7 @@ class Store:
             self._write(column, numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8).data)
         self.examples += len(arrays[0])
 
-    def finish(self) -> Any:
+    def finish(self) -> Tree:
         raise NotImplementedError
 
     def close(self) -> None:
@@ -74,7 +78,7 @@ class MemoryStore(Store):
     def _write(self, column: int, values: memoryview) -> None:
         self._buffers[column] += values
 
-    def finish(self) -> Any:
+    def finish(self) -> Tree:
         tensors = [
             torch.from_numpy(numpy.frombuffer(buffer, column.dtype).reshape(self.examples, *column.shape[1:]))
             for buffer, column in zip(self._buffers, _tree.leaves(self._template, ndarray), strict=True)
@@ -85,7 +89,7 @@ class MemoryStore(Store):
 class DiskStore(Store):
     """Writes beside `directory`, and gives the result that name once it is whole."""
 
-    def __init__(self, directory: str | os.PathLike[str], settings: dict[str, Any]) -> None:
+    def __init__(self, directory: str | os.PathLike[str], settings: dict[str, object]) -> None:
         super().__init__()
         if not isinstance(directory, (str, os.PathLike)):
             raise TypeError(f"directory must be a path, got {directory!r}")
@@ -108,6 +112,18 @@ class DiskStore(Store):
     def _write(self, column: int, values: memoryview) -> None:
         self._files[column].write(values)
 
+    def reserve(self, whole: _tree.Tree) -> list[Callable[[], ndarray]]:
+        """In place of `append`: zeros in the shapes of all the results, and for each array a function that maps it."""
+        arrays = _tree.leaves(whole, ndarray)
+        self.append(_tree.replace(whole, ndarray, [array[:0] for array in arrays]))
+        self.examples, maps, zeros = len(arrays[0]), [], memoryview(bytes(1 << 20))
+        for file, array in zip(self._files, arrays, strict=True):
+            maps.append(functools.partial(numpy.memmap, file.name, array.dtype, "r+", file.tell(), array.shape))
+            # Written out, since a full disk under a sparse mapping would kill the process.
+            file.writelines(zeros[:left] for left in range(array.nbytes, 0, -len(zeros)))
+            file.flush()
+        return list(maps)
+
     def finish(self) -> None:
         for file, column in zip(self._files, _tree.leaves(self._template, ndarray), strict=True):
             file.seek(0)
@@ -129,16 +145,27 @@ class DiskStore(Store):
             shutil.rmtree(self._partial, ignore_errors=True)
 
 
-def load_prediction(directory: str | os.PathLike[str]) -> Any:
+def load_prediction(directory: str | os.PathLike[str]) -> Tree:
     """What `predict(loader, directory=directory)` wrote, memory-mapped. Changing a tensor does not change its file.
 
     A dataclass or named tuple in the model's output comes back as a dict.
+
+    The directory holds one NumPy array for each field, with the examples on axis 0: `0.mean.npy`, `0.variance.npy` and
+    so on, where the number counts the model's outputs. Nothing is pickled. `manifest.json` has:
+
+    - `format` ("structdrop_fast.prediction") and `version` (1); another version is refused;
+    - `examples`, `samples` (the most), `tolerance` (or null), `seed` (also a drawn one), `masks`, `stratified` and
+      `task`, as text;
+    - `functional`, `temperature` and, as text, `class_axis` and `outputs`, where they are not the defaults;
+    - `output`, the structure: `{"prediction": {field: file}}`, `{"dict": [[key, node], ...]}`, `{"list": [...]}`,
+      `{"tuple": [...]}` or null;
+    - from `tiled`, also `shape`, `tile`, `blend` and `starts`, the windows' positions on each axis.
     """
     root = Path(directory)
     if not (root / MANIFEST).is_file():
         raise FileNotFoundError(f"{root} holds no finished prediction: it has no {MANIFEST}")
 
-    def build(node: Any) -> Any:
+    def build(node: Tree) -> Tree:
         if node is None:
             return None
         ((kind, parts),) = node.items()
@@ -160,16 +187,16 @@ def load_prediction(directory: str | os.PathLike[str]) -> Any:
         raise ValueError(f"cannot read the prediction in {root}: {error}") from error
 
 
-def _outline(tree: Any, names: list[str] | None = None) -> Any:
+def _outline(tree: Tree, names: list[str] | None = None) -> Json:
     """The tree as JSON, with a file name for each array. `names` gets them in the order of the leaves."""
     files: dict[int, str] = {}
     predictions = 0
 
-    def visit(node: Any) -> Any:
+    def visit(node: object) -> Json:
         nonlocal predictions
         parts = children(node)
         if isinstance(node, Prediction):
-            arrays = {field: array for field, array in parts.items() if array is not None}
+            arrays = {str(field): array for field, array in parts.items() if array is not None}
             files.update({id(array): f"{predictions}.{field}.npy" for field, array in arrays.items()})
             predictions += 1
             return {"prediction": {field: files[id(array)] for field, array in arrays.items()}}

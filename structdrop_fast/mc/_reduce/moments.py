@@ -49,8 +49,8 @@ class Sums(NamedTuple):
 class Moments:
     """Reduces chunks of (samples, *shape). In `shape` the rows lie before the classes' `axis`, the cells after it."""
 
-    def __init__(self, chunk: Tensor, link: str, axis: int = 1) -> None:
-        self._link, self._axis = link, axis
+    def __init__(self, chunk: Tensor, link: str, axis: int = 1, temperature: float = 1.0) -> None:
+        self._link, self._axis, self._temperature = link, axis, float(temperature)
         self.shape = chunk.shape[1:]
         self._dtype = torch.promote_types(chunk.dtype, torch.float32)
         self.count = 0
@@ -59,6 +59,7 @@ class Moments:
 
     def add(self, chunk: Tensor) -> None:
         if chunk.numel():
+            chunk = tempered(chunk, self._link, self._axis + 1, self._temperature)
             fuses = self._link not in ("categorical", "bernoulli") and _fuses(chunk.device)
             add = add_fused if fuses else add_native if self._is_native(chunk) else add_in_blocks
             add(self._sums, self.count, chunk.reshape(len(chunk), *self._sums.mean.shape), self._link)
@@ -101,9 +102,41 @@ class Moments:
         return dataclasses.replace(Prediction(*fields), samples=samples, standard_error=error)
 
 
+def statistics(stack: Tensor, link: str, axis: int, temperature: float) -> Prediction:
+    """What `Moments` gives for all the samples at once, in ops that any runtime has and that take symbolic shapes."""
+    count, shape = stack.shape[0], stack.shape[1:]
+    values = tempered(stack.to(torch.promote_types(stack.dtype, torch.float32)), link, axis + 1, temperature)
+    values = values.movedim(axis + 1, -1).unsqueeze(-1) if link in JOINT else values  # (..., classes, one cell)
+    values = values.softmax(-2) if link == "softmax" else values.sigmoid() if link == "sigmoid" else values
+    mean = values[0] + (values - values[0]).mean(0)  # exact where the samples agree
+    fields = [mean, (values - mean).square().mean(0)]
+    largest = fields[1].reshape(*shape[:1], -1).amax(-1)
+    error = (largest / (count - 1)).sqrt() if count > 1 else torch.full_like(largest, math.inf)
+    if link != "identity":
+        fields[0] = mean.clamp(0, 1)
+        entropy, ratio = measures_of_mean(fields[0], link)
+        fields += [entropy, (entropy - _entropy(values, link).mean(0)).clamp_min(0), ratio]
+    if link in JOINT:
+        fields = [x.squeeze(-1).movedim(-1, axis) for x in fields[:2]] + [x[..., 0, 0] for x in fields[2:]]
+    samples = torch.full_like(error, count, dtype=torch.int64)
+    return dataclasses.replace(Prediction(*fields), samples=samples, standard_error=error)
+
+
+def tempered(values: Tensor, link: str, axis: int, temperature: float) -> Tensor:
+    """The values that the model would return if its logits were divided by the temperature. `axis` has the classes."""
+    if temperature == 1 or link == "identity":
+        return values
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    if link == "categorical":
+        return values.log().div_(temperature).softmax(axis)
+    if link == "bernoulli":
+        return values.clamp(0, 1).logit_().div_(temperature).sigmoid_()
+    return values / temperature
+
+
 def add_samples(sums: Sums, count: int, logits: Tensor, link: str) -> None:
     """Add (samples, rows, classes, cells) to the sums of `count` earlier samples."""
-    values = _apply(link, logits)
+    values = probabilities(link, logits)
     if sums.entropies is not None:
         sums.entropies.add_(_total(_entropy(values, link).double()))
     if count == 0:
@@ -167,13 +200,17 @@ def _measures(sums: Sums, count: int, link: str) -> tuple[Tensor, ...]:
     if sums.entropies is None:
         return sums.mean, variance
     mean = sums.mean.clamp(0, 1)
-    entropy = _entropy(mean, link)
-    information = (entropy - sums.entropies / count).clamp_min_(0)
-    ratio = 1 - mean.amax(1, keepdim=True) if link in JOINT else torch.minimum(mean, 1 - mean)
-    return mean, variance, entropy, information, ratio
+    entropy, ratio = measures_of_mean(mean, link)
+    return mean, variance, entropy, (entropy - sums.entropies / count).clamp_min_(0), ratio
 
 
-def _apply(link: str, logits: Tensor) -> Tensor:
+def measures_of_mean(mean: Tensor, link: str) -> tuple[Tensor, Tensor]:
+    """The entropy and the variation ratio of probabilities of (..., classes, cells)."""
+    return _entropy(mean, link), 1 - mean.amax(-2, keepdim=True) if link in JOINT else torch.minimum(mean, 1 - mean)
+
+
+def probabilities(link: str, logits: Tensor) -> Tensor:
+    """Of (samples, rows, classes, cells). Quantities stay as they are."""
     if link == "identity":
         return logits
     if link == "sigmoid":

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -10,13 +10,22 @@ from torch import Tensor
 from ... import _tree
 from ..._keys import check_choice
 from ..._tree import Tree
+from ...metrics._temperature import check_temperature
+from .._prediction import Prediction
+from .gaussian import LogVariances, is_pair
 from .moments import JOINT, Moments
 
 # One value for the whole output, or a dict or tuple with one for each part.
 Names: TypeAlias = "str | Mapping[Tree, Names] | Sequence[Names] | None"
 Axes: TypeAlias = "int | Mapping[Tree, Axes] | Sequence[Axes] | None"
 
-LINKS = {"classification": "softmax", "segmentation": "softmax", "multilabel": "sigmoid", "regression": "identity"}
+LINKS = {
+    "classification": "softmax",
+    "segmentation": "softmax",
+    "multilabel": "sigmoid",
+    "regression": "identity",
+    "gaussian": "identity",
+}
 _OF_PROBABILITIES = {"softmax": "categorical", "sigmoid": "bernoulli", "identity": "identity"}
 
 
@@ -28,6 +37,7 @@ class Task:
     class_axis: Axes = 1
     outputs: Names = "logits"
     by_example: bool = False  # results are joined or stopped by example, which a scalar such as a loss cannot be
+    temperature: float = 1.0
 
     def __post_init__(self) -> None:
         for name in _values(self.task):
@@ -39,11 +49,14 @@ class Task:
                 raise TypeError(f"class_axis must be an integer, got {axis!r}")
             if axis == 0:
                 raise ValueError("class_axis cannot be 0, the axis of the examples")
+        if check_temperature(self.temperature) != 1 and all(LINKS[name] == "identity" for name in _values(self.task)):
+            raise ValueError(f"temperature={self.temperature} divides logits, and task={self.task!r} has none")
 
-    def as_text(self) -> dict[str, str]:
+    def as_json(self) -> dict[str, str | float]:
         """The task, and the other options where they are not the defaults."""
         names = [name for name in ("class_axis", "outputs") if getattr(self, name) != getattr(Task, name)]
-        return {name: str(getattr(self, name)) for name in ("task", *names)}
+        texts: dict[str, str | float] = {name: str(getattr(self, name)) for name in ("task", *names)}
+        return texts if self.temperature == 1 else texts | {"temperature": float(self.temperature)}
 
 
 class Head(NamedTuple):
@@ -54,6 +67,7 @@ class Head(NamedTuple):
     task: str
     class_axis: int
     outputs: str
+    log_variance: bool = False  # the second of a "gaussian" pair
 
     @property
     def link(self) -> str:
@@ -62,7 +76,12 @@ class Head(NamedTuple):
 
 def reducers(task: Task, chunk: Tree) -> list[Moments | None]:
     """For each tensor in a chunk of the output, its reduction, or None if it gets none."""
-    return [head and Moments(head.chunk, head.link, check_head(head)) for head in heads(task, chunk)]
+
+    def reducer(head: Head) -> Moments:
+        kind = LogVariances if head.log_variance else Moments
+        return kind(head.chunk, head.link, check_head(head), task.temperature)
+
+    return [head and reducer(head) for head in heads(task, chunk)]
 
 
 def heads(task: Task, chunk: Tree) -> list[Head | None]:
@@ -72,15 +91,24 @@ def heads(task: Task, chunk: Tree) -> list[Head | None]:
     only_scalars = all(tensor.dim() == 1 for tensor in tensors if tensor.is_floating_point())
     found: dict[int, Head] = {}
 
-    def visit(node: object, path: str, named: bool, options: dict[str, Tree]) -> None:
+    def visit(node: Tree, path: str, named: bool, options: dict[str, Tree]) -> None:
         name = options["task"]
         if name is None:
+            return
+        if name == "gaussian" and is_pair(node) and isinstance(node[0], Tensor):
+            if node[0].shape != node[1].shape:
+                shapes = " and ".join(str(tuple(part.shape[1:])) for part in node)
+                raise ValueError(f"the mean and log-variance in {path} have the shapes {shapes}; use expand_as(mean)")
+            for number, part in enumerate(node):
+                found[id(part)] = Head(part, f"{path}[{number}]", name, 1, "logits", log_variance=number == 1)
             return
         parts = {} if isinstance(node, Tensor) else children(node)
         spread = {option: _spread(option, value, node, parts, path) for option, value in options.items()}
         if isinstance(node, Tensor):
             loss = node.dim() == 1 and not only_scalars and (task.by_example or name != "regression")
             if isinstance(name, str) and (named or (node.is_floating_point() and not loss)):
+                if name == "gaussian":
+                    raise ValueError(f"task='gaussian' needs a tuple (mean, log-variance), but {path} is not in one")
                 found[id(node)] = Head(
                     node, path, name, int(options["class_axis"] or 1), options["outputs"] or "logits"
                 )
@@ -94,7 +122,25 @@ def heads(task: Task, chunk: Tree) -> list[Head | None]:
     visit(_tree.replace(chunk, Tensor, tensors), "the model's output", True, options)
     if not found:
         raise ValueError(f"task={task.task!r} finds no floating-point tensor in the model's output; sample() takes any")
-    return [found.get(id(tensor)) for tensor in tensors]
+    return [found.pop(id(tensor), None) for tensor in tensors]  # `visit` is a cycle, and must not keep the chunk
+
+
+def predictions_in(task: Task, result: Tree) -> list[tuple[Prediction, Head]]:
+    """Each `Prediction` in a predictor's result, with its options. The head's chunk is the mean, as one sample."""
+
+    def visit(node: Tree, path: str, options: dict[str, Tree]) -> Iterator[tuple[Prediction, Head]]:
+        if isinstance(node, Prediction):
+            axis, outputs = int(options["class_axis"] or 1), options["outputs"] or "logits"
+            yield node, Head(node.mean[None], path, options["task"], axis, outputs)
+        elif parts := children(node):
+            spread = {option: _spread(option, value, node, parts, path) for option, value in options.items()}
+            for key, part in parts.items():
+                yield from visit(part, f"{path}[{key!r}]", {option: spread[option].get(key) for option in spread})
+        elif any(leaf is not None for leaf in _tree.leaves(node)):
+            raise TypeError(f"{path} is a {type(node).__name__}; return tuples, lists, dicts or dataclasses")
+
+    options = {"task": task.task, "class_axis": task.class_axis, "outputs": task.outputs}
+    return list(visit(result, "the model's output", options))
 
 
 def check_head(head: Head) -> int:
@@ -105,6 +151,7 @@ def check_head(head: Head) -> int:
         "segmentation": ("of shape (batch, classes, *space) with 1 to 3 spatial axes", 3 <= len(shape) <= 5),
         "multilabel": ("of shape (batch, ...)", len(shape) >= 1),
         "regression": ("of any shape", True),
+        "gaussian": ("of any shape", True),
     }[head.task]
     if head.link in JOINT:
         if fits and abs(head.class_axis) >= len(shape):
@@ -114,7 +161,7 @@ def check_head(head: Head) -> int:
         axis = head.class_axis % max(1, len(shape))
         needs, fits = f"{needs} and two classes or more on class_axis={head.class_axis}", fits and shape[axis] >= 2
     if not fits or not head.chunk.is_floating_point():
-        needs = f"{'values' if head.task == 'regression' else head.outputs} {needs}"
+        needs = f"{'values' if head.link == 'identity' else head.outputs} {needs}"
         hint = "A single logit takes task='multilabel', and a quantity 'regression'. " if not fits else ""
         raise ValueError(
             f"{head.task} needs floating-point {needs}, but {head.path} is {head.chunk.dtype} of shape {shape}. "
@@ -138,7 +185,7 @@ def _is_nested(option: object) -> bool:
     return isinstance(option, (Mapping, tuple, list))
 
 
-def _values(option: object, top: bool = True) -> list[object]:
+def _values(option: object, top: bool = True) -> list[Tree]:
     """The plain values in an option, but for a None inside a dict or tuple. One that has none is its own value."""
     if not _is_nested(option):
         return [] if option is None and not top else [option]

@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import math
 import re
 from collections.abc import Callable
+from pathlib import Path
 
 
 def integer(low: int, high: int) -> Callable[[str], int]:
@@ -27,7 +29,13 @@ def _number(allowed: Callable[[float], bool], wanted: str) -> Callable[[str], fl
 
 rate = _number(lambda value: 0 <= value < 1, "at least 0 and below 1")
 positive_rate = _number(lambda value: 0 < value < 1, "above 0 and below 1")
-learning_rate = _number(lambda value: 0 < value < float("inf"), "a number above 0")
+positive = _number(lambda value: 0 < value < math.inf, "a number above 0")
+fraction = _number(lambda value: 0.25 <= value <= 1, "from 0.25 to 1")
+finite = _number(math.isfinite, "a number")
+
+
+def several(number: Callable[[str], float]) -> Callable[[str], tuple[float, ...]]:
+    return lambda text: tuple(map(number, text.split(",")))
 
 
 def augmentations(text: str) -> tuple[str, ...]:
@@ -43,6 +51,12 @@ def image_size(text: str) -> tuple[int, int]:
         if 8 <= height <= 1024 and 8 <= width <= 1024:
             return height, width
     raise argparse.ArgumentTypeError(f"must be a side or HEIGHTxWIDTH, from 8 to 1024 pixels, got {text}")
+
+
+def picture(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".png", ".svg"):
+        raise argparse.ArgumentTypeError(f"must end in .png or .svg, got {text}")
+    return Path(text)
 
 
 def device(text: str) -> str:

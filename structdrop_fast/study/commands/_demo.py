@@ -1,4 +1,4 @@
-"""`structdrop demo`: train, sample, and print what is measured."""
+"""`structdrop demo`: plain, temperature-scaled and Monte Carlo predictions, on clean and on shifted digits."""
 
 import argparse
 import statistics
@@ -7,16 +7,17 @@ import time
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import metrics
 from ..._kernels import backends
-from ...mc import MonteCarlo, Prediction
+from ...mc import MonteCarlo, Prediction, tune
 from .._presets import DEMO_RATES
 from ..data import _digits
 from ..report import _drawing
 from ..training import _baseline
 from ..training._checkpoint import Architecture
+from . import _options
 
 _DRAWN_IMAGES = 4
 _TIMED_IMAGES = 64
@@ -25,32 +26,65 @@ _TIMED_ROUNDS = 5
 
 def run(args: argparse.Namespace) -> None:
     dropout, p = args.dropout, DEMO_RATES[args.dropout] if args.p is None else args.p
-    train, test = _digits.load(_digits.TRAIN), _digits.load(_digits.TEST)
+    picture = args.picture and _options.target(args.picture, [])
+    train, validation, test = map(_digits.load, (_digits.TRAIN, _digits.VALIDATION, _digits.TEST))
     backend = backends.choose(test.inputs.device)
     print(f"Backend: {backend.NAME} ({backend.describe()})")
-    print(f"Model:   PreAct-ResNet-18 of width {_digits.WIDTH}, {dropout} dropout, p = {p:g}")
-    print(f"Data:    handwritten digits, {len(train.labels)} to train on and {len(test.labels)} to test\n", flush=True)
+    sizes = [len(part.labels) for part in (train, validation, test)]
+    print("Data:    handwritten digits, {} to train on, {} to tune on and {} to test".format(*sizes))
+    print(
+        f"Models:  PreAct-ResNet-18 of width {_digits.WIDTH}, trained plain and with {dropout} dropout, p = {p:g}",
+        flush=True,
+    )
 
+    plain, dropped = _trained(None, 0, train, args), _trained(dropout, p, train, args)
+    with torch.no_grad():
+        temperature = metrics.fit_temperature(plain(validation.inputs), validation.labels)
+    tuning = tune(plain, [validation], seed=args.seed, progress=sys.stderr.isatty())
+    print(f"Tuned:   sd.tune gives the plain network {tuning.winner.name}, without training\n", flush=True)
+    mc = MonteCarlo(dropped, samples=args.samples, seed=args.seed, stratified=True)
+    methods: dict[str, Callable[[Tensor], Tensor]] = {
+        "plain": lambda x: plain(x).softmax(1),
+        "temperature-scaled": lambda x: metrics.apply_temperature(plain(x), temperature),
+        "MC, tuned": lambda x: tuning.predictor(x).mean,
+        "MC, trained with dropout": lambda x: mc(x).mean,
+    }
+
+    turned, outcomes = test.turned(), {}
+    for title, data in {"Clean digits": test, f"Turned by {_digits.DEGREES} degrees": turned}.items():
+        with torch.no_grad():
+            probs = {name: method(data.inputs) for name, method in methods.items()}
+        print(f"{_table(title, probs, data.labels)}\n", flush=True)
+        outcomes[title] = data.inputs[:, 0], data.labels, probs
+    print("A calibrated model is as confident as it is accurate. Lower NLL and ECE are better.")
+    print("The errors left are those that remain when the least certain tenth of the images is set aside.")
+    print(f"\n{_most_uncertain(mc(test.inputs), test)}\n", flush=True)
+    print(_speed(mc, test.inputs[:_TIMED_IMAGES]))
+    if picture:
+        from ..report._demo_picture import draw  # only this needs matplotlib
+
+        draw(outcomes, picture)
+        print(f"\nPicture: {args.picture}")
+
+
+def _trained(dropout: str | None, p: float, data: _digits.Digits, args: argparse.Namespace) -> nn.Module:
     torch.manual_seed(args.seed)
     model = Architecture(18, _digits.WIDTH, dropout, p).build(classes=10, channels=1)
-    _digits.train(model, train, epochs=args.epochs)
-
-    with torch.no_grad():
-        one_pass = model(test.inputs).softmax(1)
-    mc = MonteCarlo(model, samples=args.samples, seed=args.seed)
-    prediction = mc(test.inputs)
-    print(_calibration({"one pass, no dropout": one_pass, f"{mc.samples} samples": prediction.mean}, test.labels))
-    print(f"\n{_most_uncertain(prediction, test)}\n", flush=True)
-    print(_speed(mc, test.inputs[:_TIMED_IMAGES]))
+    _digits.train(model, data, epochs=args.epochs, title=f"training, {dropout or 'no'} dropout")
+    return model
 
 
-def _calibration(rows: dict[str, Tensor], labels: Tensor) -> str:
-    lines = [f"{'On the test images':24}{'accuracy':>10}{'confidence':>12}{'NLL':>8}{'ECE':>8}"]
+def _table(title: str, rows: dict[str, Tensor], labels: Tensor) -> str:
+    lines = [f"{title:28}{'accuracy':>9}{'confidence':>12}{'NLL':>7}{'ECE':>7}{'errors':>8}{'left':>6}"]
+    kept = len(labels) - len(labels) // 10
     for name, probs in rows.items():
-        accuracy, confidence = metrics.accuracy(probs, labels), probs.amax(1).mean().item()
-        nll, ece = metrics.nll(probs, labels), metrics.ece(probs, labels)
-        lines.append(f"  {name:22}{accuracy:10.1%}{confidence:12.1%}{nll:8.3f}{ece:8.1%}")
-    return "\n".join([*lines, "A calibrated model is as confident as it is accurate. Lower NLL and ECE are better."])
+        confidence, wrong = probs.amax(1), probs.argmax(1) != labels
+        left = kept * metrics.risk_coverage(-confidence, wrong).risk[kept - 1]
+        accuracy, nll, ece = (measure(probs, labels) for measure in (metrics.accuracy, metrics.nll, metrics.ece))
+        lines.append(
+            f"  {name:26}{accuracy:9.1%}{confidence.mean():12.1%}{nll:7.3f}{ece:7.1%}{wrong.sum():8}{left:6.0f}"
+        )
+    return "\n".join(lines)
 
 
 def _most_uncertain(prediction: Prediction, data: _digits.Digits) -> str:

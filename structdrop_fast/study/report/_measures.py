@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ... import metrics
+from ..data._shifts import SHIFTS
 from ..storage import _results
-from ..training._outputs import Outputs
+from ..training._outputs import Outputs, Tuned
 
-_Sets = Mapping[str, Tensor]  # by "validation", "test" and "unfamiliar"
+_Sets = Mapping[str, Tensor]  # by "validation", "test", "unfamiliar" and the names of the shifts
 
 _RATERS = 5
 _NEAR_FLOOR = 1.01
@@ -36,6 +37,11 @@ class Measures:
 
     def add_samples(self, method: str, p: float, outputs: Outputs) -> None:
         self._add_members(method, p, outputs["means"], outputs["members"])
+
+    def add_tuned(self, tuned: Tuned) -> None:
+        mc, dropout = tuned.result.predictor, tuned.result.winner.dropout
+        assert dropout is not None
+        self._add_method("tuned", tuned.means, p=dropout.p, members=mc.samples, temperature=mc.temperature)
 
     def add_ensemble(self, networks: Sequence[Outputs]) -> None:
         each = [_softmax(outputs["logits"]) for outputs in networks]
@@ -93,13 +99,17 @@ class Measures:
             "calibration": cast(_results.Calibration, dataclasses.asdict(calibration)),
         }
         self.results.setdefault("methods", []).append(row)
+        self.results.setdefault("risk_coverage", []).append(_risk_curve(method, probs["test"], self._test))
+        for name in ("test", *SHIFTS) if SHIFTS[0] in probs else ():
+            self.results.setdefault("shifted", []).append(_shifted(name, method, probs[name], self._test))
         if "unfamiliar" in probs:
             test, unfamiliar = metrics.entropy(probs["test"]), metrics.entropy(probs["unfamiliar"])
+            both = torch.cat([test, unfamiliar])
             entropies: _results.Unfamiliar = {
                 "method": method,
                 "test_entropy": test.mean().item(),
                 "unfamiliar_entropy": unfamiliar.mean().item(),
-                "auroc": auroc(test, unfamiliar),
+                "auroc": metrics.auroc(both, torch.arange(len(both)) >= len(test)),
             }
             self.results.setdefault("unfamiliar", []).append(entropies)
 
@@ -133,11 +143,23 @@ class Measures:
         self.results.setdefault("against_members", []).append(curve)
 
 
-def auroc(negatives: Tensor, positives: Tensor) -> float:
-    """The chance that a positive's score is above a negative's; a tie counts half."""
-    ordered = negatives.sort().values
-    below, not_above = (torch.searchsorted(ordered, positives, right=right) for right in (False, True))
-    return (below + not_above).sum().item() / (2 * len(negatives) * len(positives))
+def _risk_curve(method: str, probs: Tensor, labels: Tensor) -> _results.RiskCurve:
+    curve = metrics.risk_coverage(metrics.variation_ratio(probs), probs.argmax(1) != labels)
+    ends = ((torch.arange(1, 101) * len(labels) - 1) // 100).unique()  # of each hundredth of the images
+    coverage, risk = curve.coverage[ends].tolist(), curve.risk[ends].tolist()
+    return {"method": method, "coverage": coverage, "risk": risk, "area": curve.area}
+
+
+def _shifted(name: str, method: str, probs: Tensor, labels: Tensor) -> _results.Shifted:
+    estimates, wrong = metrics.bootstrap(probs, labels), probs.argmax(1) != labels
+    return {
+        "shift": name if name in SHIFTS else "none",
+        "method": method,
+        "accuracy": _estimate(estimates["accuracy"]),
+        "nll": _estimate(estimates["nll"]),
+        "ece": _estimate(estimates["ece"]),
+        "auroc": metrics.auroc(metrics.entropy(probs), wrong) if wrong.any() and not wrong.all() else None,
+    }
 
 
 def _softmax(logits: _Sets, temperature: float = 1.0) -> dict[str, Tensor]:

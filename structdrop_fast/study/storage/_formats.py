@@ -43,6 +43,12 @@ class Format(Generic[_Content]):
                 raise CommandError(f"{found}, and this release reads version {VERSION}: upgrade structdrop_fast")
         return cast(_Content, content)
 
+    def matches(self, path: Path) -> bool:
+        """Whether this archive claims to be of this format. If it is damaged, reading it as any will say so."""
+        with contextlib.suppress(Exception):
+            return torch.load(path, map_location="meta", weights_only=True)["format"] == f"structdrop_fast.{self.kind}"
+        return False
+
     @contextlib.contextmanager
     def reading(self, path: Path) -> Iterator[None]:
         """Turns whatever a missing or malformed file raises into a `CommandError` that names it."""

@@ -23,7 +23,7 @@ def sampled(mc: MonteCarlo, mean: Tensor, images: Images, *, title: str, members
     """Probabilities on the CPU: each sample's, (T, N, classes), or with `members` False their mean, (N, classes)."""
     parts = []
     for start, inputs in batches(mc.model, mean, images, title):
-        probs = mc.sample(inputs, first_example=start).softmax(2)
+        probs = (mc.sample(inputs, first_example=start) / mc.temperature).softmax(2)
         parts.append((probs if members else probs.mean(0)).cpu())
     return torch.cat(parts, -2)
 
