@@ -1,10 +1,10 @@
 """The CUDA chain kernel against the reference, and every kernel against itself: a race shows as other bits."""
 
-import chain_cases
+import gpu_chain_cases
 import pytest
 import torch
-from chain_cases import CASES, NORMS, assert_repeats
 from gpu_cases import DEVICE, SAMPLES, images, needs_gpu, network
+from gpu_chain_cases import CASES, NORMS, assert_repeats
 from support import LAYERS
 
 import structdrop_fast as sd
@@ -21,13 +21,13 @@ def test_both_chain_kernels_pass_their_self_checks():
 
 @pytest.mark.parametrize("name", CASES | NORMS)
 def test_the_cuda_chain_kernel(name):
-    chain_cases.check((CASES | NORMS)[name], "cuda", DEVICE)
+    gpu_chain_cases.check((CASES | NORMS)[name], "cuda", DEVICE)
 
 
 @pytest.mark.parametrize("name", ["element", "channel", "block", "group-in-spans", "instance-in-spans", "pixel"])
 def test_a_chain_gives_the_same_bits_100_times(backend, name):
     case = (CASES | NORMS)[name]
-    assert_repeats(chain_cases.prepared(case._replace(shape=(64, *case.shape[1:])), backend, DEVICE))
+    assert_repeats(gpu_chain_cases.prepared(case._replace(shape=(64, *case.shape[1:])), backend, DEVICE))
 
 
 @pytest.mark.parametrize("kind", LAYERS)

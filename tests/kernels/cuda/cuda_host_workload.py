@@ -14,8 +14,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import chain_cases
 import cuda_cases
+import gpu_chain_cases
 import torch
 
 from structdrop_fast._kernels import cuda, self_check
@@ -83,8 +83,8 @@ JOBS = {
 }
 JOBS |= {f"large-{name}": functools.partial(check_large, case) for name, case in cuda_cases.LARGE.items()}
 JOBS |= {
-    f"chain-{name}": functools.partial(chain_cases.check, case, "cuda", CPU, stored_words=True)
-    for name, case in chain_cases.CASES.items()
+    f"chain-{name}": functools.partial(gpu_chain_cases.check, case, "cuda", CPU, stored_words=True)
+    for name, case in gpu_chain_cases.CASES.items()
 }
 JOBS |= {check.__name__: check for check in (check_long_map, check_self, check_launch_errors, check_versions)}
 

@@ -5,10 +5,10 @@ import json
 from typing import NamedTuple
 from unittest import mock
 
-import chain_cases
+import gpu_chain_cases
 import pytest
 import torch
-from chain_cases import BF16, BLOCK, CASES, CHANNEL, FP16, FP32, LAYER, NORMS, RELU, VECTOR, Case, block_end
+from gpu_chain_cases import BF16, BLOCK, CASES, CHANNEL, FP16, FP32, LAYER, NORMS, RELU, VECTOR, Case, block_end
 from triton_cases import DEVICE, needs_backend
 
 from structdrop_fast._compiler.functions import fold_norms
@@ -31,7 +31,7 @@ ON_TRITON = functools.partial(dispatch.on_backend, "triton")
 
 @pytest.mark.parametrize("name", CASES | NORMS)
 def test_a_chain(name):
-    chain_cases.check((CASES | NORMS)[name], "triton", PLACE)
+    gpu_chain_cases.check((CASES | NORMS)[name], "triton", PLACE)
 
 
 def test_the_self_check_passes_and_sees_a_wrong_kernel():
@@ -102,11 +102,11 @@ def prepared(product):
     conv = product.describe()
     x, weight, *others = tensors = trials.made_up(conv)
     given = [
-        chain_cases.among_nans(x, PLACE, offset=product.dilation - 1),
-        chain_cases.among_nans(weight, PLACE),
+        gpu_chain_cases.among_nans(x, PLACE, offset=product.dilation - 1),
+        gpu_chain_cases.among_nans(weight, PLACE),
         *others,
     ]
-    state = torch.tensor(chain_cases.STATE, device=PLACE)
+    state = torch.tensor(gpu_chain_cases.STATE, device=PLACE)
     route = routes.fused(conv, ON_TRITON)
     return lambda: route(given, Context(Workspace(), state)), trials.expected(
         conv, [t.cpu() for t in tensors], state.cpu()
@@ -121,7 +121,7 @@ def test_a_convolution_that_ends_in_a_chain(name, monkeypatch):
     with mock.patch.object(chained, launcher, wraps=getattr(chained, launcher)) as chosen:
         run, expected = prepared(product)
     assert chosen.called
-    with chain_cases.guarded_results():
+    with gpu_chain_cases.guarded_results():
         actual = run()
     for y, exact in zip(actual, expected, strict=True):  # both round once, after sums in float32 in different orders
         torch.testing.assert_close(y.cpu(), exact, rtol=max(1e-5, torch.finfo(y.dtype).eps), atol=2e-5)
@@ -134,7 +134,7 @@ def test_a_convolution_gives_the_same_bits_100_times(name):
     run, expected = prepared(product._replace(shape=(1500, *product.shape[1:])))  # large tiles, and enough to persist
     for y, exact in zip(run(), expected, strict=True):
         assert (y - exact).abs().max() <= trials.tolerance(y.dtype, PLACE) * exact.abs().max()
-    chain_cases.assert_repeats(run)
+    gpu_chain_cases.assert_repeats(run)
 
 
 def test_a_trial_checks_both_routes_and_keeps_the_faster(monkeypatch):
