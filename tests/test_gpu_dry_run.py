@@ -1,6 +1,7 @@
 """`make gpu` without a GPU: the same tests and benchmarks, on tiny CPU tensors."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,9 @@ import pytest
 def test_the_dry_run(tmp_path):
     pytest.importorskip("triton")
     command = ["make", "gpu-dry-run", f"OUT={tmp_path}", f"PYTHON={sys.executable}"]
-    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    # pytest-benchmark times nothing in a process that looks like a worker of xdist.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST")}
+    run = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-6000:] + run.stderr
     suite = ElementTree.parse(tmp_path / "gpu-tests.xml").find("testsuite")
     assert int(suite.get("tests")) - int(suite.get("skipped")) > 10
