@@ -31,7 +31,7 @@ def test_field(run: Callable, record: Callable, tiny: bool, tmp_path: Path, name
     }
     if not tiny:
         torch.compiler.reset()
-        contenders["torch.compile"] = peers.compiled(theirs, x, samples, CHUNK)
+        contenders["torch.compile"] = peers.compiled(theirs, x, samples, CHUNK, fullgraph=False)
     race = Race(f"{name}, {'x'.join(map(str, x.shape[2:]))}", contenders, finalists=2)
     run(race, 3)
     race.row.notes.append(checks.planned(mc, x, "cpu"))

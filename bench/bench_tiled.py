@@ -49,12 +49,15 @@ def test_tiled(run: Callable, record: Callable, tiny: bool) -> None:
 
 
 def measure(path: Path, side: int) -> int:
-    """The peak of resident memory, over that of a process that has loaded the model and all the code."""
+    """The peak of resident memory, over that of a process that has loaded the model and all the code.
+
+    The pages of the mapped input count as resident once read. They are the system's file cache, and are left out.
+    """
     mc = sd.MonteCarlo(_unet((4, 8)), 4, seed=0, task="segmentation")
     mc.tiled(torch.randn(1, 1, 4, 4, 4), 4, progress=False)
     before = resident("VmRSS")
     mc.tiled(numpy.load(path, mmap_mode="r"), side, directory=path.with_name("maps"), progress=False)
-    return resident("VmHWM") - before
+    return resident("VmHWM") - before - path.stat().st_size
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

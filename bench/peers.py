@@ -62,7 +62,7 @@ def compiled(model: nn.Module, x: Tensor, samples: int, chunk: int, **options: A
     from torch._inductor import config
 
     config.freezing = True  # Dynamo reads it too, so it cannot be an option of one compilation
-    return in_chunks(model, x, samples, chunk, torch.compile(fullgraph=True, dynamic=False, **options))
+    return in_chunks(model, x, samples, chunk, torch.compile(**{"fullgraph": True, "dynamic": False, **options}))
 
 
 def onnx_runtime(model: nn.Module, x: Tensor, samples: int, chunk: int) -> Call:
