@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from .._kernels import TensorType
-from .._keys import MaskSpec
+from .._keys import Key, Mask, MaskSpec
+from .._keys.strata import check_strata
 from .._tree import Tree
 from .metadata import Metadata
 
@@ -61,6 +62,11 @@ class Site(NamedTuple):
     spec: MaskSpec
     p: float
     word: int
+
+    def mask(self, shape: tuple[int, ...], key: Key, count: int) -> Mask:
+        """For `count` samples of this shape. Of `key`, only the kind of masks counts."""
+        stream = key.masks == "shared", check_strata(key.stratified, key.samples)
+        return Mask.of(self.spec, self.p, shape, count, self.word, *stream)
 
 
 class Guard(NamedTuple):

@@ -10,7 +10,6 @@ from torch import Tensor
 from .. import _kernels
 from .._kernels import Conv, Drop, Epilogue, Mask, Norm, Operands, Prologue, TensorType
 from .._keys import Key
-from .._keys.strata import check_strata
 from .._tree import Tree
 from .batch import batched, bind
 from .graph import Guard, Node, Opaque, Site, Value
@@ -92,9 +91,7 @@ class _Kernel:
         return self._drop(prologue) if op.geometry is None else self._conv(prologue)
 
     def _mask(self, site: Site | None, of: Value) -> Mask | None:
-        key = self._key
-        stream = key.masks == "shared", check_strata(key.stratified, key.samples)
-        return site and Mask.of(site.spec, site.p, of.shape, self._count, site.word, *stream)
+        return site and site.mask(of.shape, self._key, self._count)
 
     def _type(self, value: Value) -> TensorType:
         return _channels_last(value.type, value.shape[0] * (self._count if value in self._sampled else 1))

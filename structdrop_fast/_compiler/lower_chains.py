@@ -11,7 +11,6 @@ from .._kernels.chain.descriptions import Chain, ChainedConv
 from .._kernels.chain.launches import Context, Counters
 from .._keys import Key
 from .._keys.chain import Link, Operand, Store, operands_of
-from .._keys.strata import check_strata
 from . import functions
 from .batch import bind
 from .graph import Node, Site, Value
@@ -77,9 +76,7 @@ class Chains:
         return ChainedConv(rows, weight.type, op.geometry, chain(op.links, shape, False), before, needed)
 
     def _mask(self, site: Site, shape: tuple[int, ...]) -> Mask:
-        key = self._key
-        stream = key.masks == "shared", check_strata(key.stratified, key.samples)
-        return Mask.of(site.spec, site.p, shape, self._count, site.word, *stream)
+        return site.mask(shape, self._key, self._count)
 
 
 def _upright(x: Tensor, operand: Operand, order: Order) -> Tensor:

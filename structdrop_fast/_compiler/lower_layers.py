@@ -10,7 +10,6 @@ from .._kernels.cpu import algorithms
 from .._kernels.cpu.layer import Kind, Layer, Pipeline
 from .._kernels.cpu.pipeline import PipelineLaunch
 from .._keys import Key
-from .._keys.strata import check_strata
 from .graph import Node, Site, Value
 from .program import Run, Step
 
@@ -41,8 +40,7 @@ def _layer(node: Node, key: Key, count: int) -> Layer:
     op, examples = node.op, node.outputs[0].shape[0]
 
     def mask(site: Site | None, *shape: int) -> Mask | None:
-        stream = key.masks == "shared", check_strata(key.stratified, key.samples)
-        return site and Mask.of(site.spec, site.p, (examples, *shape), count, site.word, *stream)
+        return site and site.mask((examples, *shape), key, count)
 
     ends = {"row_mask": mask(op.row_mask, 1), "needed_rows": mask(op.needed_rows, 1)}
     return dataclasses.replace(
