@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import structdrop_fast as sd
 
-from . import networks
+from . import engines, networks
 from .race import Call, Race
 from .report import OURS
 
@@ -18,15 +18,9 @@ PLAIN = "one plain run"
 
 
 def _in_onnx_runtime(program: torch.export.ExportedProgram, x: Tensor) -> Call:
-    import onnxruntime
-
     converted: Any = torch.onnx.export(program, verbose=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(converted.model_proto.SerializeToString(), options)
-    feed = {session.get_inputs()[0].name: x.numpy()}
-    return lambda: session.run(None, feed)
+    run = engines.onnx_runtime(converted.model_proto.SerializeToString())
+    return lambda: run(x)
 
 
 @pytest.mark.parametrize("batch", ["fixed", "dynamic"])
@@ -47,6 +41,6 @@ def test_export(run: Callable, record: Callable, tiny: bool, where: str, batch: 
     contenders = {name: _in_onnx_runtime(program, x) for name, program in programs.items()}
     race = Race(f"resnet18 in ONNX Runtime, dropout {where}, {batch} batch", contenders, yardsticks=(PLAIN,))
     run(race, 7)
-    torch.testing.assert_close(torch.from_numpy(race.latest[OURS][0]), mc(x).mean, rtol=0, atol=1e-4)
+    torch.testing.assert_close(race.latest[OURS], mc(x).mean, rtol=0, atol=1e-4)
     race.row.notes.append(f"{SAMPLES} samples cost {1 / race.row.ratio(PLAIN):.2f} plain runs")
     record(race.row)

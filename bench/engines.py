@@ -38,13 +38,15 @@ def export(model: nn.Module, x: Tensor, path: Path) -> Path:
     return path
 
 
-def onnx_runtime(path: Path) -> Callable[[Tensor], Tensor]:
+def onnx_runtime(model: Path | bytes, **settings: object) -> Callable[[Tensor], Tensor]:
+    """A function from the model's input to its first output. `settings` go to the session."""
     library = importlib.import_module("onnxruntime")
     options = library.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or its threads would slow the next contender
-    session = library.InferenceSession(path, options)
-    return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])
+    session = library.InferenceSession(model, options, **settings)
+    name = session.get_inputs()[0].name
+    return lambda x: torch.from_numpy(session.run(None, {name: x.numpy()})[0])
 
 
 def openvino(path: Path) -> Callable[[Tensor], Tensor]:

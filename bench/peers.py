@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import engines
 from .race import Call
 
 
@@ -66,20 +67,12 @@ def compiled(model: nn.Module, x: Tensor, samples: int, chunk: int, **options: A
 
 
 def onnx_runtime(model: nn.Module, x: Tensor, samples: int, chunk: int) -> Call:
-    import onnxruntime
-
     images = torch.cat([x] * chunk).contiguous()
     program: Any = torch.onnx.export(model, (images,), dynamo=True, verbose=False)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # or its threads would slow the next contender
-    session = onnxruntime.InferenceSession(
-        program.model_proto.SerializeToString(), options, disabled_optimizers=["EliminateDropout"]
-    )
-    feed = {session.get_inputs()[0].name: images.numpy()}
+    run = engines.onnx_runtime(program.model_proto.SerializeToString(), disabled_optimizers=["EliminateDropout"])
 
     def mean() -> Tensor:
-        logits = torch.cat([torch.from_numpy(session.run(None, feed)[0]) for _ in range(samples // chunk)])
+        logits = torch.cat([run(images) for _ in range(samples // chunk)])
         return logits.softmax(1).unflatten(0, (samples, -1)).mean(0)
 
     return mean
