@@ -14,6 +14,8 @@ from unittest import mock
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 import structdrop_fast as sd
 
@@ -36,6 +38,34 @@ def save_images(path, count):
     images, labels = noise.astype(np.uint8).reshape(count, 8, 8, 3), np.arange(count) % 3
     images[np.arange(count), :, :, labels] += 60
     np.savez(path, images=images, labels=labels, classes=("red", "green", "blue"))
+
+
+class Functions(nn.Module):
+    """Every dropout function beside a dropout layer. Stored predictors name this class, so it must not change."""
+
+    def __init__(self, attention=True):
+        super().__init__()
+        self.attention, self.layer, self.head = attention, nn.Dropout(0.1), nn.Linear(8, 3)
+
+    def forward(self, x):
+        x = F.dropout1d(F.dropout(self.layer(x), 0.2, self.training), 0.2, self.training)
+        x = F.dropout2d(x.unflatten(2, (2, 4)), 0.1, self.training)
+        x = F.dropout3d(x[:, :, None], 0.1, self.training)[:, :, 0].transpose(1, 2)
+        if self.attention:
+            x = F.scaled_dot_product_attention(x, x, x, dropout_p=0.3 if self.training else 0.0)
+        return self.head(x.transpose(1, 2).flatten(2).mean(1))
+
+
+class Classifier(nn.Module):
+    """A user's model for `--model`, with a dropout function. Tuned files name this class, so it must not change."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 3), nn.ReLU())
+        self.head = nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(F.dropout(self.body(x).mean((2, 3)), 0.3, self.training))
 
 
 def unpickle(path):
@@ -112,6 +142,32 @@ def read_program(path):
     return {"ops": sorted(ops), "output": y, "gradient": torch.autograd.grad(y.square().sum(), x)}
 
 
+def read_export(path):
+    program = torch.export.load(path)
+    return program.module()(*program.example_inputs[0])
+
+
+@torch.no_grad()
+def read_sites(path):
+    """What a new predictor draws at the sites of dropout functions."""
+    model, x = unpickle(path)
+    with sd.sampling(model, seed=5, sample=1, first_example=2, functional=True):
+        plain_pass = model(x)
+    return {"sampling": plain_pass, "sample": sd.MonteCarlo(model, 4, seed=7, functional=True).sample(x)}
+
+
+def read_conformal(path):
+    """The sets of a state and of a pickle. "aps" is given the generator that it drew from."""
+    pickled, probs = unpickle(path / "pickle.pt")
+    loaded = sd.Conformal()
+    loaded.load_state_dict(read_json(path / "state.json"))
+    return [
+        {"level": fit.level, "method": fit.method, "threshold": fit.threshold, "classes": fit.classes}
+        | {"sets": fit(probs, generator=torch.Generator().manual_seed(1))}
+        for fit in (loaded, pickled)
+    ]
+
+
 def read_scheduler(path):
     """A state is for a model with the same layers, whatever their rates. A pickled scheduler comes with its model."""
     if path.stem == "state":
@@ -149,6 +205,9 @@ READERS = {
     "predictors": read_predictor,
     "predictions": read_prediction,
     "programs": read_program,
+    "exports": read_export,
+    "sites": read_sites,
+    "conformal": read_conformal,
     "schedulers": read_scheduler,
     "scores": read_scores,
     "values": unpickle,

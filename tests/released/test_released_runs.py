@@ -48,6 +48,15 @@ def test_a_checkpoint_gives_the_same_csv(run):
     assert_holds(read_csv(Path("today.csv")), read_csv(Path("predict.csv")))
 
 
+@pytest.mark.parametrize(
+    "release", [path for path in RELEASES if "tuned" in read_json(path / "runs.json")], indirect=True
+)
+def test_a_tuned_file_gives_the_same_csv(release):
+    for name, command in release["tuned"].items():
+        assert structdrop(*command.split(), "--out", "today.csv") == 0
+        assert_holds(read_csv(Path("today.csv")), read_csv(Path(f"{name}.csv")), name)
+
+
 def test_an_unfinished_csv_is_finished(run):
     assert Path("predict-half.csv.resume").exists()
     run("predict", "predict-half.csv")

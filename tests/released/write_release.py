@@ -12,10 +12,11 @@ from collections import OrderedDict
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import timm.layers
 import torch
 import torchvision.ops
-from released_support import READERS, read, results, save_images, structdrop
+from released_support import READERS, Classifier, Functions, read, results, save_images, structdrop
 from released_surface import surface
 from torch import nn
 
@@ -136,15 +137,59 @@ def write_predictors():
     heads.predict(x.split(2), directory="predictions/nested", progress=False)
 
 
+def write_functional():
+    """Predictors of models with dropout functions, which they sample or leave off."""
+    x = torch.randn(3, 5, 8)
+    encoder = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 8, 0.3, batch_first=True), nn.Linear(8, 3))
+    for name, model, options in (("functions", Functions(), {}), ("encoder", encoder, {"class_axis": -1})):
+        for state, more in {"on": {"functional": True}, "off": {}}.items():
+            save((sd.MonteCarlo(model, 6, seed=8, **options, **more), x), f"predictors/{name}-{state}.pt")
+    stratified = sd.MonteCarlo(encoder, 6, seed=9, stratified=True, functional=True, task="regression")
+    save((stratified, x), "predictors/encoder-stratified.pt")
+    save((nn.Sequential(nn.Dropout(0.1), Functions(attention=False)), x), "sites/functions.pt")
+
+
+def write_options():
+    """Predictors with options about their outputs, one from `tune`, and the maps of `tiled`."""
+    model, x = network(2)
+    members = [nn.Sequential(each, nn.Softmax(1)) for each in (copy.deepcopy(model), network(2)[0])]
+    sd.add_dropout(model, "channel", 0.3)
+    options = {"outputs": "probabilities", "temperature": 1.5}
+    save((sd.MonteCarlo(nn.Sequential(model, nn.Softmax(1)), 5, seed=5, **options), x), "predictors/probabilities.pt")
+    save((sd.DeepEnsemble(members, **options), x), "predictors/ensemble-probabilities.pt")
+
+    images, classifier = torch.randn(40, 3, 8, 8), Classifier().eval()
+    tuning = sd.tune(classifier, [(images, classifier(images).argmax(1))], samples=4, progress=False)
+    save((tuning.predictor, images[:3]), "predictors/tuned.pt")
+
+    net = nn.Sequential(nn.Conv2d(2, 4, 3, padding=1), sd.Dropout2d(0.3), nn.Conv2d(4, 3, 1))
+    segmenter = sd.MonteCarlo(net, 4, seed=6, task="segmentation")
+    segmenter.tiled(torch.randn(2, 2, 9, 7), 4, directory="predictions/tiled", progress=False)
+
+
+def write_conformal():
+    for name, space in {"examples": (), "pixels": (3, 2)}.items():
+        probs, labels = torch.randn(30, 4, *space).softmax(1), torch.randint(4, (30, *space))
+        for method in ("lac", "aps"):
+            fit = sd.Conformal.fit(probs, labels, 0.8, method)
+            save((fit, probs[:8]), f"conformal/{name}-{method}/pickle.pt")
+            Path(f"conformal/{name}-{method}/state.json").write_text(json.dumps(fit.state_dict()))
+
+
+def save_program(program, path):
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # it holds the paths of source files
+    Path(path).parent.mkdir(exist_ok=True)
+    torch.export.save(program, path)
+
+
 def write_programs():
     model, x = network(2)
     model = sd.add_dropout(sd.add_dropout(model, "block", 0.3, block_size=2), "layer", 0.3)
-    Path("programs").mkdir()
     for name, module in {"training": model, "keyed": nn.Sequential(Keyed())}.items():
-        program = torch.export.export(module, (x,))
-        for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)  # it holds the paths of source files
-        torch.export.save(program, f"programs/{name}.pt2")
+        save_program(torch.export.export(module, (x,)), f"programs/{name}.pt2")
+    head = nn.Sequential(nn.Flatten(), nn.Dropout(0.3), nn.Linear(60, 3))
+    save_program(sd.MonteCarlo(head, 3, seed=1).export(x), "exports/seeded.pt2")
 
 
 def write_states():
@@ -177,6 +222,9 @@ def write_objects():
     write_predictors()
     write_programs()
     write_states()
+    write_functional()
+    write_options()
+    write_conformal()
     paths = [path for kind in READERS for path in sorted(Path(kind).iterdir())]
     values = {path.as_posix(): read(path) for path in paths}
     for name, value in values.items():
@@ -218,6 +266,17 @@ def write_settings(command, folder):
     Path(folder, "settings.json").write_bytes(kept[0])
 
 
+def trained(path):
+    """A `Classifier` that has learnt a little. At chance, its temperature would make every prediction uniform."""
+    data, model = np.load(path), Classifier()
+    images, optimiser = torch.from_numpy(data["images"]).permute(0, 3, 1, 2) / 255, torch.optim.Adam(model.parameters())
+    for _ in range(250):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model(images), torch.from_numpy(data["labels"])).backward()
+        optimiser.step()
+    return model
+
+
 def write_runs():
     save_images("images.npz", 90)
     save_images("other.npz", 6)
@@ -237,9 +296,18 @@ def write_runs():
     interrupt(f"{commands['active']} --out active-half", "variation_ratio/48.json", 0)
     interrupt(f"{commands['predict']} --out predict-half.csv", "predict-half.csv", 0)
 
+    torch.save(trained("images.npz").state_dict(), "weights.pt")
+    own = "--model released_support:Classifier"
+    run("tune train --data images.npz --samples 4 --device cpu --out tuned-train.pt")
+    run(f"tune {own} --weights weights.pt --image-size 8 --data images.npz --samples 4 --device cpu --out tuned-own.pt")
+    tuned = {"tuned-train": "", "tuned-own": f" {own}"}
+    tuned = {name: f"predict {name}.pt other.npz --samples 5 --seed 2 --device cpu{m}" for name, m in tuned.items()}
+    for name, command in tuned.items():
+        run(f"{command} --out {name}.csv")
+
     save_images("many.npz", 12_600)
     presets = {}
-    for preset in ("quick", "svhn", "cifar10", "cifar100"):
+    for preset in ("quick", "short", "svhn", "cifar10", "cifar100"):
         for name in ("study", "active", *KINDS):
             command = f"train --dropout {name}" if name in KINDS else name
             data = "many.npz" if name == "active" else "images.npz"
@@ -247,7 +315,7 @@ def write_runs():
     for folder, command in presets.items():
         write_settings(command, folder)
     Path("many.npz").unlink()
-    return {"commands": commands, "presets": presets}
+    return {"commands": commands, "presets": presets, "tuned": tuned}
 
 
 def contents(path):
