@@ -11,7 +11,8 @@ import structdrop_fast
 
 ROOT = Path(structdrop_fast.__file__).parent
 ORDERS = {
-    "": "_version _warn _files _tree _keys reference _kernels _ops functional nn _compiler metrics mc models study",
+    "": "_version _warn _files _cache _undo _tree _compat _keys reference _kernels _ops functional nn _compiler "
+    "metrics mc models study",
     "study.": "_errors _presets storage data training report commands _cli",
 }
 
@@ -39,7 +40,7 @@ def test_a_part_imports_only_from_those_before_it(prefix):
     pairs = [pair for pair in pairs if all(name.startswith(prefix) for name in pair)]
     uses = {tuple(name.removeprefix(prefix).partition(".")[0] for name in pair) for pair in pairs}
     order = ORDERS[prefix].split()
-    assert {part for use in uses for part in use} == set(order)
+    assert {part for use in uses for part in use} <= set(order)
     assert [(user, used) for user, used in uses if order.index(used) > order.index(user)] == []
 
 

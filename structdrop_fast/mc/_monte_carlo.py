@@ -9,6 +9,7 @@ from operator import is_
 import torch
 from torch import nn
 
+from .. import _compat
 from .._compiler.loan import copied
 from .._keys import Key, check_int
 from .._keys.key import SAMPLES
@@ -80,11 +81,6 @@ class MonteCarlo:
         functional: also sample dropout that is not a module: `F.dropout` and its kin, and attention's.
         cuda_graphs: replay a CUDA graph when a shape repeats.
     """
-
-    class_axis: tasks.Axes = 1  # for pickles that lack them
-    outputs: tasks.Names = "logits"
-    temperature: float = 1.0
-    functional = False
 
     def __init__(
         self,
@@ -289,6 +285,9 @@ class MonteCarlo:
         options += ", functional=True" if self.functional else ""
         tolerance = "" if self.tolerance is None else f", tolerance={self.tolerance}"
         return f"MonteCarlo({type(self.model).__name__}, {options}{tolerance})"
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(_compat.predictor_state(state))
 
     def _options(self) -> Options:
         """The attributes may be set at any time. They are checked again only if one has been."""

@@ -1,0 +1,10 @@
+"""What files of earlier releases need in order to open. `tests/released` holds such files.
+
+Each function turns what a release stored into what today's code expects. A class calls it from `__setstate__` or from
+its loader, so this module imports nothing from the package.
+"""
+
+
+def predictor_state(state: dict[str, object]) -> dict[str, object]:
+    """The attributes of a pickled `MonteCarlo`. Options that it lacks get the values that they had in effect then."""
+    return {"class_axis": 1, "outputs": "logits", "temperature": 1.0, "functional": False} | state
