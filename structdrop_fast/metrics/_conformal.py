@@ -63,7 +63,7 @@ class Conformal:
             table.classes,
         )
         chunks = table.labelled(labels, check_ignore_index(ignore_index))
-        scores = [self._scores(chunk, generator).gather(1, label[:, None])[:, 0] for chunk, label in chunks]
+        scores = [self._scores(chunk, generator).gather(1, label[:, None])[:, 0] for chunk, label, _ in chunks]
         count, exact = sum(map(len, scores)), Fraction(str(self.level))  # as floats, 100 * 0.55 is above 55
         if (rank := math.ceil((count + 1) * exact)) > count:
             needed = math.ceil(exact / (1 - exact))

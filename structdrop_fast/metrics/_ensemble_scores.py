@@ -41,11 +41,9 @@ class EnsembleScores(Accumulator):
 
     def update(self, members: Values, targets: Values) -> "EnsembleScores":
         """Add a batch: the same members each time, in the same order. Returns this accumulator."""
-        if self._classifies:
-            chunks = Table("members", members, members=True).labelled(targets, self._options["ignore_index"])
-        else:
-            chunks = regression_chunks(members, targets)
-        self._add(self._summarise(*chunk) for chunk in chunks)
+        ignored, classifies = self._options["ignore_index"], self._classifies
+        chunks = Table("members", members, members=True).labelled(targets, ignored) if classifies else None
+        self._add(self._summarise(*chunk[:2]) for chunk in chunks or regression_chunks(members, targets))
         return self
 
     def entropy(self) -> float:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import numbers
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
@@ -39,35 +40,36 @@ class Table:
         self._front = shape[:members]
         self._examples = (shape[members], *shape[self._axis + 1 :])
 
-    def labelled(self, labels: Values, ignore_index: int | None) -> Iterator[tuple[Tensor, Tensor]]:
-        """The chunks and their int64 labels, without the examples that are ignored."""
-        labels = as_array("labels", labels)
+    def labelled(self, labels: Values, ignore_index: int | None) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """The chunks, their labels, and each label's image (its index on axis N). Ignored labels are left out."""
+        labels, ignore_index = as_array("labels", labels), check_ignore_index(ignore_index)
         if tuple(labels.shape) != self._examples:
             theirs = f"{self._name} of shape {tuple(self._values.shape)}"
             raise ValueError(f"labels must have shape {self._examples} for {theirs}, got {tuple(labels.shape)}")
         if labels.is_floating_point() if isinstance(labels, Tensor) else labels.dtype.kind == "f" and labels.size:
             raise TypeError(f"labels must be integers, got {labels.dtype}")
-        for tile, chunk in self._chunks():
-            label_chunk = on_cpu(labels[tile], "int64").flatten()
+        for tile, chunk in self.chunks():
+            block = on_cpu(labels[tile], "int64")
+            images = torch.arange(len(block), device="cpu").repeat_interleave(block[0].numel()) + tile[0].start
+            flat = block.flatten()
             if ignore_index is not None:
-                kept = label_chunk != ignore_index
-                chunk, label_chunk = chunk[..., kept, :], label_chunk[kept]
-            if len(label_chunk):
-                chunk = self._checked(chunk)
-                for label in (label_chunk.min().item(), label_chunk.max().item()):
-                    if not 0 <= label < self.classes:
-                        last = self.classes - 1
-                        raise ValueError(f"labels must be from 0 to {last}, or equal ignore_index, got {label}")
-                yield chunk, label_chunk
+                kept = flat != ignore_index
+                chunk, flat, images = chunk[..., kept, :], flat[kept], images[kept]
+            if len(flat):
+                chunk, last = self._checked(chunk), self.classes - 1
+                if (outside := flat[(flat < 0) | (flat > last)]).numel():
+                    raise ValueError(f"labels must be from 0 to {last}, or equal ignore_index, got {int(outside[0])}")
+                yield chunk, flat, images
 
     def map(self, function: Callable[[Tensor], Tensor], *each: int, dtype: torch.dtype = torch.float64) -> Tensor:
         """What `function` makes of the chunks, (n, *each), joined as (N, *space, *each)."""
         result = torch.empty(*self._examples, *each, dtype=dtype, device="cpu")
-        for tile, chunk in self._chunks():
+        for tile, chunk in self.chunks():
             result[tile] = function(self._checked(chunk)).view_as(result[tile])
         return result
 
-    def _chunks(self) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
+    def chunks(self) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
+        """Each chunk, unchecked, after its index into (N, *space)."""
         for tile in _tiles(self._examples, self.classes * math.prod(self._front)):
             chunk = on_cpu(self._values[(*[slice(None)] * len(self._front), tile[0], slice(None), *tile[1:])])
             yield tile, chunk.movedim(self._axis, -1).reshape(*self._front, -1, self.classes)
@@ -111,6 +113,12 @@ def check_ignore_index(ignore_index: int | None) -> int | None:
     return None if ignore_index is None else check_int("ignore_index", ignore_index, -(2**63), 2**63 - 1)
 
 
+def check_level(level: object) -> float:
+    if not isinstance(level, (float, numbers.Real)) or not 0 < float(level) < 1:
+        raise ValueError(f"level must be a number between 0 and 1, got {level!r}")
+    return float(level)
+
+
 def no_examples(ignore_index: int | None) -> ValueError:
     other = "" if ignore_index is None else f" other than ignore_index={ignore_index}"
     return ValueError(f"labels must hold at least one label{other}, got none")
@@ -119,8 +127,7 @@ def no_examples(ignore_index: int | None) -> ValueError:
 def as_array(name: str, values: Values) -> _Array:
     if isinstance(values, (list, tuple)) and values and all(isinstance(value, Tensor) for value in values):
         tensors = [value for value in values if isinstance(value, Tensor)]
-        shapes = sorted({tuple(tensor.shape) for tensor in tensors})
-        if len(shapes) > 1:
+        if len(shapes := sorted({tuple(tensor.shape) for tensor in tensors})) > 1:
             raise ValueError(f"the tensors in {name} must have one shape, got {shapes[0]} and {shapes[1]}")
         values = torch.stack([tensor.detach().cpu() for tensor in tensors])
     if isinstance(values, Tensor):

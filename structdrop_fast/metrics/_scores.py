@@ -45,7 +45,7 @@ class Scores(Accumulator):
     def update(self, probs: Values, labels: Values) -> "Scores":
         """Add probabilities (N, classes, *space) and their labels (N, *space). Returns this accumulator."""
         chunks = Table("probs", probs).labelled(labels, self._options["ignore_index"])
-        self._add(self._summarise(*chunk) for chunk in chunks)
+        self._add(self._summarise(*chunk[:2]) for chunk in chunks)
         return self
 
     def accuracy(self) -> float:

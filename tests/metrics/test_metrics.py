@@ -317,5 +317,12 @@ def test_temperature_names_bad_input():
     for temperature in (0, -1, math.nan, math.inf):
         with pytest.raises(ValueError, match="temperature must be positive and finite"):
             metrics.apply_temperature([[2.0, 0.0]], temperature)
-    with pytest.warns(UserWarning, match="look like probabilities"):
-        metrics.apply_temperature([[0.3, 0.7]], 2)
+
+
+def test_probabilities_get_no_second_softmax():
+    probs = torch.randn(9, 4).softmax(1)
+    for given in (probs[:1], probs.bfloat16()):
+        with pytest.raises(ValueError, match="look like probabilities"):
+            metrics.apply_temperature(given, 2)
+    by_chance = torch.tensor([[0.3, 0.69]], dtype=torch.float64)
+    torch.testing.assert_close(metrics.apply_temperature(by_chance, 2), (by_chance / 2).softmax(1))

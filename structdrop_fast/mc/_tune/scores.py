@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import metrics
-
-_GOLDEN = (math.sqrt(5) - 1) / 2
-_COLDEST, _HOTTEST = 0.001, 1000.0
+from ...metrics._temperature import COLDEST, minimize_nll
 
 
 class Figures(NamedTuple):
@@ -47,27 +45,15 @@ class Samples:
         return math.log(len(self.logits)) - each.double().logsumexp(0)
 
     def best_temperature(self, scaled: float = 0.0) -> float:
-        """By golden section, to three digits. If nothing is wrong, no temperature is best, so it is 1 or `scaled`.
+        """To three digits. If nothing is wrong, no temperature is best, so it is 1 or `scaled`.
 
         It is at least half of `scaled`, the plain model's. Colder samples are votes, which look good until a label gets
         none: a loss too rare for a standard error to foresee.
         """
         if torch.equal(self.log_probs(1).argmax(1), self.labels):
             return max(1.0, scaled)
-
-        def nll(log_temperature: float) -> float:
-            return float(self.losses(math.exp(log_temperature)).mean())
-
-        start, end = math.log(max(_COLDEST, scaled / 2)), math.log(_HOTTEST)
-        best = start + _GOLDEN * (end - start)
-        lowest = nll(best)
-        while abs(end - start) > 0.005:
-            other = end - _GOLDEN * (end - start)
-            if (value := nll(other)) < lowest:
-                end, best, lowest = best, other, value
-            else:
-                start, end = end, other
-        return float(f"{math.exp(best):.3g}")
+        best = minimize_nll(lambda: [(self.logits, self.labels)], max(COLDEST, scaled / 2), precision=1e-3)
+        return float(f"{best:.3g}")
 
     def figures(self, temperature: float) -> Figures:
         probs = self.log_probs(temperature).double().softmax(1)
@@ -77,9 +63,8 @@ class Samples:
         return Figures(len(self.owners.unique()), 1 - float(wrong.double().mean()), nll, ece, auroc)
 
     def gap(self, losses: Tensor, others: Tensor) -> Gap:
-        """The pixels of an image are not independent, so the error counts examples."""
+        """The pixels of an image are not independent, so the error counts examples. One example bounds nothing."""
         differences = losses - others
-        _, examples = self.owners.unique(return_inverse=True)
-        sums = torch.bincount(examples, differences - differences.mean())
-        error = sums.square().sum() * len(sums) / max(1, len(sums) - 1)
-        return Gap(float(differences.mean()), float(error.sqrt() / len(differences)))
+        sums = torch.bincount(self.owners.unique(return_inverse=True)[1], differences - differences.mean())
+        variance = float(sums.square().sum()) * len(sums) / (len(sums) - 1) if len(sums) > 1 else math.inf
+        return Gap(float(differences.mean()), math.sqrt(variance) / len(differences))
