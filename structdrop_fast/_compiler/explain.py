@@ -48,13 +48,13 @@ def steps(plan: Plan, count: int) -> list[str]:
 
 def left_off(plan: Plan) -> str:
     """The dropout that is not a module and does not sample; empty if there is none."""
-    where = by_class((plan.subject.names[module], module) for module in plan.trace.left_off)
-    hint = "" if plan.subject.functional else ". Pass functional=True to sample it"
+    where = by_class((plan.info.names[module], module) for module in plan.trace.left_off)
+    hint = "" if plan.info.functional else ". Pass functional=True to sample it"
     return where and f"F.dropout or attention's dropout, which is off in eval mode, in {where}{hint}"
 
 
 def not_sampled(plan: Plan) -> list[str]:
-    called, modules = {site for _, site in plan.trace.draws}, plan.subject.names
+    called, modules = {site for _, site in plan.trace.draws}, plan.info.names
     layers = [(module, masking) for module in modules if (masking := masking_of(module))]
     # Attention keeps its rate in a layer that it never calls.
     held = {child for at, m in enumerate(modules, len(layers)) if at in called for child in m.children()}
@@ -66,7 +66,7 @@ def not_sampled(plan: Plan) -> list[str]:
 
 
 def reason_of(part: Opaque) -> str:
-    call, _, reason = part.escape
+    call, _, reason = part.cause
     return reason if call.name == part.call.name or call.kind == "hook" else f"{reason} (in {call.name})"
 
 

@@ -13,7 +13,7 @@ from .._kernels import TensorType
 from .._keys import Key, Mask, MaskSpec
 from .._keys.strata import check_strata
 from .._tree import Tree
-from .metadata import Metadata
+from .capture.metadata import Metadata
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -163,7 +163,7 @@ def needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
     return kept[::-1]
 
 
-class Escape(NamedTuple):
+class GraphBreak(NamedTuple):
     """Something that a graph cannot hold. It happened in `call`, at `time` or later."""
 
     call: Call
@@ -176,8 +176,8 @@ class Opaque:
     """The op of an opaque part. `inputs` and `outputs` are its node's, as the trace names them."""
 
     call: Call
-    escape: Escape  # the first
-    answers: dict[nn.Module, list[tuple[Call, Counter[int]] | None]]  # for each module's calls, with the masks drawn
+    cause: GraphBreak  # the first in the call
+    precomputed: dict[nn.Module, list[tuple[Call, Counter[int]] | None]]  # by module and call, with its masks
     inputs: list[Value]
     outputs: list[Value]  # the result's tensors, then the overwritten arguments
     calls_before: Counter[int]  # by site
@@ -193,7 +193,7 @@ class Trace:
     root: Call
     inputs: list[Value] = dataclasses.field(default_factory=list)
     nodes: list[Node] = dataclasses.field(default_factory=list)
-    escapes: list[Escape] = dataclasses.field(default_factory=list)
+    breaks: list[GraphBreak] = dataclasses.field(default_factory=list)
     draws: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # the time and the site of each mask
     writes: bool = False  # to the model's tensors or attributes
     overwritten: dict[Tensor, None] = dataclasses.field(default_factory=dict)  # those tensors, but for buffers

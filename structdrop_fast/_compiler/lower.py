@@ -12,10 +12,10 @@ from .._kernels import Conv, Drop, Epilogue, Mask, Norm, Operands, Prologue, Ten
 from .._keys import Key
 from .._tree import Tree
 from .batch import batched, bind
+from .capture.opaque import launch_opaque
 from .graph import Guard, Node, Opaque, Site, Value
 from .lower_chains import Chains
 from .lower_layers import lower_layers
-from .opaque import launch_opaque
 from .passes.fuse import Fused
 from .passes.layers import Native
 from .program import Program, Run, Step
@@ -60,7 +60,7 @@ def _step(node: Node, sampled: set[Value], key: Key, count: int) -> Step:
     if isinstance(node.op, Fused):
         return _Kernel(node, sampled, key, count).step()
     if isinstance(node.op, Opaque):
-        return Step(node, launch_opaque(node, varies), node.op.escape.reason)
+        return Step(node, launch_opaque(node, varies), node.op.cause.reason)
     return _guard(node) if isinstance(node.op, Guard) else Step(node, batched(node, varies, count))
 
 

@@ -12,14 +12,14 @@ from .._kernels import TensorType, Workspace
 from .._keys import Key
 from .._keys.key import SAMPLES, check_examples
 from .._tree import Tree
-from .graph import Call, Escape, Guard, Node, Opaque, Trace, Value
-from .loan import Loan, Snapshot, Subject, autocast_state
+from .capture.opaque import Mismatch, as_chunks
+from .capture.sandbox import ModelInfo, Sandbox, Snapshot, autocast_state
+from .graph import Call, GraphBreak, Guard, Node, Opaque, Trace, Value
 from .lower import lower
-from .opaque import Mismatch, as_chunks
 from .passes.chain import Chained, chain
-from .passes.cut import cut
 from .passes.ends import is_native
 from .passes.fuse import Fused, fuse
+from .passes.graph_breaks import graph_breaks
 from .passes.layers import Native, layers
 from .passes.narrow import Narrowing, Watched, Whole
 from .passes.share import reached, share
@@ -33,9 +33,9 @@ _MOST_PROGRAMS = 32
 class Plan:
     """It serves one kind of input: one structure, and one type of each tensor."""
 
-    def __init__(self, subject: Subject, trace: Trace, key: Key, escapes: Sequence[Escape] = ()) -> None:
-        self.subject, self.trace, self._key, self._escapes = subject, trace, key, [*escapes, *trace.escapes]
-        nodes, outputs = simplify(*_cheapest_cut(trace, self._escapes))
+    def __init__(self, info: ModelInfo, trace: Trace, key: Key, breaks: Sequence[GraphBreak] = ()) -> None:
+        self.info, self.trace, self._key, self._breaks = info, trace, key, [*breaks, *trace.breaks]
+        nodes, outputs = simplify(*_cheapest_breaks(trace, self._breaks))
         if any(map(is_native, nodes)) and _kernels.takes_pipelines():
             nodes = layers(nodes, outputs, reached(nodes))
         self._outputs, self._varying = outputs, reached(nodes)
@@ -45,7 +45,7 @@ class Plan:
 
         self.opaque: list[Opaque] = [node.op for node in nodes if isinstance(node.op, Opaque)]
         self.guards: list[Guard] = [node.op for node in nodes if isinstance(node.op, Guard)]
-        self.is_plain = any(part.call is trace.root and not part.answers for part in self.opaque)
+        self.is_plain = any(part.call is trace.root and not part.precomputed for part in self.opaque)
         self.devices = {value.type.device for value in trace.inputs}
         read = [*outputs, *[value for node in nodes for value in node.inputs]]
         self.stored = {value: value.stored for value in read if value.stored is not None}
@@ -58,17 +58,17 @@ class Plan:
         self._programs: dict[object, Tree] = {}
 
     @staticmethod
-    def unrecorded(subject: Subject, key: Key, reason: str) -> "Plan":
-        root = Call(subject.model, "model", "the model", None, 0, autocast_state())
-        return Plan(subject, Trace(root, writes=True, complete=False), key, [Escape(root, 0, reason)])
+    def unrecorded(info: ModelInfo, key: Key, reason: str) -> "Plan":
+        root = Call(info.model, "model", "the model", None, 0, autocast_state())
+        return Plan(info, Trace(root, writes=True, complete=False), key, [GraphBreak(root, 0, reason)])
 
     def as_plain_passes(self, reason: str) -> "Plan":
-        return Plan(self.subject, self.trace, self._key, [Escape(self.trace.root, 0, reason)])
+        return Plan(self.info, self.trace, self._key, [GraphBreak(self.trace.root, 0, reason)])
 
     def widened(self, mismatch: Mismatch) -> "Plan":
-        call, (_, time, reason) = mismatch.part.call, mismatch.part.escape
+        call, (_, time, reason) = mismatch.part.call, mismatch.part.cause
         reason = f"{reason}, and what {call.name} returns or changes varies with the sample"
-        return Plan(self.subject, self.trace, self._key, [Escape(call.parent or call, time, reason), *self._escapes])
+        return Plan(self.info, self.trace, self._key, [GraphBreak(call.parent or call, time, reason), *self._breaks])
 
     def start(self, inputs: Tree, key: Key, workspace: Workspace, first_pass: dict[Call, Tree] | None = None) -> Run:
         """Compute what is the same in every sample. Raises `GuardFailed`."""
@@ -85,7 +85,7 @@ class Plan:
 
         That is one chunk, unless the samples differ in more than the values in their tensors.
         """
-        with torch._C._DisableAutocast(), self._lent(start) if self.opaque else contextlib.nullcontext():
+        with torch._C._DisableAutocast(), self._in_sandbox(start) if self.opaque else contextlib.nullcontext():
             # In what order two parts with effects run can show, so those keep the order of plain passes.
             if count == 1 or sum(part.call.has_effects for part in self.opaque) < 2:
                 return self._chunks(start, first, count)
@@ -151,21 +151,21 @@ class Plan:
         return [(_tree.replace(self.trace.root.result, Value, stacks), count)]
 
     @contextlib.contextmanager
-    def _lent(self, start: Run) -> Iterator[None]:
+    def _in_sandbox(self, start: Run) -> Iterator[None]:
         """The model, for opaque parts that are more than an op."""
-        trace, loan = self.trace, Loan(self.subject, start.key)
+        trace, sandbox = self.trace, Sandbox(self.info, start.key)
         if all(part.call.kind == "op" for part in self.opaque):
             with torch.inference_mode(False), torch.no_grad():
                 yield
             return
         generator = None if trace.complete else torch.get_rng_state()
-        with loan.lent(list(trace.overwritten)), loan.sampling(None if trace.complete else trace.left_off):
-            written = Snapshot(self.subject, [*trace.overwritten, *loan.buffers]) if trace.writes else None
-            start.loan, start.before_sample = loan, written.restore if written else None
+        with sandbox.entered(list(trace.overwritten)), sandbox.sampling(None if trace.complete else trace.left_off):
+            written = Snapshot(self.info, [*trace.overwritten, *sandbox.buffers]) if trace.writes else None
+            start.sandbox, start.before_sample = sandbox, written.restore if written else None
             yield
-            start.loan = start.before_sample = None
+            start.sandbox = start.before_sample = None
         if generator is not None:
-            trace.draws = [(0, site) for site in loan.state.calls]
+            trace.draws = [(0, site) for site in sandbox.state.calls]
             trace.random |= not torch.equal(generator, torch.get_rng_state())
 
     def _count_bytes(self) -> int:
@@ -181,15 +181,15 @@ class Plan:
         return most
 
 
-def _cheapest_cut(trace: Trace, escapes: Sequence[Escape]) -> tuple[list[Node], list[Value]]:
+def _cheapest_breaks(trace: Trace, breaks: Sequence[GraphBreak]) -> tuple[list[Node], list[Value]]:
     """A guard on a float from the input means recording every call. If it costs next to nothing, its part is opaque."""
 
     def sampled_work(nodes: list[Node]) -> int:
         return sum(node.work for node in share(nodes, reached(nodes))[1])
 
-    guarded = cut(trace, escapes, continuous_reads=False)
+    guarded = graph_breaks(trace, breaks, continuous_reads=False)
     if not any(isinstance(node.op, Guard) and node.op.continuous for node in guarded[0]):
         return guarded
-    opaque = cut(trace, escapes, continuous_reads=True)
+    opaque = graph_breaks(trace, breaks, continuous_reads=True)
     cheap = 30 * (sampled_work(opaque[0]) - sampled_work(guarded[0])) < sum(node.work for node in trace.nodes)
     return opaque if cheap else guarded

@@ -12,9 +12,9 @@ from .._kernels import Workspace
 from .._kernels.chain.launches import Context
 from .._keys import Draw, Key
 from .._tree import Tree
+from .capture.sandbox import Sandbox
 from .functions import tensors_in
 from .graph import Call, Node, Value
-from .loan import Loan
 
 Launch = Callable[..., Tree]  # from the run and a node's inputs to its outputs
 
@@ -35,7 +35,7 @@ class Run:
     contexts: dict[torch.device, Context] = dataclasses.field(default_factory=dict)  # for the chains of one program
     fixed_state: Tensor | None = None  # if set, it stands for the key and the first sample, and may be rewritten
     first_pass: dict[Call, Tree] | None = None  # set if this very call was recorded
-    loan: Loan | None = None
+    sandbox: Sandbox | None = None
     before_sample: Callable[[], object] | None = None
     outputs: list[Tree] = dataclasses.field(
         default_factory=list

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _tree
-from .._compiler import loan
+from .._compiler.capture import sandbox
 from .._tree import Tree
 from ..nn._modes import eval_mode
 from ._dataset.batches import Inputs, Selector
@@ -129,7 +129,7 @@ class DeepEnsemble:
             args, kwargs = _tree.replace(
                 inputs, Tensor, [x.to(device, copy=True) for x in _tree.leaves(inputs, Tensor)]
             )
-            with loan.lock, eval_mode(member):
+            with sandbox.lock, eval_mode(member):
                 output = member(*args, **kwargs)
             tensors = _tree.leaves(output, Tensor)
             if not tensors:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from .._compiler.cache import Cache, Recorded
-from .._compiler.check import disagreement
+from .._compiler.capture.cache import PlanCache, Recorded
+from .._compiler.capture.check import disagreement
+from .._compiler.capture.opaque import Mismatch, ModelError
 from .._compiler.explain import left_off, lost_speed
-from .._compiler.opaque import Mismatch, ModelError
 from .._compiler.plan import Plan
 from .._compiler.program import Run
 from .._kernels.workspace import BufferPool, Workspace
@@ -30,7 +30,7 @@ class _Rejected(Exception):
 
 
 @dataclasses.dataclass
-class Call:
+class Request:
     """How far one call has come."""
 
     inputs: Tree
@@ -47,16 +47,16 @@ class Engine:
     def __init__(self) -> None:
         self.graphs = Graphs()
         self.options: tuple[list[object], Options] | None = None  # the predictor's attributes, and what they came to
-        self._cache = Cache()
+        self._cache = PlanCache()
         self._workspace = Workspace(BufferPool())
         self._warned = self._named_left_off = False
 
     def __reduce__(self) -> tuple[object, ...]:
         return Engine, ()  # all that it holds is a cache
 
-    def begin(self, model: nn.Module, inputs: Tree, key: Key, settings: Settings, stopping: Stopping | None) -> Call:
+    def begin(self, model: nn.Module, inputs: Tree, key: Key, settings: Settings, stopping: Stopping | None) -> Request:
         found = self._cache.find(model, settings.extra_layers, settings.functional, inputs, key, self._workspace)
-        return Call(inputs, key, settings, stopping, *found)
+        return Request(inputs, key, settings, stopping, *found)
 
     def chunks(
         self, model: nn.Module, inputs: Tree, key: Key, settings: Settings, stopping: Stopping | None = None
@@ -92,7 +92,7 @@ class Engine:
         self._warn_about(call)
         return result
 
-    def _warn_about(self, call: Call) -> None:
+    def _warn_about(self, call: Request) -> None:
         key, settings = call.key, call.settings
         trace = call.plan.trace
         if not (trace.draws or trace.random):
@@ -112,7 +112,7 @@ class Engine:
             self._warned = True
             warn(f"{loss}. The results are right, but slow; explain() has the details.")
 
-    def run(self, call: Call) -> Iterator[Tree]:
+    def run(self, call: Request) -> Iterator[Tree]:
         """The chunks that are left. A plan that does not hold gives way to one that leaves more to the model."""
         first = call.plan
         while True:
@@ -132,12 +132,12 @@ class Engine:
         if call.plan is not first:  # only now: had the plain passes raised too, the input would be at fault
             self._cache.replace(first, call.plan)
 
-    def start(self, call: Call) -> Run:
+    def start(self, call: Request) -> Run:
         first_pass = None if call.recorded is None else call.recorded.first_pass
         call.start = call.start or call.plan.start(call.inputs, call.key, self._workspace, first_pass)
         return call.start
 
-    def _planned(self, call: Call) -> Iterator[Tree]:
+    def _planned(self, call: Request) -> Iterator[Tree]:
         plan, settings, stopping, key = call.plan, call.settings, call.stopping, call.key
         graph = self.graphs.call_of(plan, lambda: settings.chunks(plan)) if settings.cuda_graphs else None
         whole_sizes: list[int] = []  # of the chunks with all rows. Only they become graphs: other row counts vary.
@@ -177,7 +177,7 @@ class Engine:
         if graph is not None and recording is None:
             self.graphs.note((graph, None), whole_sizes)
 
-    def _check(self, call: Call, recorded: Recorded, chunk: Tree) -> None:
+    def _check(self, call: Request, recorded: Recorded, chunk: Tree) -> None:
         """Only a plan that gives the recorded sample is kept."""
         if not call.plan.is_plain and (
             reason := disagreement(chunk, recorded.output, call.plan, call.inputs, call.key)

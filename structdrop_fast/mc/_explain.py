@@ -4,7 +4,7 @@ from torch import Tensor
 
 from .. import _tree
 from .._compiler import explain as account
-from .._compiler.loan import autocast_state
+from .._compiler.capture.sandbox import autocast_state
 from .._compiler.passes.narrow import Watched
 from .._kernels import backends
 from .._tree import Tree

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .. import _compat
-from .._compiler.loan import copied
+from .._compiler.capture.sandbox import copied
 from .._keys import Key, check_int
 from .._keys.key import SAMPLES
 from .._tree import Tree

@@ -9,10 +9,10 @@ from .._keys import check_choice, check_int, check_probability
 from .._keys.spec import KINDS
 from .._warn import warn
 from . import _masks
-from ._anatomy import CONVOLUTIONS, SHORTCUT_NAME, anatomy_of, transformer_ends
 from ._attach import attach, detach, upgrade
 from ._checks import check_model, some
 from ._convert import Model
+from ._residuals import CONVOLUTIONS, SHORTCUT_NAME, find_residuals, transformer_ends
 from ._sites import masking_of
 from ._swaps import record_places
 
@@ -156,9 +156,9 @@ def _inputs(model: nn.Module, chosen: Test | None, patterns: Sequence[str]) -> P
         named = _matches(linears, [pattern for pattern in patterns if not _matches(convolutions, [pattern])])
         names = [name for name in modules if name in named or (name in convolutions and chosen(name, modules[name]))]
     else:
-        anatomy = anatomy_of(model)
-        traced = anatomy.first_convolution is not None
-        left_out = {anatomy.first_convolution if traced else next(iter(convolutions), None), *anatomy.shortcuts}
+        residuals = find_residuals(model)
+        traced = residuals.first_convolution is not None
+        left_out = {residuals.first_convolution if traced else next(iter(convolutions), None), *residuals.shortcuts}
         names = [name for name in convolutions if name not in left_out and (traced or not SHORTCUT_NAME.search(name))]
     if not names:
         if not convolutions:
@@ -185,10 +185,10 @@ def _own_layers(model: nn.Module, chosen: Test | None) -> Places:
 
 
 def _branch_ends(model: nn.Module, chosen: Test | None) -> Places:
-    modules, narrow, wide = dict(model.named_modules()), anatomy_of(model), anatomy_of(model, wide=True)
+    modules, narrow, wide = dict(model.named_modules()), find_residuals(model), find_residuals(model, wide=True)
     # The wide search only steps in, so that a call that found places before it existed finds the same ones.
-    for anatomy in (narrow, wide):
-        ends = anatomy.branch_ends
+    for residuals in (narrow, wide):
+        ends = residuals.branch_ends
         if names := [name for name in modules if name in ends and (not chosen or chosen(name, modules[name]))]:
             break
     places = {name: ends[name] for name in names}
@@ -199,8 +199,8 @@ def _branch_ends(model: nn.Module, chosen: Test | None) -> Places:
     if not places and ends:
         raise ValueError(f"no residual branch matches `where`; the model's end in {some(list(ends))}")
     if not places:
-        found = f" that ends in a module of its own (those of {some(anatomy.unreachable)} do not)" * bool(
-            anatomy.unreachable
+        found = f" that ends in a module of its own (those of {some(residuals.unreachable)} do not)" * bool(
+            residuals.unreachable
         )
         raise ValueError(f"no residual branch was found{found}; name the modules whose output is a branch with `where`")
     if wide.unreachable and chosen is None:

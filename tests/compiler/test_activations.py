@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import structdrop_fast as sd
+from structdrop_fast._compiler.capture.sandbox import ModelInfo
+from structdrop_fast._compiler.capture.trace import record
 from structdrop_fast._compiler.graph import Value
-from structdrop_fast._compiler.loan import Subject
-from structdrop_fast._compiler.record.trace import record
 from structdrop_fast._compiler.traits import activation_of
 from structdrop_fast._kernels import Activation
 from structdrop_fast.reference._activations import activate
@@ -42,7 +42,7 @@ def test_every_spelling_is_found_and_equals_the_reference(activation):
     x = 4 * torch.randn(2, 3, 50)
     for function in SPELLINGS[activation]:
         with torch.no_grad():
-            trace, y = record(Subject(Function(function), (), False), ((x.clone(),), {}), sd.Key(0))
+            trace, y = record(ModelInfo(Function(function), (), False), ((x.clone(),), {}), sd.Key(0))
         found, slope = activation_of(trace.nodes[-1])
         assert found == activation, function
         if activation:

@@ -12,7 +12,7 @@ from support import calibrated, plain_pass, relative_error
 
 import structdrop_fast as sd
 from structdrop_fast import _tree
-from structdrop_fast._compiler import cache
+from structdrop_fast._compiler.capture import cache
 
 pytestmark = pytest.mark.filterwarnings("ignore:these layers look stochastic", "ignore:the samples vary too little")
 

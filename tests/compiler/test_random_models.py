@@ -95,19 +95,19 @@ MODULES = [
 
 
 class Random(nn.Module):
-    def __init__(self, rng, escapes, depth=0):
+    def __init__(self, rng, breaks, depth=0):
         super().__init__()
         self.layers, self.steps = nn.ModuleList(), []
         for made in range(1, rng.randint(4, 9)):
             operands = rng.choice([made - 1, made - 1, rng.randrange(made)]), rng.randrange(made)
             if rng.random() < 0.5:
-                self.steps.append((rng.choice(READS if escapes and rng.random() < 0.15 else OPS), *operands))
+                self.steps.append((rng.choice(READS if breaks and rng.random() < 0.15 else OPS), *operands))
                 continue
             if not self.layers or rng.random() < 0.9:  # or else one runs twice
                 self.layers.append(
-                    Random(rng, escapes, depth + 1) if depth < 2 and rng.random() < 0.3 else rng.choice(MODULES)()
+                    Random(rng, breaks, depth + 1) if depth < 2 and rng.random() < 0.3 else rng.choice(MODULES)()
                 )
-                if escapes and rng.random() < 0.08:
+                if breaks and rng.random() < 0.08:
                     self.layers[-1].register_forward_hook(rng.choice(HOOKS))
             self.steps.append((len(self.layers) - 1, *operands))
         self.extra = rng.randrange(len(self.steps)) if depth == 0 or rng.random() < 0.3 else None
@@ -119,10 +119,10 @@ class Random(nn.Module):
         return values[-1] if self.extra is None else values[-1] + values[self.extra]
 
 
-def check(seed, escapes):
+def check(seed, breaks):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    model = randomise_norms(Random(rng, escapes))
+    model = randomise_norms(Random(rng, breaks))
     mc = sd.MonteCarlo(model, 4, seed=0, chunk_size=rng.choice([1, 3, 4]))
     shape = (rng.choice([1, 3]), WIDTH, 6, 5)
     for x in (torch.randn(shape), 20 * torch.randn(shape), torch.randn(2, WIDTH, 4, 7) / 3):
@@ -133,10 +133,10 @@ def check(seed, escapes):
     explanation = mc.explain(x)
     assert "its plan" not in explanation
     assert "cannot be recorded" not in explanation
-    assert escapes or "opaque:" not in explanation
+    assert breaks or "opaque:" not in explanation
 
 
-@pytest.mark.parametrize("escapes", [False, True])
+@pytest.mark.parametrize("breaks", [False, True])
 @pytest.mark.parametrize("seed", range(100))
-def test_a_random_model(seed, escapes):
-    check(seed, escapes)
+def test_a_random_model(seed, breaks):
+    check(seed, breaks)

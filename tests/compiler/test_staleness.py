@@ -15,7 +15,8 @@ from support import assert_matches_plain_passes, assert_same, plain_pass, random
 from torch import nn
 
 import structdrop_fast as sd
-from structdrop_fast._compiler import cache, functions
+from structdrop_fast._compiler import functions
+from structdrop_fast._compiler.capture import cache
 
 
 class Base(nn.Module):

@@ -299,7 +299,7 @@ def test_layerdrop_stays_off():
 @pytest.mark.parametrize("recorded", [True, False])
 def test_the_default_warns_of_a_model_that_has_no_plan(function, recorded, monkeypatch):
     if not recorded:
-        monkeypatch.setattr("structdrop_fast._compiler.cache.record", None)
+        monkeypatch.setattr("structdrop_fast._compiler.capture.cache.record", None)
     mc = sd.MonteCarlo(nn.Sequential(encoder(), Calls(lambda m, y: function(y))), 2)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import structdrop_fast as sd
-from structdrop_fast._compiler import cache
+from structdrop_fast._compiler.capture import cache
 
 MEANS = ("mean", "variance", "mutual_information")
 

@@ -10,7 +10,7 @@ from support import LAYERS, assert_same, randomise_norms
 from torch import nn
 
 import structdrop_fast as sd
-from structdrop_fast._compiler import cache
+from structdrop_fast._compiler.capture import cache
 from structdrop_fast._compiler.plan import Plan
 from structdrop_fast._keys import Mask, MaskSpec
 from structdrop_fast.mc._reduce import moments as _moments

@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 from torch.export.graph_signature import InputKind, OutputKind
 
 from ... import _tree
-from ..._compiler.loan import Loan, Subject
+from ..._compiler.capture.sandbox import ModelInfo, Sandbox
 from ..._compiler.traits import name_of
 from ..._keys import Key
 from ..._ops.masks import MASK_SCHEMA
@@ -33,21 +33,21 @@ class Captured(NamedTuple):
     outputs: list[fx.Node]
 
 
-def capture(subject: Subject, key: Key, inputs: Inputs, dynamic_shapes: Tree, wanted: Sequence[int]) -> Captured:
+def capture(info: ModelInfo, key: Key, inputs: Inputs, dynamic_shapes: Tree, wanted: Sequence[int]) -> Captured:
     """`wanted` counts among the tensors of the model's output."""
 
     def one_sample(*args: object, **kwargs: object) -> list[Tensor]:
-        tensors = _tree.leaves(subject.model(*args, **kwargs), Tensor)
+        tensors = _tree.leaves(info.model(*args, **kwargs), Tensor)
         return [tensors[at] for at in wanted]
 
-    module, loan = Function(one_sample, subject.model), Loan(subject, key)
-    module.model = subject.model  # so that its tensors count as the module's
+    module, sandbox = Function(one_sample, info.model), Sandbox(info, key)
+    module.model = info.model  # so that its tensors count as the module's
     table = torch.export.default_decompositions()
     for op in [op for op, _ in table.items() if name_of(op) in WHOLE]:
         del table[op]
     table[torch.ops.structdrop.drop_conv2d.default] = _mask_then_convolve
-    with loan.lent(), loan.sampling():
-        loan.state.stateless = True
+    with sandbox.entered(), sandbox.sampling():
+        sandbox.state.stateless = True
         program = torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes, strict=False)
         program = program.run_decompositions(table)
         nodes = dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))

@@ -44,7 +44,7 @@ def export(
     _check_plan(plan)
     inspect(chunk)
     found = {at: head for at, head in enumerate(heads(task, chunk)) if head}
-    captured = capture(plan.subject, key, inputs, dynamic_shapes, list(found))
+    captured = capture(plan.info, key, inputs, dynamic_shapes, list(found))
     _check_ops(captured.graph)
     sites = {node: Site.of(node, captured.stored) for node in captured.graph.nodes if _is_mask(node)}
     names = {node: node.name.replace("_model_", "_", 1) for node in captured.stored}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ... import _tree
 from ..._tree import Tree
-from ...nn._anatomy import CONVOLUTIONS, anatomy_of
+from ...nn._residuals import CONVOLUTIONS, find_residuals
 from .._dataset.batches import Inputs
 from .data import scores_of
 
@@ -19,7 +19,7 @@ _DEPTHS = 4  # places besides the head
 _BLOCK_CELLS = 9  # on a smaller map a block is a channel
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     name: str
     start: int  # the multiply-adds of the pass before this call
     end: int
@@ -35,9 +35,9 @@ def run(model: nn.Module, inputs: Inputs) -> Tree:
     return model(*args, **kwargs)
 
 
-def calls_of(model: nn.Module, inputs: Inputs) -> list[Call]:
+def calls_of(model: nn.Module, inputs: Inputs) -> list[ModuleCall]:
     """The module calls of one pass, in the order in which they return."""
-    calls: list[Call] = []
+    calls: list[ModuleCall] = []
     names, starts, work = {module: name for name, module in model.named_modules()}, list[int](), 0
 
     def leave(module: nn.Module, args: tuple, output: Tree) -> None:
@@ -51,7 +51,7 @@ def calls_of(model: nn.Module, inputs: Inputs) -> list[Call]:
             )
             positions = max(1, args[0].numel() // ins)
             work += module.weight.numel() * (positions if getattr(module, "transposed", 0) else output.numel() // outs)
-        calls.append(Call(names[module], starts.pop(), work, positions))
+        calls.append(ModuleCall(names[module], starts.pop(), work, positions))
 
     with contextlib.ExitStack() as stack:
         for module in names:
@@ -62,7 +62,7 @@ def calls_of(model: nn.Module, inputs: Inputs) -> list[Call]:
     return calls
 
 
-def places_of(model: nn.Module, inputs: Inputs, calls: list[Call]) -> list[Place]:
+def places_of(model: nn.Module, inputs: Inputs, calls: list[ModuleCall]) -> list[Place]:
     """The layer that makes the scores; then the last stage, and ever more of those before it. Never the stem."""
     layers = {call.name: call.positions for call in calls if call.positions and call.name}
     names = list(layers)
@@ -73,7 +73,9 @@ def places_of(model: nn.Module, inputs: Inputs, calls: list[Call]) -> list[Place
     *body, head = names
     stages = _stages(body)[1:]
     depths = sorted(set(numpy.geomspace(1, len(stages), _DEPTHS).round().astype(int).tolist())) if stages else []
-    branches = anatomy_of(model).branch_ends or anatomy_of(model, wide=True).branch_ends  # as `add_dropout` looks
+    branches = (
+        find_residuals(model).branch_ends or find_residuals(model, wide=True).branch_ends
+    )  # as `add_dropout` looks
     ends = [name for name, downsamples in branches.items() if not downsamples]
 
     def place(groups: list[str]) -> Place:

@@ -1,4 +1,4 @@
-"""What candidates share is computed once: the modules before a candidate's first mask answer from the plain pass."""
+"""Candidates share the modules before their first mask: stubs return what those gave in one plain pass."""
 
 import contextlib
 from collections import Counter
@@ -13,7 +13,7 @@ from ...nn._sites import masking_of
 from ...nn._structure import structural_copy
 from .._dataset.batches import Inputs
 from .data import scores_of
-from .places import Call, run
+from .places import ModuleCall, run
 
 
 class Tail(nn.Module):
@@ -22,23 +22,23 @@ class Tail(nn.Module):
     def __init__(self, model: nn.Module, known: Iterable[str]) -> None:
         super().__init__()
         self.model = model
-        self.answers = {name: _Answer() for name in known}
-        for name, answer in self.answers.items():
+        self.stubs = {name: _Stub() for name in known}
+        for name, stub in self.stubs.items():
             module = model.get_submodule(name)
-            module.forward = answer.give  # type: ignore[method-assign]
+            module.forward = stub.give  # type: ignore[method-assign]
             module._forward_hooks.clear()  # the outputs are past them
 
     def forward(self, inputs: Inputs, outputs: dict[str, Tensor]) -> Tensor:
-        for name, answer in self.answers.items():
-            answer.value = outputs[name]
+        for name, stub in self.stubs.items():
+            stub.value = outputs[name]
         try:
             return scores_of(run(self.model, inputs))
         finally:
-            for answer in self.answers.values():
-                answer.value = None
+            for stub in self.stubs.values():
+                stub.value = None
 
 
-class _Answer:
+class _Stub:
     value: Tensor | None = None
 
     def give(self, *_: object, **__: object) -> Tensor:
@@ -61,7 +61,7 @@ def plain_pass(model: nn.Module, inputs: Inputs, names: Iterable[str]) -> tuple[
         return run(model, inputs), outputs
 
 
-def first_mask(sampled: nn.Module, calls: list[Call]) -> int | None:
+def first_mask(sampled: nn.Module, calls: list[ModuleCall]) -> int | None:
     """The index of the first of `calls` that is, or directly holds, a mask of `sampled`; None if there is none."""
     called = {call.name for call in calls}
     idle = {  # these drop in training only
@@ -79,7 +79,7 @@ def first_mask(sampled: nn.Module, calls: list[Call]) -> int | None:
     return next((index for index, call in enumerate(calls) if call.name in hosts), None)
 
 
-def known_before(model: nn.Module, calls: list[Call], first: int, inputs: Inputs) -> list[str]:
+def known_before(model: nn.Module, calls: list[ModuleCall], first: int, inputs: Inputs) -> list[str]:
     """The outermost modules that have returned before call `first`, if the model can do without running them.
 
     `inputs` is another example than `model` last saw, so that a module which leaves results in attributes shows.

@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import structdrop_fast as sd
-from structdrop_fast._compiler.loan import Subject
+from structdrop_fast._compiler.capture.sandbox import ModelInfo
+from structdrop_fast._compiler.capture.trace import record
 from structdrop_fast._compiler.passes import fuse
 from structdrop_fast._compiler.plan import Plan
-from structdrop_fast._compiler.record.trace import record
 from structdrop_fast._kernels import Workspace, backends, launches, triton
 from structdrop_fast._kernels.chain import dispatch
 from structdrop_fast._kernels.triton.conv import chained_plan
@@ -119,9 +119,9 @@ def replay_of(make_model, shape, route, dtype=torch.bfloat16, major=9, samples=3
     with torch.device("meta"):
         model, x = make_model().eval().to(dtype, memory_format=layout), torch.empty(shape, dtype=dtype)
     _, key, settings, task = sd.MonteCarlo(model, samples, seed=0)._options()
-    subject = Subject(model, (), False)
+    info = ModelInfo(model, (), False)
     with torch.no_grad():
-        trace, _ = record(subject, ((x.contiguous(memory_format=layout),), {}), key)
+        trace, _ = record(info, ((x.contiguous(memory_format=layout),), {}), key)
     inside = []
 
     class Recorder:
@@ -146,7 +146,7 @@ def replay_of(make_model, shape, route, dtype=torch.bfloat16, major=9, samples=3
             value.stored = None if value.stored is None else on_gpu(value.type)
         inputs = [on_gpu(value.type) for value in trace.inputs]
         reduce = functools.partial(predictions, settings=settings, task=task, inspect=lambda chunk: None)
-        call = graphs.WholeCall(Plan(subject, trace, key), inputs, key, Workspace(), reduce, [samples])
+        call = graphs.WholeCall(Plan(info, trace, key), inputs, key, Workspace(), reduce, [samples])
         log.taken()
         call(inputs, key)
         return Replay(inside, log.taken())

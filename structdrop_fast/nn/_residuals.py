@@ -26,7 +26,7 @@ _COMMUTING = ("relu", "relu_", "leaky_relu", "contiguous", "mul", "mul_", "trued
 
 
 @dataclasses.dataclass
-class Anatomy:
+class Residuals:
     """Modules by name."""
 
     first_convolution: str | None = None  # known if the whole model could be traced
@@ -35,9 +35,9 @@ class Anatomy:
     unreachable: list[str] = dataclasses.field(default_factory=list)  # blocks whose branch ends in no module of its own
 
 
-def anatomy_of(model: nn.Module, wide: bool = False) -> Anatomy:
+def find_residuals(model: nn.Module, wide: bool = False) -> Residuals:
     """`wide` also finds branches in torch's transformer layers, in blocks of their own, and beside long shortcuts."""
-    found, copy = Anatomy(), structural_copy(model)
+    found, copy = Residuals(), structural_copy(model)
     for module in copy.modules():
         unmask(module)
     _examine(copy, "", found, wide)
@@ -57,7 +57,7 @@ def transformer_ends(model: nn.Module) -> dict[str, bool]:
     }
 
 
-def _examine(module: nn.Module, prefix: str, found: Anatomy, wide: bool) -> None:
+def _examine(module: nn.Module, prefix: str, found: Residuals, wide: bool) -> None:
     tracer = _Tracer()
     try:
         graph = tracer.trace(_Caller(module))
@@ -114,7 +114,7 @@ class _Reader:
             if (inputs or node.op == "placeholder") and node.target not in (getattr, "size", "dim"):
                 self._sources[node] = {node}.union(*inputs)
 
-    def read(self, found: Anatomy) -> None:
+    def read(self, found: Residuals) -> None:
         if not self._prefix:
             convolutions = (node for node, module in self._modules.items() if isinstance(module, CONVOLUTIONS))
             found.first_convolution = next(map(self._name, convolutions), None)

@@ -15,24 +15,24 @@ from ... import _tree
 from ..._tree import Tree
 from ...nn._sites import is_named, masking_of
 from .. import traits
-from ..graph import Call, Escape, Lifetime, Node, Trace, Value
-from ..loan import Loan, autocast_state, copied, intercepted
-from ..metadata import Metadata
-from ..watch import CONSTANTS, state_of
+from ..graph import Call, GraphBreak, Lifetime, Node, Trace, Value
+from .guards import CONSTANTS, state_of
 from .memory import Memory, Untrackable, is_plain
+from .metadata import Metadata
+from .sandbox import Sandbox, autocast_state, copied, intercepted
 
 _PASSABLE = (*CONSTANTS, torch.Size, torch.layout, torch.Generator, nn.Module, type, types.BuiltinFunctionType)
 
 
 class Calls:
-    def __init__(self, loan: Loan) -> None:
-        self._loan, subject = loan, loan.subject
-        self.trace = Trace(Call(subject.model, "model", "the model", None, 0, autocast_state()))
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox, info = sandbox, sandbox.info
+        self.trace = Trace(Call(info.model, "model", "the model", None, 0, autocast_state()))
         self.current, self.time = self.trace.root, 0
-        self._known = {x: x for x in subject.watch.tensors} | loan.buffers
+        self._known = {x: x for x in info.guards.tensors} | sandbox.buffers
         self.memory = Memory(self._known, lambda op, args, result: self.emit(op, args, {}, [result]))
         self._last_event = self._last_effect = -1
-        self._polled, self._generators = 0, list(map(state_of, subject.watch.generators))
+        self._polled, self._generators = 0, list(map(state_of, info.guards.generators))
 
     def emit(self, op: Tree, args: tuple[Tree, ...], kwargs: dict[str, Tree], outputs: Sequence[Value],
              writes: tuple[Lifetime, ...] = ()) -> None:  # fmt: skip
@@ -44,20 +44,20 @@ class Calls:
         try:
             return self.memory.read(x) if is_plain(x) else x
         except Untrackable:
-            self.escape_whole("it rearranges or reinterprets memory that tensors share")
+            self.break_whole_graph("it rearranges or reinterprets memory that tensors share")
             return self.memory.define(x, self.time)
 
     def drawn(self, site: int) -> int:
-        return self._loan.state.calls[site]
+        return self._sandbox.state.calls[site]
 
     def before_write(self, x: Tensor) -> None:
         """Save what is older than the pass. What a hook writes to, beyond the parameters, is the user's own."""
         old = self.memory.old_tensor(x) if isinstance(self.value_of(x), Value) else None
         in_hook = any(call.kind == "hook" for call in self.current.ancestry())
-        if old is not None and old in self._loan.buffers:
+        if old is not None and old in self._sandbox.buffers:
             self.trace.writes = True
         elif old is not None and (not in_hook or isinstance(old, nn.Parameter)):
-            self._loan.before.add(old)
+            self._sandbox.before.add(old)
             self.trace.writes, self.trace.overwritten[old] = True, None
 
     def note_event(self) -> None:
@@ -65,19 +65,19 @@ class Calls:
         self._last_event = self.time
         self.memory.note_deaths(self.time)
 
-    def escape(self, reason: str, since: int | None = None) -> None:
+    def break_graph(self, reason: str, since: int | None = None) -> None:
         self.note_event()
-        self.trace.escapes.append(Escape(self.current, self.time if since is None else since, reason))
+        self.trace.breaks.append(GraphBreak(self.current, self.time if since is None else since, reason))
 
-    def escape_whole(self, reason: str) -> None:
-        self.trace.escapes.append(Escape(self.trace.root, 0, reason))
+    def break_whole_graph(self, reason: str) -> None:
+        self.trace.breaks.append(GraphBreak(self.trace.root, 0, reason))
 
     def poll(self) -> None:
         """See whether Python's or NumPy's generators have been drawn from."""
         if self._generators:
-            before, self._generators = self._generators, list(map(state_of, self._loan.subject.watch.generators))
+            before, self._generators = self._generators, list(map(state_of, self._sandbox.info.guards.generators))
             if before != self._generators:
-                self.escape("it draws random numbers of its own", self._polled)
+                self.break_graph("it draws random numbers of its own", self._polled)
                 self.trace.random, self._last_effect = True, self.time
             self._polled = self.time
 
@@ -104,10 +104,10 @@ class Calls:
             arguments = self._template((args, kwargs))
         self.time += 1
         call = self.current = Call(target, kind, name or outer.name, outer, self.time, autocast_state())
-        call.arguments, call.running = arguments, tuple(self._loan.running)
+        call.arguments, call.running = arguments, tuple(self._sandbox.running)
         outer.children.append(call)
         if reason is not None:
-            self.escape(reason)
+            self.break_graph(reason)
             self._last_effect = self.time
         try:
             result = function(*args, **kwargs)
@@ -155,7 +155,7 @@ class Calls:
                         view, metadata = x.view_as(x), Metadata.of(x)
                         others[at] = view if metadata is None else metadata.put_on(view)
                     self.emit(traits.aten.alias.default, (value,), {}, [self.memory.define(others[at], self.time)])
-                    self.memory.doubt(x)
+                    self.memory.distrust_aliases(x)
                 seen.add(value.life)
         return result if all(map(is_, parts, others)) else _tree.replace(result, object, others)
 
@@ -171,26 +171,26 @@ class Calls:
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         """Sees the calls of the model's modules and of the user's hooks."""
-        subject, thread = self._loan.subject, threading.get_ident()
+        info, thread = self._sandbox.info, threading.get_ident()
 
         def seen(hook: Callable[..., Tree], name: str, *args: Tree) -> Tree:
             if threading.get_ident() != thread:
                 return hook(*args)
             return self.run("hook", hook, args, {}, hook, reason=f"{name} has to see every pass")
 
-        modules = [m for m, name in subject.names.items() if name and not isinstance(m, DistributedDataParallel)]
-        hooks = [(table, key, table[key], name) for table, key, name in subject.hooks if key in table]
+        modules = [m for m, name in info.names.items() if name and not isinstance(m, DistributedDataParallel)]
+        hooks = [(table, key, table[key], name) for table, key, name in info.hooks if key in table]
         try:
             for table, key, hook, name in hooks:
                 table[key] = functools.partial(seen, hook, name)
-            with intercepted({m: functools.partial(self._module, m, subject.names[m]) for m in modules}):
+            with intercepted({m: functools.partial(self._module, m, info.names[m]) for m in modules}):
                 yield
         finally:
             for table, key, hook, _ in hooks:
                 table.update({key: hook} if key in table else {})
 
     def _module(self, module: nn.Module, name: str, /, *args: Tree, **kwargs: Tree) -> Tree:
-        extras, reason = self._loan.subject.extra_layers, None
+        extras, reason = self._sandbox.info.extra_layers, None
         if extras and is_named(module, extras) and masking_of(module) is None:
             reason, self.trace.random = "it is one of the extra_layers", True
         elif isinstance(module, torch.jit.ScriptModule):

@@ -11,22 +11,22 @@ from operator import is_
 import torch
 from torch import Tensor, nn
 
-from .._keys import Key
-from .._keys.state import current
-from .._tree import Tree, tree_map
-from ..nn import sampling
-from ..nn._functional import FunctionalDropout, dropout_in
-from ..nn._sites import ExtraLayers
-from .watch import Watch, is_users, items_in
+from ..._keys import Key
+from ..._keys.state import current
+from ..._tree import Tree, tree_map
+from ...nn import sampling
+from ...nn._functional import FunctionalDropout, dropout_in
+from ...nn._sites import ExtraLayers
+from .guards import ModelGuards, is_users, items_in
 
-lock = threading.RLock()  # held while any model is on loan
+lock = threading.RLock()  # held while any model is in a sandbox
 
 
-class Subject:
-    """A model, and what is known of it while its watch holds."""
+class ModelInfo:
+    """A model, and what is known of it while its guards hold."""
 
     def __init__(self, model: nn.Module, extra_layers: ExtraLayers, functional: bool) -> None:
-        self.model, self.extra_layers, self.watch = model, extra_layers, Watch(model)
+        self.model, self.extra_layers, self.guards = model, extra_layers, ModelGuards(model)
         self.functional = functional
         self.names = {module: name for name, module in model.named_modules()}
         everywhere = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
@@ -40,9 +40,9 @@ class Subject:
 class Snapshot:
     """The modules' attributes, and some tensors. If the model has hooks, attributes that change are the user's."""
 
-    def __init__(self, subject: Subject, tensors: Iterable[Tensor] = ()) -> None:
-        self._subject = subject
-        self._contents = [_contents(container) for container, _ in subject.watch.held]
+    def __init__(self, info: ModelInfo, tensors: Iterable[Tensor] = ()) -> None:
+        self._info = info
+        self._contents = [_contents(container) for container, _ in info.guards.held]
         self._tensors: dict[Tensor, tuple[Tensor, Tensor]] = {}
         for tensor in tensors:
             self.add(tensor)
@@ -56,10 +56,10 @@ class Snapshot:
         for tensor, (memory, values) in self._tensors.items():
             tensor.data = memory.copy_(values)
         changed = set()
-        for (container, owner), before in zip(self._subject.watch.held, self._contents, strict=True):
+        for (container, owner), before in zip(self._info.guards.held, self._contents, strict=True):
             if len(container) != len(before) or (before and not all(map(is_, items_in(container), items_in(before)))):
                 changed.add(owner)
-                if not self._subject.hooks:
+                if not self._info.hooks:
                     _refill(container, before)
         return changed
 
@@ -80,42 +80,42 @@ def _refill(container: Tree, before: Tree) -> None:
     (container.update if isinstance(container, (dict, set)) else container.extend)(before)
 
 
-class Loan:
+class Sandbox:
     """The model with buffers of its own, outside inference mode, whose tensors would not count their versions."""
 
-    def __init__(self, subject: Subject, key: Key) -> None:
-        self.subject, self.key = subject, key
+    def __init__(self, info: ModelInfo, key: Key) -> None:
+        self.info, self.key = info, key
         self.buffers: dict[Tensor, Tensor] = {}  # from each stand-in to the model's own
         self.running: list[nn.Module] = []  # the innermost owns a dropout function that is called now
 
     @contextlib.contextmanager
-    def lent(self, overwritten: Sequence[Tensor] = ()) -> Iterator[None]:
+    def entered(self, overwritten: Sequence[Tensor] = ()) -> Iterator[None]:
         with lock, torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
-            self.before = Snapshot(self.subject, overwritten)
+            self.before = Snapshot(self.info, overwritten)
             stack.callback(self.before.restore)
             clone = functools.cache(Tensor.clone)  # a buffer that two modules share stays shared
-            for module in self.subject.names:
+            for module in self.info.names:
                 for name, buffer in list(module._buffers.items()):
                     if buffer is not None:
                         stack.callback(module._buffers.__setitem__, name, buffer)
                         module._buffers[name] = clone(buffer)
                         self.buffers[clone(buffer)] = buffer
             # Its forward pass would wait for the other ranks.
-            parallel = [m for m in self.subject.names if isinstance(m, nn.parallel.DistributedDataParallel)]
+            parallel = [m for m in self.info.names if isinstance(m, nn.parallel.DistributedDataParallel)]
             stack.enter_context(intercepted({wrapper: wrapper.module for wrapper in parallel}))
             yield
 
     @contextlib.contextmanager
     def sampling(self, left_off: dict[nn.Module, None] | None = None) -> Iterator[None]:
         """`left_off` gains the modules whose functional dropout does not sample."""
-        key, subject = self.key, self.subject
+        key, info = self.key, self.info
         options: dict[str, Tree] = {name: getattr(key, name) for name in ("first_example", "masks", "stratified")}
-        options |= {"extra_layers": subject.extra_layers, "functional": subject.functional}
-        with sampling(subject.model, seed=key.seed, samples=key.samples, **options), contextlib.ExitStack() as stack:
+        options |= {"extra_layers": info.extra_layers, "functional": info.functional}
+        with sampling(info.model, seed=key.seed, samples=key.samples, **options), contextlib.ExitStack() as stack:
             state = current.get()
             assert state is not None
-            if left_off is not None and not subject.functional:
-                stack.enter_context(FunctionalDropout(subject.model, state, subject.extra_layers, on=False).opened())
+            if left_off is not None and not info.functional:
+                stack.enter_context(FunctionalDropout(info.model, state, info.extra_layers, on=False).opened())
             self.state = state
             if (dropout := dropout_in(state)) is not None:
                 dropout.running, dropout.left_off = self.running, {} if left_off is None else left_off

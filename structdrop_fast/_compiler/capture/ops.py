@@ -16,10 +16,10 @@ from ..._tree import Tree, leaves
 from .. import traits
 from ..functions import OnCopies, recurrent, tensors_in
 from ..graph import Guard, Lifetime, Site, Value
-from ..loan import autocast_state
 from ..traits import aten
 from .calls import Calls
 from .memory import Untrackable, is_plain
+from .sandbox import autocast_state
 
 _MASKS = {"structdrop::drop": 1, "structdrop::drop_": 1, "structdrop::drop_conv2d": 7}  # where the mask's arguments are
 _CONVERSIONS = ["array", "bool", "int", "index", "float", "complex", "repr", "format"]
@@ -69,7 +69,7 @@ class Ops(TorchDispatchMode):
         args = (*args, *schema.defaults[len(args) :])
         with torch._C.DisableTorchFunction():
             if torch._C._current_graph_task_id() != -1:
-                self._calls.escape_whole("it computes gradients")
+                self._calls.break_whole_graph("it computes gradients")
             if func.namespace not in traits.PURE_LIBRARIES:
                 reason = f"the op {func.name()} is unknown"
             elif traits.draws_numbers(func, args, kwargs):
@@ -97,10 +97,10 @@ class Ops(TorchDispatchMode):
         try:
             result = op(*args, **kwargs)
         except Exception:
-            self._calls.escape("an op raises an error in it")  # which the model may catch
+            self._calls.break_graph("an op raises an error in it")  # which the model may catch
             raise
         if not _all_plain([*args, *kwargs.values(), result]):
-            self._calls.escape(f"{op.overloadpacket.__name__} has a sparse, nested, quantised or wrapped tensor")
+            self._calls.break_graph(f"{op.overloadpacket.__name__} has a sparse, nested, quantised or wrapped tensor")
         with self._tracking():
             self._add(op, tuple(operands), keywords, args, places, written, result)
         return result
@@ -172,7 +172,7 @@ class Ops(TorchDispatchMode):
             if is_plain(x):
                 self.guard(digest, (self._calls.value_of(x),), digest(x), x.is_floating_point())
             else:
-                self._calls.escape("Python reads a sparse, nested, quantised or wrapped tensor")
+                self._calls.break_graph("Python reads a sparse, nested, quantised or wrapped tensor")
 
     def recurrent(self, function: Tree, x: Tensor, states: Tree, weights: list[Tensor], *flags: Tree) -> Tree:
         """One node for all the steps and layers. cuDNN's way to its weights could not be followed either."""
@@ -198,7 +198,7 @@ class Ops(TorchDispatchMode):
         try:
             yield
         except Untrackable:
-            self._calls.escape_whole("it rearranges or reinterprets memory that tensors share")
+            self._calls.break_whole_graph("it rearranges or reinterprets memory that tensors share")
 
 
 class Reads(TorchFunctionMode):
@@ -222,9 +222,9 @@ class Reads(TorchFunctionMode):
         if name in _READS and ops.guards == guards:
             ops.read(args[0])
         elif name == "__get__" and func.__self__ is Tensor.grad:
-            calls.escape("it reads a gradient")
+            calls.break_graph("it reads a gradient")
         elif name in _ADDRESSES:
-            calls.escape(f"it calls {name}, and so may reach memory without PyTorch")
+            calls.break_graph(f"it calls {name}, and so may reach memory without PyTorch")
         elif ops.constants != constants:  # a list became a tensor, as in torch.tensor([x.sum()]) or x[:, [i, j]]
             parts = [*args[1], *args[2:]] if "item__" in name and type(args[1]) is tuple else [*args, *kwargs.values()]
             for x in leaves([part for part in parts if isinstance(part, (list, tuple))], Tensor):

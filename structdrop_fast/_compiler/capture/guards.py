@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.guards import dict_version
 
-from .._tree import Tree
+from ..._tree import Tree
 
 CONSTANTS = (int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, torch.memory_format)
 _END = (object(),)  # after the items of each container, so that one more or fewer shows
@@ -43,7 +43,7 @@ _SPECIAL = (
 _IMPLIED = ["forward", "train", "eval", *[f"__{name}__" for name in _SPECIAL.split()]]
 
 
-class Watch:
+class ModelGuards:
     """Starts at the model, and follows attributes, containers, classes, closures and the globals that its code names.
 
     Classes, globals, trainers and data sets reach far, so there it follows only the names that occur in that code.
@@ -58,15 +58,15 @@ class Watch:
         self._seen: dict[object, object] = {}
         self._waiting: dict[str, list[tuple[Tree, str]]] = collections.defaultdict(list)
         self._dicts: list[Tree] = []
-        self._views: list[tuple[Iterable[object], ...]] = []  # of the dicts that are watched whole
+        self._views: list[tuple[Iterable[object], ...]] = []  # of the dicts that are guarded whole
         self._named_in: list[Tree] = []  # and of the others, each entry's dict and name
         self._named: list[str] = []
         self._sequences: list[Iterable[object]] = []
         self._modules: list[nn.Module] = []
         self._fields: tuple[list[object], list[str], list[None]] = [], [], []  # slots and cells, as getattr takes them
         self._variables: list[contextvars.ContextVar[object]] = []
-        self._watch(nn.modules.module._global_forward_hooks)
-        self._watch(nn.modules.module._global_forward_pre_hooks)
+        self._guard_items(nn.modules.module._global_forward_hooks)
+        self._guard_items(nn.modules.module._global_forward_pre_hooks)
         self._arrays: list[numpy.ndarray] = []
         self._pending: list[tuple[object, nn.Module | None, bool]] = [(model, None, False)]
         self._name(_IMPLIED)
@@ -92,8 +92,8 @@ class Watch:
         except (RuntimeError, ValueError):  # a container changes under us, or a cell has been emptied
             return False
 
-    def renewed(self) -> "Watch":
-        """A watch on the same places, as they are now."""
+    def renewed(self) -> "ModelGuards":
+        """Guards on the same places, as they are now."""
         other = copy.copy(self)
         other._mark()
         return other
@@ -146,11 +146,11 @@ class Watch:
 
     def _module(self, module: nn.Module) -> None:
         attributes = vars(module)
-        self._watch(attributes)
+        self._guard_items(attributes)
         self.held.append((attributes, module))
         for name in _HOOKS:  # a user's hook runs for each sample, so what it refers to does not matter
             self._follow(hook for hook in attributes[name].values() if not is_users(hook))
-            self._watch(attributes[name])
+            self._guard_items(attributes[name])
             self.held.append((attributes[name], module))
         self._modules.append(module)
         self._follow([type(module), *[v for name, v in attributes.items() if name not in _BOOKKEEPING]], module, False)
@@ -160,7 +160,7 @@ class Watch:
         kind = type(value)
         if isinstance(value, (*_CONTAINERS, tuple, frozenset)):
             if isinstance(value, _CONTAINERS):
-                self._watch(value)
+                self._guard_items(value)
                 self.held += [(value, owner)] if owner is not None else []
             self._follow(items_in(value), owner, by_name)
         for name in _PARTS.get(kind, ()):
@@ -171,7 +171,7 @@ class Watch:
         if isinstance(attributes, dict) and (by_name or _reaches_far(value)):
             self._attributes(attributes)
         elif isinstance(attributes, dict):
-            self._watch(attributes)
+            self._guard_items(attributes)
             self._follow(attributes.values(), owner if kind.__module__.startswith(_PLUMBING) else None, False)
         self._follow([kind])
         self._slots(value)
@@ -183,7 +183,7 @@ class Watch:
     def _class(self, kind: type) -> None:
         self._follow(kind.__bases__)
         if not _is_library(kind.__module__) or (issubclass(kind, nn.Module) and kind is not nn.Module):
-            self._watch(*gc.get_referents(vars(kind)))  # the dict behind the proxy
+            self._guard_items(*gc.get_referents(vars(kind)))  # the dict behind the proxy
             self._entries(vars(kind))
         if not _is_library(kind.__module__) and not issubclass(kind, nn.Module) and "__init__" in self.names:
             self._follow([vars(kind).get("__init__")])
@@ -217,7 +217,7 @@ class Watch:
         self._entries(attributes)
 
     def _entries(self, attributes: Tree) -> None:
-        """Watch those of the attributes that the code names, now or later."""
+        """Guard those of the attributes that the code names, now or later."""
         for name in list(attributes):
             if name in self.names:
                 self._entry(attributes, name)
@@ -241,7 +241,7 @@ class Watch:
                 for place in self._waiting.pop(name, ()):
                     self._entry(*place)
 
-    def _watch(self, container: Iterable[object]) -> None:
+    def _guard_items(self, container: Iterable[object]) -> None:
         if isinstance(container, dict):
             self._dicts.append(container)
             self._views.append((dict.keys(container), items_in(container), _END))

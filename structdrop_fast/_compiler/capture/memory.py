@@ -48,7 +48,7 @@ class Memory:
         self._known, self._emit = known, emit
         self._storages: dict[int, _Storage] = {}
         self._alive: list[_Storage] = []
-        self.strangers: list[tuple[Value, weakref.ref[Tensor]]] = []  # old tensors that are not the model's
+        self.external: list[tuple[Value, weakref.ref[Tensor]]] = []  # old tensors that are not the model's
 
     def read(self, x: Tensor) -> Value:
         storage = self._storages.get(x.untyped_storage()._cdata)
@@ -99,7 +99,7 @@ class Memory:
         storage = self._storages[x.untyped_storage()._cdata]
         return None if storage.tensor is None else storage.tensor()
 
-    def doubt(self, x: Tensor) -> None:
+    def distrust_aliases(self, x: Tensor) -> None:
         """A call that may become opaque returns `x`. What rests on its being an alias then leaks out of that call."""
         storage = self._storages[x.untyped_storage()._cdata]
         whole, of = storage.whole, storage.whole.type
@@ -116,7 +116,7 @@ class Memory:
         value = self.define(x, -1)
         value.stored = self._known.get(x)
         if value.stored is None:
-            self.strangers.append((value, weakref.ref(x)))
+            self.external.append((value, weakref.ref(x)))
         if storage is None:
             self._alive.pop().tensor = weakref.ref(x)
         else:

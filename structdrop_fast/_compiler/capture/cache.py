@@ -7,21 +7,21 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards
 
-from .. import _kernels, _tree
-from .._kernels import Workspace
-from .._keys import Key
-from .._tree import Tree
-from .._warn import describe, warn
-from ..nn._checks import check_dropout, check_gathered
-from ..nn._sites import ExtraLayers, is_named, unknown_layers
-from .graph import Call
-from .loan import Subject, autocast_state, lock
+from ... import _kernels, _tree
+from ..._kernels import Workspace
+from ..._keys import Key
+from ..._tree import Tree
+from ..._warn import describe, warn
+from ...nn._checks import check_dropout, check_gathered
+from ...nn._sites import ExtraLayers, is_named, unknown_layers
+from ..graph import Call
+from ..plan import Plan
+from ..program import Run
+from .guards import CONSTANTS
+from .memory import is_plain
 from .metadata import Metadata
-from .plan import Plan
-from .program import Run
-from .record.memory import is_plain
-from .record.trace import record
-from .watch import CONSTANTS
+from .sandbox import ModelInfo, autocast_state, lock
+from .trace import record
 
 _MOST_SIGNATURES = 16
 _MOST_BRANCHES = 4  # plans for one signature, which guards choose between
@@ -41,9 +41,9 @@ class _Entry(NamedTuple):
     types: TensorGuards  # of the weights, whose `.data` can be replaced
 
 
-class Cache:
+class PlanCache:
     def __init__(self) -> None:
-        self._subject: Subject | None = None
+        self._info: ModelInfo | None = None
         self._entries: dict[Hashable, _Entry] = {}
 
     def find(
@@ -56,12 +56,12 @@ class Cache:
         workspace: Workspace,
     ) -> tuple[Plan, Run | None, Recorded | None]:
         """The plan; its start, if its guards had to be tried; and the recording, if it is new."""
-        if (subject := self._current(model, extra_layers, functional)) is None:
-            with lock:  # another thread may only have had the model on loan
-                if (subject := self._current(model, extra_layers, functional)) is None:
+        if (info := self._current(model, extra_layers, functional)) is None:
+            with lock:  # another thread may only have had the model in a sandbox
+                if (info := self._current(model, extra_layers, functional)) is None:
                     _check_model(model, extra_layers)
-                    self._entries, self._subject = {}, (subject := Subject(model, extra_layers, functional))
-        signature = _signature(inputs, key, subject)
+                    self._entries, self._info = {}, (info := ModelInfo(model, extra_layers, functional))
+        signature = _signature(inputs, key, info)
         entry = self._entries.get(signature)
         for plan in entry.plans if entry is not None and entry.types.check(*entry.weights) else ():
             if any(value.metadata for part in plan.opaque for value in part.inputs):
@@ -72,17 +72,17 @@ class Cache:
                 raise
             except Exception:  # a guard has failed, or an op on a path that this input does not take
                 continue
-        plan, output = _new_plan(subject, inputs, key)
+        plan, output = _new_plan(info, inputs, key)
         first_pass, plan.trace.first_pass = plan.trace.first_pass, {}
         return plan, None, Recorded(signature, output, first_pass)
 
     def add(self, signature: Hashable | None, plan: Plan) -> None:
         with lock:
-            if signature is not None and plan.subject is self._subject:
+            if signature is not None and plan.info is self._info:
                 old = self._entries.pop(signature, None)
                 others = old.plans if old is not None and old.types.check(*old.weights) else []
                 others = [other for other in others if other.guards and not any(g.continuous for g in other.guards)]
-                weights = list(filter(is_plain, plan.subject.watch.tensors))
+                weights = list(filter(is_plain, plan.info.guards.tensors))
                 types = TensorGuards(*weights, dynamic_dims_sizes=None, dynamic_dims_strides=None)
                 entry = _Entry([plan, *others][:_MOST_BRANCHES], weights, types)
                 self._entries = dict([*self._entries.items(), (signature, entry)][-_MOST_SIGNATURES:])
@@ -91,23 +91,23 @@ class Cache:
         for entry in self._entries.values():
             entry.plans[:] = [new if plan is old else plan for plan in entry.plans]
 
-    def _current(self, model: nn.Module, extra_layers: ExtraLayers, functional: bool) -> Subject | None:
-        subject = self._subject
-        if subject is None or (subject.extra_layers, subject.functional) != (extra_layers, functional):
+    def _current(self, model: nn.Module, extra_layers: ExtraLayers, functional: bool) -> ModelInfo | None:
+        info = self._info
+        if info is None or (info.extra_layers, info.functional) != (extra_layers, functional):
             return None
-        return subject if subject.model is model and subject.watch.holds() else None
+        return info if info.model is model and info.guards.holds() else None
 
 
-def _new_plan(subject: Subject, inputs: Tree, key: Key) -> tuple[Plan, Tree]:
-    if any(hasattr(type(module), "unshard") or "_fsdp_wrapped_module" in module._modules for module in subject.names):
-        return Plan.unrecorded(subject, key, "FSDP gathers its weights as it runs"), None
+def _new_plan(info: ModelInfo, inputs: Tree, key: Key) -> tuple[Plan, Tree]:
+    if any(hasattr(type(module), "unshard") or "_fsdp_wrapped_module" in module._modules for module in info.names):
+        return Plan.unrecorded(info, key, "FSDP gathers its weights as it runs"), None
     try:
-        trace, output = record(subject, inputs, key)
-        return Plan(subject, trace, key), output
+        trace, output = record(info, inputs, key)
+        return Plan(info, trace, key), output
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # if the input is at fault, a plain pass raises it again, and the plan is not kept
-        return Plan.unrecorded(subject, key, f"it cannot be recorded ({describe(error)})"), None
+        return Plan.unrecorded(info, key, f"it cannot be recorded ({describe(error)})"), None
 
 
 def _check_model(model: nn.Module, extra_layers: ExtraLayers) -> None:
@@ -122,14 +122,14 @@ def _check_model(model: nn.Module, extra_layers: ExtraLayers) -> None:
         warn(f"these layers look stochastic but are not sampled: {unknown}. Name them in extra_layers to sample them.")
 
 
-def _signature(inputs: Tree, key: Key, subject: Subject) -> Hashable | None:
+def _signature(inputs: Tree, key: Key, info: ModelInfo) -> Hashable | None:
     """All that a plan depends on but the model, or None if the inputs hold an object that could hide a change."""
     leaves: list[Tree] = []
     marks: list[object] = [_tree.flatten(inputs, leaves), key.masks, key.stratified and key.samples, autocast_state()]
     marks += [torch.get_default_dtype(), torch.is_inference_mode_enabled()]
     places: dict[int, int] = {}  # a tensor may be given twice
     for x in leaves:
-        if isinstance(x, Tensor) and is_plain(x) and not _has_state(x, subject):
+        if isinstance(x, Tensor) and is_plain(x) and not _has_state(x, info):
             place = places.setdefault(id(x), len(marks))
             marks.append((place, type(x), x.shape, x.stride(), x.dtype, x.device, _kernels.modes(x.device)))
         elif isinstance(x, (*CONSTANTS, torch.Size)):
@@ -139,7 +139,7 @@ def _signature(inputs: Tree, key: Key, subject: Subject) -> Hashable | None:
     return tuple(marks)
 
 
-def _has_state(x: Tensor, subject: Subject) -> bool:
+def _has_state(x: Tensor, info: ModelInfo) -> bool:
     """Whether a tensor has attributes that may count. Those of MONAI's MetaTensor do only if the model reads them."""
     metadata = Metadata.of(x)
-    return bool(vars(x)) if metadata is None else metadata.is_read_by(subject.watch.names)
+    return bool(vars(x)) if metadata is None else metadata.is_read_by(info.guards.names)

@@ -9,13 +9,13 @@ from operator import is_
 import torch
 from torch import Tensor, nn
 
-from .. import _tree
-from .._tree import Tree
-from . import functions
-from .graph import Call, Node, Opaque, Value
-from .loan import copied, intercepted
-from .program import Launch, Run
-from .record.memory import is_plain
+from ... import _tree
+from ..._tree import Tree
+from .. import functions
+from ..graph import Call, Node, Opaque, Value
+from ..program import Launch, Run
+from .memory import is_plain
+from .sandbox import copied, intercepted
 
 
 class Mismatch(Exception):
@@ -32,7 +32,7 @@ class ModelError(Exception):
 def launch_opaque(node: Node, sampled: Sequence[bool]) -> Launch:
     part: Opaque = node.op
     call, expected = part.call, _outline(part.call.result)
-    answered = [value for queue in part.answers.values() for a in filter(None, queue) for value in _values(a[0])]
+    answered = [value for queue in part.precomputed.values() for a in filter(None, queue) for value in _values(a[0])]
     strides = {value: functions.dense_strides(value.type) for value in [*part.inputs, *answered]}
 
     def launch(run: Run, *tensors: Tensor) -> list[Tensor]:
@@ -52,13 +52,13 @@ def launch_opaque(node: Node, sampled: Sequence[bool]) -> Launch:
         def answer(module: nn.Module, /, *args: Tree, **kwargs: Tree) -> Tree:
             if not queues[module] or (found := queues[module].popleft()) is None:
                 return module._call_impl(*args, **kwargs)
-            assert run.loan is not None
-            run.loan.state.calls.update(found[1])
+            assert run.sandbox is not None
+            run.sandbox.state.calls.update(found[1])
             own.clear()
             return _tree.tree_map(copy_of, found[0].result)
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(intercepted({module: functools.partial(answer, module) for module in part.answers}))
+            stack.enter_context(intercepted({module: functools.partial(answer, module) for module in part.precomputed}))
             for kind, dtype in call.autocast:
                 stack.enter_context(torch.autocast(kind, dtype))
             for t in range(run.count):
@@ -66,7 +66,7 @@ def launch_opaque(node: Node, sampled: Sequence[bool]) -> Launch:
                     result, overwritten = run.first_pass[call]
                 else:
                     given = {v: x[t] if s else x for v, x, s in zip(part.inputs, tensors, sampled, strict=True)}
-                    own, queues = {}, {module: deque(queue) for module, queue in part.answers.items()}
+                    own, queues = {}, {module: deque(queue) for module, queue in part.precomputed.items()}
                     arguments = copied(run.inputs) if call.parent is None else _tree.tree_map(copy_of, call.arguments)
                     result, overwritten = _call(part, run, run.first + t, arguments, dict(own))
                 if call.parent is None:
@@ -82,10 +82,10 @@ def launch_opaque(node: Node, sampled: Sequence[bool]) -> Launch:
 
 def _call(part: Opaque, run: Run, sample: int, arguments: Tree, own: dict[Value, Tensor]) -> tuple[Tree, list[Tensor]]:
     """The result, and the arguments that the call overwrites."""
-    call, (args, kwargs), loan = part.call, arguments, run.loan
+    call, (args, kwargs), sandbox = part.call, arguments, run.sandbox
     target = call.target._call_impl if call.kind == "module" else call.target  # type: ignore[attr-defined]
-    if loan is not None:
-        loan.resume(sample, part.calls_before, call.running)
+    if sandbox is not None:
+        sandbox.resume(sample, part.calls_before, call.running)
     if call.parent is None and run.before_sample is not None:
         run.before_sample()
     before = _tree.leaves(arguments)
@@ -101,7 +101,7 @@ def _call(part: Opaque, run: Run, sample: int, arguments: Tree, own: dict[Value,
     if call.parent is not None:
         after = _tree.leaves(arguments)
         kept = len(after) == len(before) and all(map(is_, after, before))
-        in_step = loan is None or all(loan.state.calls[site] == n for site, n in part.calls_after.items())
+        in_step = sandbox is None or all(sandbox.state.calls[site] == n for site, n in part.calls_after.items())
         if not (
             kept
             and in_step

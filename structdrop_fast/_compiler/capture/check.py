@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .. import _tree
-from .._kernels import backends
-from .._keys import Key
-from .._tree import Tree
-from .loan import Loan, copied
-from .plan import Plan
-from .record.trace import without_cached_casts
+from ... import _tree
+from ..._kernels import backends
+from ..._keys import Key
+from ..._tree import Tree
+from ..plan import Plan
+from .sandbox import Sandbox, copied
+from .trace import without_cached_casts
 
 _BOUND = 1e-4  # of the largest value
 _HALVES = (torch.float16, torch.bfloat16)
@@ -29,11 +29,11 @@ def disagreement(chunk: Tree, plain: Tree, plan: Plan, inputs: Tree, key: Key) -
     types = [value.type for node in plan.trace.nodes for value in node.outputs]
     halves = {of.dtype for of in types}.intersection(_HALVES)
     if halves or any(of.device.type == "cuda" for of in types):  # where convolutions default to TF32
-        # A plain pass rounds as coarsely, and fused kernels round less often. So both are held against a finer pass.
+        # A plain pass rounds as coarsely, and fused kernels less often. So compare both with a more precise pass.
         eps = max(torch.finfo(dtype).eps for dtype in halves or [torch.float16])
         if max(errors) <= 2 * eps:
             return None
-        exact = _finer_pass(plan, inputs, key, torch.float32 if halves else torch.float64)
+        exact = _precise_pass(plan, inputs, key, torch.float32 if halves else torch.float64)
         own = zip(map(_error, ours, exact or ()), map(_error, theirs, exact or ()), strict=True)
         if all(planned <= 4 * max(plain, eps) for planned, plain in own) and (exact or max(errors) <= eps**0.5):
             return None
@@ -52,21 +52,21 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return float(difference) / (float(expected.abs().nan_to_num(0, 0, 0).max()) or 1e-30)
 
 
-def _finer_pass(plan: Plan, inputs: Tree, key: Key, dtype: torch.dtype) -> list[Tensor] | None:
+def _precise_pass(plan: Plan, inputs: Tree, key: Key, dtype: torch.dtype) -> list[Tensor] | None:
     """None if a hook would see it, if it would draw other numbers, or if it does not fit."""
     if any(part.call.has_effects for part in plan.opaque):
         return None
-    loan, finer = Loan(plan.subject, key), _Finer(dtype)
+    sandbox, upcast = Sandbox(plan.info, key), _Upcast(dtype)
     try:
-        with without_cached_casts(), loan.lent(list(plan.trace.overwritten)), loan.sampling():
-            args, kwargs = _tree.tree_map(finer.raised, copied(inputs))
-            with finer:
-                return _tree.leaves(plan.subject.model(*args, **kwargs), Tensor)
+        with without_cached_casts(), sandbox.entered(list(plan.trace.overwritten)), sandbox.sampling():
+            args, kwargs = _tree.tree_map(upcast.raised, copied(inputs))
+            with upcast:
+                return _tree.leaves(plan.info.model(*args, **kwargs), Tensor)
     except torch.OutOfMemoryError:
         return None
 
 
-class _Finer(TorchDispatchMode):
+class _Upcast(TorchDispatchMode):
     """Computes every op in at least this floating-point type, whatever the model or autocast casts to."""
 
     def __init__(self, dtype: torch.dtype) -> None:

@@ -1,6 +1,6 @@
-"""Cuts the opaque parts out of a trace: the smallest calls that hold its escapes, and that nothing leaks in or out of.
+"""Cuts the opaque parts out of a trace: the smallest calls that hold its breaks, and that nothing leaks in or out of.
 
-The model's own Python runs such a call for each sample. Modules that it calls before its first escape are not run
+The model's own Python runs such a call for each sample. Modules that it calls before its first graph break are not run
 again, but answer from the plan.
 """
 
@@ -12,45 +12,45 @@ from torch import nn
 
 from ... import _tree
 from .. import functions
-from ..graph import Call, Escape, Guard, Lifetime, Node, Opaque, Trace, Value, needed
+from ..graph import Call, GraphBreak, Guard, Lifetime, Node, Opaque, Trace, Value, needed
 from .share import reached
 
 Span = Callable[[Call], list[Node]]
 
 
-def cut(trace: Trace, escapes: Sequence[Escape], continuous_reads: bool) -> tuple[list[Node], list[Value]]:
-    """The nodes that are needed, and the output's values. With `continuous_reads`, those are escapes and not guards."""
-    escapes, times = list(escapes), [node.time for node in trace.nodes]
+def graph_breaks(trace: Trace, breaks: Sequence[GraphBreak], continuous_reads: bool) -> tuple[list[Node], list[Value]]:
+    """The nodes that are needed, and the output's values. With `continuous_reads`, those are breaks and not guards."""
+    breaks, times = list(breaks), [node.time for node in trace.nodes]
 
     def span(call: Call) -> list[Node]:
         return trace.nodes[bisect.bisect_left(times, call.start) : bisect.bisect_right(times, call.stop)]
 
     while True:
-        parts = _outermost(escapes)
+        parts = _outermost(breaks)
         nodes, outputs = _assemble(trace, parts, span) if parts else (trace.nodes, _results(trace.root))
         nodes = needed(nodes, outputs)
         more = [parts[call]._replace(call=call.parent) for call in _leaky(nodes, outputs, parts, span) if call.parent]
         more = more or list(_unguardable(nodes, trace.inputs if continuous_reads else []))
         if not more:
             return nodes, outputs
-        escapes += more
+        breaks += more
 
 
-def _unguardable(nodes: list[Node], inputs: Sequence[Value]) -> Iterator[Escape]:
+def _unguardable(nodes: list[Node], inputs: Sequence[Value]) -> Iterator[GraphBreak]:
     guards = [node for node in nodes if isinstance(node.op, Guard)]
     sampled, varying = (reached(nodes), reached(nodes, inputs)) if guards else (set(), set())
     for node in guards:
         if not (varying if node.op.continuous else sampled).isdisjoint(node.inputs):
             which = "the input" if sampled.isdisjoint(node.inputs) else "the sample"
-            yield Escape(node.call, node.time, f"its Python reads a value that depends on {which}")
+            yield GraphBreak(node.call, node.time, f"its Python reads a value that depends on {which}")
 
 
-def _outermost(escapes: Sequence[Escape]) -> dict[Call, Escape]:
-    """The opaque calls, in order, each with its first escape."""
-    calls = {escape.call for escape in escapes}
-    parts: dict[Call, Escape] = {}
-    for escape in sorted(escapes, key=lambda escape: escape.time):
-        parts.setdefault([call for call in escape.call.ancestry() if call in calls][-1], escape)
+def _outermost(breaks: Sequence[GraphBreak]) -> dict[Call, GraphBreak]:
+    """The opaque calls, in order, each with its first graph break."""
+    calls = {cause.call for cause in breaks}
+    parts: dict[Call, GraphBreak] = {}
+    for cause in sorted(breaks, key=lambda cause: cause.time):
+        parts.setdefault([call for call in cause.call.ancestry() if call in calls][-1], cause)
     return dict(sorted(parts.items(), key=lambda part: part[0].start))
 
 
@@ -58,11 +58,11 @@ def _results(call: Call) -> list[Value]:
     return [*_tree.leaves(call.result, Value), *call.overwritten.values()]
 
 
-def _assemble(trace: Trace, parts: dict[Call, Escape], span: Span) -> tuple[list[Node], list[Value]]:
+def _assemble(trace: Trace, parts: dict[Call, GraphBreak], span: Span) -> tuple[list[Node], list[Value]]:
     inside = {node for call in parts for node in span(call)}
     nodes = [node for node in trace.nodes if node not in inside]
-    for call, escape in parts.items():
-        planned, opaque = _opaque(trace, call, escape, span)
+    for call, cause in parts.items():
+        planned, opaque = _opaque(trace, call, cause, span)
         nodes += [*planned, opaque]
     # Later nodes read what the part gives in each sample, and not what the plan computes in it.
     renamed: dict[Value, Value] = {}
@@ -74,26 +74,26 @@ def _assemble(trace: Trace, parts: dict[Call, Escape], span: Span) -> tuple[list
     return ordered, outputs
 
 
-def _opaque(trace: Trace, call: Call, escape: Escape, span: Span) -> tuple[list[Node], Node]:
+def _opaque(trace: Trace, call: Call, cause: GraphBreak, span: Span) -> tuple[list[Node], Node]:
     """The nodes of the call that stay in the plan, and its own node."""
 
     def drawn(start: int, stop: float) -> Counter[int]:
         return Counter(site for time, site in trace.draws if start <= time <= stop)
 
-    made, answered, wanted = _answered(trace, call, escape.time, span)
-    answers: dict[nn.Module, list[tuple[Call, Counter[int]] | None]] = {}
+    made, answered, wanted = _answered(trace, call, cause.time, span)
+    precomputed: dict[nn.Module, list[tuple[Call, Counter[int]] | None]] = {}
     for child in made:
         if child.kind == "module" and any(other.target is child.target for other in answered):
             answer = (child, drawn(child.start, child.stop)) if child in answered else None
-            answers.setdefault(child.target, []).append(answer)  # type: ignore[arg-type]
+            precomputed.setdefault(child.target, []).append(answer)  # type: ignore[arg-type]
     inputs = list(dict.fromkeys([*_tree.leaves(call.arguments, Value), *wanted]))
     outputs = [] if call is trace.root else _results(call)
     until = drawn(0, call.stop)
     after = {site: until[site] for site in drawn(call.stop, float("inf"))}
-    op = Opaque(call, escape, answers, inputs, outputs, drawn(0, call.start), after)
+    op = Opaque(call, cause, precomputed, inputs, outputs, drawn(0, call.start), after)
     work = sum(node.work for node in span(call)) - sum(node.work for child in answered for node in span(child))
     node = Node(op, tuple(inputs), {}, tuple(Value(value.type) for value in outputs), call, call.stop, work)
-    return [node for node in span(call) if answered and node.time < escape.time], node
+    return [node for node in span(call) if answered and node.time < cause.time], node
 
 
 def _answered(trace: Trace, call: Call, until: int, span: Span) -> tuple[list[Call], list[Call], list[Value]]:
@@ -133,7 +133,7 @@ def _answered(trace: Trace, call: Call, until: int, span: Span) -> tuple[list[Ca
             return list(made), answered, [value for value in values if matters(value.life)]
 
 
-def _leaky(nodes: list[Node], outputs: list[Value], parts: dict[Call, Escape], span: Span) -> Iterator[Call]:
+def _leaky(nodes: list[Node], outputs: list[Value], parts: dict[Call, GraphBreak], span: Span) -> Iterator[Call]:
     """The parts that a tensor enters or leaves other than as an argument or a result."""
     last_read = {value: node for node in nodes for value in node.inputs} if parts else {}
     for call in parts:
