@@ -8,3 +8,8 @@ its loader, so this module imports nothing from the package.
 def predictor_state(state: dict[str, object]) -> dict[str, object]:
     """The attributes of a pickled `MonteCarlo`. Options that it lacks get the values that they had in effect then."""
     return {"class_axis": 1, "outputs": "logits", "temperature": 1.0, "functional": False} | state
+
+
+def conformal_state(state: dict[str, object]) -> dict[str, object]:
+    """A `Conformal`'s state or pickled attributes. Version 1, which pickles do not name, had one threshold."""
+    return {"by": "all"} | state | ({"version": 2} if state.get("version") == 1 else {})

@@ -1,18 +1,20 @@
 """Split conformal prediction: sets of classes that hold the label with a chosen probability."""
 
+import copy
 import math
-import numbers
 from collections.abc import Mapping
 from fractions import Fraction
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _compat
 from .._keys import check_choice, check_int
-from ._inputs import Table, Values, check_ignore_index
+from ._inputs import Table, Values, check_level
 
-_VERSION = 1
-_METHODS = ("lac", "aps")
+_VERSION = 2
+_METHODS, _GROUPS = ("lac", "aps"), ("all", "class")
 
 
 class Conformal:
@@ -28,7 +30,8 @@ class Conformal:
     """
 
     def __init__(self) -> None:
-        self.level, self.method, self.threshold, self.classes = math.nan, "lac", math.nan, 0
+        self.level, self.method, self.by, self.classes = math.nan, "lac", "all", 0
+        self.threshold: float | list[float] = math.nan
 
     @classmethod
     def fit(
@@ -58,11 +61,11 @@ class Conformal:
         """
         self, table = cls(), Table("probs", probs)
         self.level, self.method, self.classes = (
-            _check_level(level),
+            check_level(level),
             check_choice("method", method, _METHODS),
             table.classes,
         )
-        chunks = table.labelled(labels, check_ignore_index(ignore_index))
+        chunks = table.labelled(labels, ignore_index)
         scores = [self._scores(chunk, generator).gather(1, label[:, None])[:, 0] for chunk, label, _ in chunks]
         count, exact = sum(map(len, scores)), Fraction(str(self.level))  # as floats, 100 * 0.55 is above 55
         if (rank := math.ceil((count + 1) * exact)) > count:
@@ -77,25 +80,33 @@ class Conformal:
         table = Table("probs", probs)
         if table.classes != self.classes:
             raise ValueError(f"probs has {table.classes} classes on axis 1, but the fit had {self.classes}")
-        sets = table.map(lambda chunk: self._scores(chunk, generator) <= self.threshold, self.classes, dtype=torch.bool)
+        threshold = torch.tensor(self.threshold, dtype=torch.float64, device="cpu")
+        sets = table.map(lambda chunk: self._scores(chunk, generator) <= threshold, self.classes, dtype=torch.bool)
         return sets.movedim(-1, 1).contiguous().to(probs.device if isinstance(probs, Tensor) else "cpu")
 
     def state_dict(self) -> dict[str, object]:
         """Plain values, for JSON or `torch.load(weights_only=True)`."""
         self._check_fitted()
-        return {"version": _VERSION, **vars(self)}
+        return {"version": _VERSION, **copy.deepcopy(vars(self))}
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
-        if not isinstance(state, Mapping) or state.keys() != {"version", *vars(self)} or state["version"] != _VERSION:
-            raise ValueError(f"state must be version {_VERSION} of Conformal.state_dict(), got {state!r:.200}")
-        level, method = _check_level(state["level"]), check_choice("method", state["method"], _METHODS)
-        classes, threshold = check_int("classes", state["classes"], 1), state["threshold"]
-        if not isinstance(threshold, (float, int)) or not math.isfinite(threshold):
-            raise ValueError(f"threshold must be a finite number, got {threshold!r}")
-        self.level, self.method, self.threshold, self.classes = level, method, threshold, classes
+        """Become the `Conformal` that `state_dict` saved."""
+        new = _compat.conformal_state(dict(state)) if isinstance(state, Mapping) else {}
+        if new.pop("version", None) != _VERSION or new.keys() != vars(self).keys():
+            raise ValueError(f"state must be Conformal.state_dict() of version {_VERSION} or less, got {state!r:.200}")
+        check_level(new["level"])
+        check_choice("method", new["method"], _METHODS)
+        classes, threshold = check_int("classes", new["classes"], 1), np.asarray(new["threshold"])
+        shape = (classes,) if check_choice("by", new["by"], _GROUPS) == "class" else ()
+        if threshold.dtype.kind not in "if" or threshold.shape != shape or not np.isfinite(threshold).all():
+            raise ValueError(f"threshold must be finite numbers of shape {shape}, got {new['threshold']!r}")
+        vars(self).update(new, threshold=threshold.tolist())
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(_compat.conformal_state(state))
 
     def __repr__(self) -> str:
-        fitted = f"level={self.level}, method={self.method!r}, threshold={self.threshold:.6g}"
+        fitted = f"level={self.level}, method={self.method!r}, by={self.by!r}, threshold={np.round(self.threshold, 6)}"
         return f"Conformal({fitted if self.classes else ''})"
 
     def _scores(self, probs: Tensor, generator: torch.Generator | None) -> Tensor:
@@ -108,9 +119,3 @@ class Conformal:
     def _check_fitted(self) -> None:
         if not self.classes:
             raise RuntimeError("this Conformal is empty; use the one that Conformal.fit returns, or load_state_dict")
-
-
-def _check_level(level: object) -> float:
-    if not isinstance(level, (float, numbers.Real)) or not 0 < float(level) < 1:
-        raise ValueError(f"level must be a number between 0 and 1, got {level!r}")
-    return float(level)

@@ -65,7 +65,7 @@ def test_the_state_dict():
     state = json.loads(json.dumps(fitted.state_dict()))
     loaded.load_state_dict(state)
     assert vars(loaded) == vars(fitted)
-    for damaged in ({}, state | {"version": 2}, state | {"threshold": None}, state | {"method": "raps"}):
+    for damaged in ({}, state | {"version": 3}, state | {"threshold": None}, state | {"by": "class"}):
         with pytest.raises(ValueError, match="must be"):
             loaded.load_state_dict(damaged)
 
