@@ -39,6 +39,7 @@ class Table:
             raise ValueError(f"{name} must have a column for each class, got {shape}; for one logit z, pass (0, z)")
         self._front = shape[:members]
         self._examples = (shape[members], *shape[self._axis + 1 :])
+        self.has_pixels = math.prod(self._examples[1:]) > 1
 
     def labelled(self, labels: Values, ignore_index: int | None) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """The chunks, their labels, and each label's image (its index on axis N). Ignored labels are left out."""
