@@ -4,6 +4,8 @@ Each function turns what a release stored into what today's code expects. A clas
 its loader, so this module imports nothing from the package.
 """
 
+import torch
+
 
 def predictor_state(state: dict[str, object]) -> dict[str, object]:
     """The attributes of a pickled `MonteCarlo`. Options that it lacks get the values that they had in effect then."""
@@ -13,3 +15,11 @@ def predictor_state(state: dict[str, object]) -> dict[str, object]:
 def conformal_state(state: dict[str, object]) -> dict[str, object]:
     """A `Conformal`'s state or pickled attributes. Version 1, which pickles do not name, had one threshold."""
     return {"by": "all"} | state | ({"version": 2} if state.get("version") == 1 else {})
+
+
+def score_rows(rows: torch.Tensor, bins: int) -> torch.Tensor:
+    """Rows that a `Scores` kept. Those of version 1 have five columns and no image, so each is an image of its own."""
+    if rows.shape[1] != 5:
+        return rows
+    index = torch.bucketize(rows[:, 0].contiguous(), torch.arange(1, bins, dtype=rows.dtype, device="cpu") / bins)
+    return torch.column_stack([torch.ones_like(index), index, torch.ones_like(index), rows])

@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import _compat
 from ._inputs import no_examples
 
 Sums: TypeAlias = dict[str, Tensor]
 Sizes: TypeAlias = dict[str, int]
+Part: TypeAlias = tuple[Sizes, Sums, list[Tensor]]  # what some examples add; the list holds rows to keep
 _Self = TypeVar("_Self", bound="Accumulator")
-
-_VERSION = 1
 
 
 class Options(TypedDict, total=False):
@@ -38,6 +38,7 @@ class Accumulator:
     """Named float64 sums, and optionally rows that are kept. A call that raises leaves them as they were."""
 
     _FORMAT: str
+    _VERSION = 1
 
     def __init__(self, options: Options) -> None:
         self._options = options
@@ -73,7 +74,7 @@ class Accumulator:
         """A copy of the state, as tensors and plain values that `torch.load(weights_only=True)` reads."""
         return {
             "format": self._FORMAT,
-            "version": _VERSION,
+            "version": self._VERSION,
             "options": self._options.copy(),
             "sizes": dict(self._sizes),
             "sums": {name: value.clone() for name, value in self._sums.items()},
@@ -85,6 +86,10 @@ class Accumulator:
         self._replace([state])
         return self
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._rows = [_compat.score_rows(part, self._options["bins"]) for part in self._rows]
+
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
         return f"<{type(self).__name__}({options}) of {self.examples} examples>"
@@ -95,11 +100,12 @@ class Accumulator:
             keys = State.__required_keys__
             if not isinstance(state, Mapping) or not keys <= state.keys() or state["format"] != self._FORMAT:
                 raise ValueError(f"state must come from {type(self).__name__}.state_dict()")
-            if state["version"] != _VERSION:
-                raise ValueError(f"the state has version {state['version']}, and this release reads {_VERSION}")
+            if state["version"] not in range(1, self._VERSION + 1):
+                raise ValueError(f"the state has version {state['version']}; this release reads up to {self._VERSION}")
             self._check_options(state["options"])
             sums = {name: value.to("cpu", copy=True) for name, value in state["sums"].items()}
-            parts.append((dict(state["sizes"]), sums, [rows.to("cpu", copy=True) for rows in state["rows"]]))
+            rows = [_compat.score_rows(part.to("cpu", copy=True), self._options["bins"]) for part in state["rows"]]
+            parts.append((dict(state["sizes"]), sums, rows))
         new = Accumulator({})
         new._add(parts)
         self._sizes, self._sums, self._rows = new._sizes, new._sums, new._rows
@@ -109,7 +115,7 @@ class Accumulator:
             if theirs.get(name) != value:
                 raise ValueError(f"accumulators must agree on {name}, got {value!r} and {theirs.get(name)!r}")
 
-    def _add(self, parts: Iterable[tuple[Sizes, Sums, list[Tensor]]]) -> None:
+    def _add(self, parts: Iterable[Part]) -> None:
         sizes, sums, rows = self._sizes, dict(self._sums), []
         for part_sizes, part_sums, part_rows in parts:
             sizes = sizes or part_sizes

@@ -4,11 +4,10 @@ import torch
 from torch import Tensor
 
 from .._keys import check_choice, check_int
-from ._accumulator import Accumulator, Options, Sizes, Sums
-from ._bins import bin_of, check_bins, sum_by_bin
+from ._accumulator import Accumulator, Options, Part, Sums
 from ._inputs import Table, Values, check_ignore_index, regression_chunks
 from ._results import AmbiguityDecomposition, MemberCorrelation, MemberCurves
-from ._scores import losses
+from ._scores import MOST_BINS, bin_of, losses, sum_by_bin
 from ._uncertainty import entropy_of, information_of, mean_of
 
 
@@ -30,7 +29,7 @@ class EnsembleScores(Accumulator):
     ) -> None:
         options = Options(
             task=check_choice("task", task, ("classification", "regression")),
-            bins=check_bins(bins),
+            bins=check_int("bins", bins, 1, MOST_BINS),
             orders=check_int("orders", orders, 1),
             ignore_index=check_ignore_index(ignore_index),
         )
@@ -98,7 +97,7 @@ class EnsembleScores(Accumulator):
             raise ValueError(f"{name} compares members, so it needs at least 2, got 1")
         return self._sizes["members"]
 
-    def _summarise(self, members: Tensor, targets: Tensor) -> tuple[Sizes, Sums, list[Tensor]]:
+    def _summarise(self, members: Tensor, targets: Tensor) -> Part:
         count, examples, classes = members.shape
         mean = mean_of(members)
         sums = {"examples": mean.new_tensor(examples), "ambiguity": (members - mean).square_().sum() / count}

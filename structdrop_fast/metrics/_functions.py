@@ -73,7 +73,9 @@ def bootstrap(
     over_classes: str = "sum",
     ignore_index: int | None = None,
 ) -> dict[str, Estimate]:
-    """Error bars for "accuracy", "nll", "brier" and "ece", from resampling the examples with replacement.
+    """Error bars for "accuracy", "nll", "brier" and "ece", from resampling axis 0: examples, or whole images.
+
+        error = bootstrap(probs, labels)["ece"].standard_error
 
     The interval holds the central `level` of the resamples. The result depends on `seed`, and not on the examples'
     order or on a global generator. Other arguments are as for `ece` and `brier`.

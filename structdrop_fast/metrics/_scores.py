@@ -1,30 +1,34 @@
 """The metrics of one predictor's probabilities, streamed."""
 
-import numbers
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from .._keys import check_choice, check_int
 from . import _bootstrap
-from ._accumulator import Accumulator, Options, Sizes, Sums
-from ._bins import bin_edges, bin_of, check_bins, sum_by_bin
-from ._inputs import Table, Values, check_ignore_index
+from ._accumulator import Accumulator, Options, Part
+from ._inputs import Table, Values, check_ignore_index, check_level
 from ._results import CalibrationDecomposition, Estimate, Reliability
+
+MOST_BINS = 10**6
 
 
 class Scores(Accumulator):
     """Accumulates batches of probabilities in float64. Each result is as from the function of the same name.
+
+        ece = sd.metrics.Scores().update(probs, labels).update(more_probs, more_labels).ece()
 
     Args:
         bins: the number of equal bins of confidence.
         positive_class: bin this class's probability against how often it is the label. By default, the largest
             probability against how often it is right.
         ignore_index: a label whose examples are left out.
-        keep_examples: keep 40 bytes for each example, which `bootstrap` needs. Otherwise the state does not grow.
+        keep_examples: keep sums for each example or image, which `bootstrap` needs. Otherwise the state does not grow.
     """
 
     _FORMAT = "structdrop_fast.scores"
+    _VERSION = 2
 
     def __init__(
         self,
@@ -35,7 +39,7 @@ class Scores(Accumulator):
         keep_examples: bool = False,
     ) -> None:
         options = Options(
-            bins=check_bins(bins),
+            bins=check_int("bins", bins, 1, MOST_BINS),
             positive_class=None if positive_class is None else check_int("positive_class", positive_class, 0),
             ignore_index=check_ignore_index(ignore_index),
             keep_examples=bool(keep_examples),
@@ -44,8 +48,7 @@ class Scores(Accumulator):
 
     def update(self, probs: Values, labels: Values) -> "Scores":
         """Add probabilities (N, classes, *space) and their labels (N, *space). Returns this accumulator."""
-        chunks = Table("probs", probs).labelled(labels, self._options["ignore_index"])
-        self._add(self._summarise(*chunk[:2]) for chunk in chunks)
+        self._add(self._summarise(Table("probs", probs).labelled(labels, self._options["ignore_index"])))
         return self
 
     def accuracy(self) -> float:
@@ -91,35 +94,32 @@ class Scores(Accumulator):
         """Error bars for "accuracy", "nll", "brier" and "ece". It needs `keep_examples=True`."""
         if not self._options["keep_examples"]:
             raise ValueError("bootstrap resamples the examples, so it needs Scores(keep_examples=True)")
-        if not isinstance(level, (float, numbers.Real)) or not 0 < level < 1:
-            raise ValueError(f"level must be a number between 0 and 1, got {level!r}")
-        brier = self.brier(over_classes=over_classes)
+        level, brier = check_level(level), self.brier(over_classes=over_classes)
         values = {"accuracy": self.accuracy(), "nll": self.nll(), "brier": brier, "ece": self.ece()}
-        resampled = _bootstrap.resample(torch.cat(self._rows), self._options["bins"], resamples, seed)
+        resampled = _bootstrap.resample(torch.cat(self._rows), resamples, seed)
         resampled["brier"] /= self._divisor(over_classes)
-        return {name: _bootstrap.estimate(value, resampled[name], float(level)) for name, value in values.items()}
+        return {name: _bootstrap.estimate(value, resampled[name], level) for name, value in values.items()}
 
     def _divisor(self, over_classes: str) -> int:
         return self._sizes["classes"] if check_choice("over_classes", over_classes, ("sum", "mean")) == "mean" else 1
 
-    def _summarise(self, probs: Tensor, labels: Tensor) -> tuple[Sizes, Sums, list[Tensor]]:
-        bins, positive = self._options["bins"], self._options["positive_class"]
-        confidence, right, log_loss, squared_error = losses(probs, labels)
-        outcome = right
-        if positive is not None:
-            check_int("positive_class", positive, 0, probs.shape[1] - 1)
-            confidence, outcome = probs[:, positive], (labels == positive).double()
-        binned = torch.stack([torch.ones_like(confidence), confidence, outcome])
-        sums = {
-            "examples": probs.new_tensor(len(labels)),
-            "right": right.sum(),
-            "log_loss": log_loss.sum(),
-            "squared_error": squared_error.sum(),
-            "binary_error": (confidence - outcome).square().sum(),
-            "bins": sum_by_bin(binned, bin_of(confidence, bins), bins),
-        }
-        columns = [confidence, outcome, right, log_loss, squared_error]
-        return {"classes": probs.shape[1]}, sums, [torch.stack(columns, 1)] if self._options["keep_examples"] else []
+    def _summarise(self, chunks: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Iterator[Part]:
+        bins, positive, keep = self._options["bins"], self._options["positive_class"], self._options["keep_examples"]
+        previous = -1
+        for probs, labels, images in chunks:
+            confidence, right, log_loss, squared_error = losses(probs, labels)
+            outcome = right
+            if positive is not None:
+                check_int("positive_class", positive, 0, probs.shape[1] - 1)
+                confidence, outcome = probs[:, positive], (labels == positive).double()
+            values = [torch.ones_like(right), confidence, outcome, right, log_loss, squared_error]
+            index = bin_of(confidence, bins)
+            sums = {"examples": values[0], "right": right, "log_loss": log_loss, "squared_error": squared_error}
+            sums = {name: x.sum() for name, x in {**sums, "binary_error": (confidence - outcome).square()}.items()}
+            sums["bins"] = sum_by_bin(torch.stack(values[:3]), index, bins)
+            rows = [_bootstrap.rows_of(images, index, torch.stack(values, 1), bins, previous)] if keep else []
+            previous = int(images[-1])
+            yield {"classes": probs.shape[1]}, sums, rows
 
 
 def losses(probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -129,3 +129,17 @@ def losses(probs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Tenso
     of_label = probs.gather(-1, index)
     squared_error = probs.scatter(-1, index, of_label - 1).square_().sum(-1)
     return confidence, (predicted == labels).double(), of_label.squeeze(-1).log().abs_(), squared_error
+
+
+def bin_edges(bins: int) -> Tensor:
+    return torch.arange(bins + 1, dtype=torch.float64, device="cpu") / bins
+
+
+def bin_of(confidence: Tensor, bins: int) -> Tensor:
+    """Bin k holds (k / bins, (k + 1) / bins], and the first holds 0 too."""
+    return torch.bucketize(confidence.contiguous(), bin_edges(bins)[1:-1])
+
+
+def sum_by_bin(values: Tensor, index: Tensor, bins: int) -> Tensor:
+    """Sums (..., n) into (..., bins)."""
+    return values.new_zeros(*values.shape[:-1], bins).scatter_add_(-1, index.expand_as(values), values)

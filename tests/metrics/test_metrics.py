@@ -254,6 +254,26 @@ def test_bootstrap_matches_the_textbook_standard_errors():
         assert bars[name].low < bars[name].value < bars[name].high
 
 
+def test_bootstrap_takes_the_image_as_its_unit():
+    probs = torch.tensor([0.8, 0.2])[:, None, None].expand(20, 2, 30, 30)
+    labels = (torch.arange(20) % 2)[:, None, None].expand(20, 30, 30)
+    assert metrics.bootstrap(probs, labels)["accuracy"].standard_error == pytest.approx(0.5 / 20**0.5, rel=0.1)
+    with pytest.raises(ValueError, match=r"whole images.* at least 2"):
+        metrics.bootstrap(probs[:1], labels[:1])
+
+
+@pytest.mark.parametrize("chunk", [20, 200, 2**18])
+def test_bootstrap_equals_scoring_resampled_images(chunk, monkeypatch):
+    monkeypatch.setattr(metrics._inputs, "_CHUNK_VALUES", chunk)
+    probs, labels = torch.randn(6, 3, 4, 5).softmax(1), torch.randint(4, (6, 4, 5))
+    order = torch.tensor([brier(probs[[i]], labels[[i]], ignore_index=3) * (labels[i] < 3).sum() for i in range(6)])
+    generator, bars = np.random.default_rng(0), metrics.bootstrap(probs, labels, resamples=5, ignore_index=3)
+    draws = [order.argsort()[generator.integers(6, size=6)] for _ in range(5)]
+    for metric in (accuracy, nll, brier, ece):
+        values = [metric(probs[drawn], labels[drawn], ignore_index=3) for drawn in draws]
+        assert bars[metric.__name__].standard_error == pytest.approx(np.std(values, ddof=1))
+
+
 def test_bootstrap_follows_its_seed_alone():
     probs, labels = predictions()
     state = torch.get_rng_state()

@@ -170,6 +170,8 @@ def test_maps_arrays_and_lists_equal_the_flattened_pixels(measure, monkeypatch):
     labels[1] = labels[..., 2] = 255
     members[:, 1] = math.nan
     expected = measure(members.movedim(2, -1)[:, labels != 255].double(), labels[labels != 255])
+    if isinstance(expected, dict) and "ece" in expected:  # the bootstrap's unit is the image
+        expected = measure(members[:, [0, 2, 3]].double(), labels[[0, 2, 3]], ignore_index=255)
     monkeypatch.setattr(_inputs, "_CHUNK_VALUES", 40)
     for given in (members.numpy(), list(members.clone().requires_grad_())):
         assert_same(measure(given, labels, ignore_index=255), expected)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import structdrop_fast as sd
 from structdrop_fast.metrics import EnsembleScores, Scores, _inputs
 
-KINDS = ["scores", "classification", "regression"]
+KINDS = ["scores", "pixels", "classification", "regression"]
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -22,10 +22,12 @@ def filled(kind, *parts):
     generator = torch.Generator().manual_seed(0)
     members = torch.randn(4, 50, 3, generator=generator).softmax(2)
     labels = torch.randint(3, (50,), generator=generator)
-    scores = Scores(keep_examples=True) if kind == "scores" else EnsembleScores(task=kind, orders=2)
+    scores = Scores(keep_examples=True) if kind in ("scores", "pixels") else EnsembleScores(task=kind, orders=2)
+    labels = labels[:, None].expand(50, 4) if kind == "pixels" else labels
     for part in parts:
         predictions = {
             "scores": members[0, part],
+            "pixels": members[:, part].movedim(0, 2),
             "classification": members[:, part],
             "regression": members[:, part, 0],
         }
@@ -53,7 +55,7 @@ def test_batches_and_merging(kind):
     assert_whole(kind, filled(kind, slice(43, 50), slice(0), slice(43)))
     first = filled(kind, slice(20))
     assert_whole(kind, filled(kind).merge(first).merge(filled(kind)).merge(filled(kind, slice(20, 50))))
-    assert first.examples == 20
+    assert first.examples == filled(kind, slice(20)).examples
 
 
 @each_kind
@@ -81,8 +83,8 @@ def test_misuse_is_named():
         Scores().merge(EnsembleScores())
     with pytest.raises(ValueError, match=r"must come from Scores\.state_dict"):
         Scores().load_state_dict(EnsembleScores().state_dict())
-    with pytest.raises(ValueError, match="version 2, and this release reads 1"):
-        Scores().load_state_dict({**Scores().state_dict(), "version": 2})
+    with pytest.raises(ValueError, match="version 3; this release reads up to 2"):
+        Scores().load_state_dict({**Scores().state_dict(), "version": 3})
     with pytest.raises(ValueError, match="4 members as before, got 1"):
         filled("regression", slice(5)).update([[0.0]], [0.0])
     with pytest.raises(ValueError, match="keep_examples=True"):
