@@ -1,10 +1,11 @@
 """Active learning's choice: the examples of a pool that are most worth a label."""
 
 import tempfile
-from collections.abc import Iterable, MappingView, Set, Sized
+from collections.abc import Callable, Iterable, MappingView, Set, Sized
 
 import numpy
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils import data
 
@@ -12,12 +13,11 @@ from .. import _tree
 from .._keys import check_choice, check_int
 from .._tree import Tree
 from ._batch_bald import Candidates, stream_samples
-from ._dataset.batches import Batches, Selector
+from ._dataset.batches import Batches, InputFinder, Inputs, Selector
 from ._dataset.ranks import Ranks
 from ._deep_ensemble import DeepEnsemble
 from ._monte_carlo import MonteCarlo, new_seed, unwrap
 from ._prediction import Prediction
-from ._reduce.tasks import children
 
 _FIELDS = {
     "entropy": "entropy",
@@ -83,7 +83,8 @@ def acquire(
     if size is not None:
         best.check(size)
     model = unwrap(predictor.model) if isinstance(predictor, MonteCarlo) else predictor._as_one()
-    ranks = Ranks(shard, next((weight.device for weight in model.parameters()), None))
+    device = next((weight.device for weight in model.parameters()), None)
+    ranks, find = Ranks(shard, device), InputFinder(model, inputs)
 
     drawn = 0
     if score in ("random", "power_bald", "batch_bald"):
@@ -97,22 +98,23 @@ def acquire(
             def store(probs: Tensor, _: object, first_example: int) -> None:
                 candidates.add(*best.free(probs, first_example))
 
-            stream_samples(predictor, model, loader, inputs, store, progress, shard)
+            stream_samples(predictor, model, loader, find, store, progress, shard)
             best.check(max(ranks.exchange(best.seen)))
             return candidates.choose(int(k), members, drawn, ranks, progress)
     if score == "random":
         with ranks.attempt():
-            size = sum(batch.rows for batch in Batches(loader, model, inputs, ranks)) if size is None else size
+            size = sum(batch.rows for batch in Batches(loader, find, ranks)) if size is None else size
         examples = ranks.exchange(size)[0]
         generator = torch.Generator().manual_seed(drawn)
         best.add(torch.rand(examples, dtype=torch.float64, generator=generator, device="cpu"), 0)
     else:
+        means = _Means(predictor, score, device)
 
-        def keep(output: object, _: object, first_example: int) -> None:
-            scores = _scores(output, score)
+        def keep(output: object, batch: object, first_example: int) -> None:
+            scores = means(output, find.latest, find.unpadded(batch))
             best.add(_raced(scores, drawn, first_example) if score == "power_bald" else scores, first_example)
 
-        predictor.predict(loader, inputs=inputs, callback=keep, progress=progress, shard=shard)
+        predictor.predict(loader, inputs=find, callback=keep, progress=progress, shard=shard)
         best.join(ranks)
     best.check(best.seen)
     return best.places
@@ -210,16 +212,48 @@ def _raced(scores: Tensor, seed: int, first: int) -> Tensor:
     return scores / -torch.from_numpy(numpy.random.Generator(stream).random(len(scores))).log()
 
 
-def _scores(output: object, score: str) -> Tensor:
-    def predictions(node: object) -> list[Prediction]:
-        if isinstance(node, Prediction):
-            return [node]
-        return [found for part in children(node).values() for found in predictions(part)]
-
-    fields = _tree.leaves([getattr(prediction, _FIELDS[score]) for prediction in predictions(output)], Tensor)
+def _field(output: Tree, score: str) -> Tensor:
+    found = _tree.tree_map(
+        lambda p: getattr(p, _FIELDS[score], None), output, lambda node: isinstance(node, Prediction)
+    )
+    fields = _tree.leaves(found, Tensor)
     if not fields:
         raise ValueError(f"score={score!r} needs probabilities, and a regression gives none; use score='variance'")
     if len(fields) > 1:
         raise ValueError(f"the model has {len(fields)} outputs that could be scored; choose one with task=")
-    values = fields[0].cpu().double()
-    return values if values.dim() == 1 else values.flatten(1).mean(1)
+    return fields[0].cpu().double()
+
+
+class _Means:
+    """Each example's mean score, without its padding."""
+
+    def __init__(self, predictor: Callable[..., Tree], score: str, device: torch.device | None) -> None:
+        self._predictor, self._score, self._device = predictor, score, device
+        self._axes: list[int] | None = None  # of the scores, along which the positions lie
+
+    def __call__(self, output: Tree, inputs: Inputs, unpadded: Tensor | None) -> Tensor:
+        values = _field(output, self._score)
+        counted = torch.ones_like(values, dtype=torch.bool)
+        if unpadded is not None and not unpadded.all() and values.dim() > 1:
+            length = unpadded.shape[1]
+            self._axes = self._position_axes(values, inputs, length) if self._axes is None else self._axes
+            for axis in self._axes:
+                if (size := values.shape[axis]) != length and size > length / 2 + 1:  # fewer are frames, as of speech
+                    raise ValueError(f"cannot tell which of {size} positions are padding from a mask of {length}")
+                mask = F.interpolate(unpadded[:, None].float(), size, mode="nearest-exact").bool()
+                counted &= mask.view(len(mask), size, *[1] * (values.dim() - 2)).movedim(1, axis)
+        totals, counts = (x.unsqueeze(-1).flatten(1).sum(1) for x in (values.where(counted, 0), counted))
+        return totals / counts.clamp_min(1)
+
+    def _position_axes(self, values: Tensor, inputs: Inputs, length: int) -> list[int]:
+        """Those that shrink with the input. Sizes alone cannot tell: 28 labels may meet a batch of 28 tokens."""
+
+        def halved(x: Tensor) -> Tensor:
+            return x.narrow(x.shape.index(length, 1), 0, (length + 1) // 2) if length in x.shape[1:] else x
+
+        args, kwargs = _tree.replace(inputs, Tensor, [halved(x).to(self._device) for x in _tree.leaves(inputs, Tensor)])
+        try:
+            shape = _field(self._predictor(*args, **kwargs), self._score).shape
+        except (RuntimeError, ValueError, AssertionError):  # the model takes one length only
+            return [values.shape.index(length, 1)] if length in values.shape[1:] else []
+        return [axis for axis in range(1, values.dim()) if shape[axis] != values.shape[axis]]

@@ -66,9 +66,9 @@ def each_rank_loads_only_its_own_batches(rank, folder):
 
 @case
 def workers_and_custom_batches(rank, folder):
-    order = [[3], [0, 9, 4], [], [10, 1], [2]]
+    order = [[0], [1, 2, 4], [], [5, 9], [10]]
     loader = DataLoader(range(11), batch_sampler=order, collate_fn=X.__getitem__, num_workers=1)
-    assert_same(sampler().predict(loader), sampler()(X[[3, 0, 9, 4, 10, 1, 2]]))
+    assert_same(sampler().predict(loader), sampler()(X[[0, 1, 2, 4, 5, 9, 10]]))
 
 
 @case
@@ -109,8 +109,10 @@ def class_axis_and_outputs(rank, folder):
 def a_distributed_sampler_is_undone(rank, folder):
     for options in ({}, {"shuffle": False, "drop_last": True}):
         assert_same(sampler().predict(DataLoader(X, 4, sampler=DistributedSampler(X, **options))), sampler()(X))
+    batches = BatchSampler(DistributedSampler(X), 4, False)
+    assert_same(sampler().predict(DataLoader(X, None, sampler=batches)), sampler()(X))
     with pytest.raises(ValueError, match="cannot undo"):
-        sampler().predict(DataLoader(X, None, sampler=BatchSampler(DistributedSampler(X), 4, False)))
+        sampler().predict(DataLoader(X, 4, sampler=type("Own", (DistributedSampler,), {})(X)))
 
 
 @case
@@ -129,11 +131,27 @@ def distributed_data_parallel(rank, folder):
     assert_same(mc.predict(DataLoader(X, 4)), sampler(model, task="classification").predict(X.split(4), shard=False))
     if rank == 0:
         assert mc(X).mean.shape == (11, 2)
-        mc.predict([X])
-    else:
-        model[0].running_mean += 1
-        with pytest.warns(UserWarning, match="0.running_mean differs"):
-            mc.predict([X])
+
+
+@case
+def all_ranks_predict_with_one_model(rank, folder):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.BatchNorm1d(3), sd.Dropout(), nn.Linear(3, 2))
+    for predictor in (sampler(model, task="classification"), sd.DeepEnsemble([model, model])):
+        model[0].running_mean.zero_()
+        expected = predictor.predict(X.split(4), shard=False)
+        model[0].running_mean += rank
+        own = predictor(X)
+        assert_same(predictor.predict(DataLoader(X, 4)), expected)
+        with fails_on(rank, 0, ZeroDivisionError, "division"):
+            predictor.predict([X], callback=lambda *_: 1 / 0)
+        assert_same(predictor(X), own)
+        assert model[0].running_mean.tolist() == [rank] * 3
+    model[2].bias.data += rank
+    with pytest.raises(ValueError, match=r"2\.bias differs between ranks 0 and 1"):
+        sampler(model).predict([X])
+    with pytest.raises(ValueError, match=r"0\.p differs"):
+        sampler(nn.Sequential(nn.Dropout(0.1 + rank / 2))).predict([X])
 
 
 @case
@@ -152,7 +170,7 @@ def ranks_that_disagree_are_refused(rank, folder):
         X[rank : rank + 10].split(2),
         X.split(2)[: 4 + rank],
         DataLoader(X, 2 + rank),
-        DataLoader(X, 2, sampler=range(11)[:: 1 - 2 * rank]),
+        DataLoader(X, 2, sampler=range(rank, 10 + rank)),
     ]
     for loader in loaders:
         with pytest.raises(ValueError, match="loaders differ"):

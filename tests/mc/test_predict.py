@@ -159,24 +159,30 @@ def test_an_output_without_a_batch_axis(x):
         sampler(nn.Sequential(Dropout(), nn.Flatten(0))).predict([x])
 
 
-def test_what_would_be_silently_wrong_warns(x, monkeypatch):
-    with pytest.warns(UserWarning, match="drop_last"):
-        assert len(sampler().predict(DataLoader(x, 4, drop_last=True)).mean) == 8
+def test_ranks_without_a_process_group_are_told(x, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.warns(UserWarning, match="init_process_group"):
         sampler().predict([x])
 
 
-def test_a_batch_sampler_that_drops_the_last_batch_warns(x):
-    batches = BatchSampler(range(11), 4, drop_last=True)
-    for loader in (DataLoader(x, batch_sampler=batches), DataLoader(x, None, sampler=batches)):
-        with pytest.warns(UserWarning, match="drop_last"):
-            assert_same(vars(sampler().predict(loader)), vars(sampler()(x[:8])))
-
-
 class OwnLoader(DataLoader):
     def __iter__(self):
         return super().__iter__()
+
+
+class OwnBatches(BatchSampler):
+    pass
+
+
+def test_drop_last_loses_no_example(x):
+    batches = BatchSampler(range(11), 4, drop_last=True)
+    loaders = [kind(data, 4, drop_last=True) for kind in (DataLoader, OwnLoader) for data in (x, Stream(x))]
+    for loader in (*loaders, DataLoader(x, batch_sampler=batches), DataLoader(x, None, sampler=batches)):
+        with pytest.warns(UserWarning, match="drop_last=True is ignored"):
+            assert_same(vars(sampler().predict(loader)), vars(sampler()(x)))
+        assert len(list(loader)) == 2
+    with pytest.raises(ValueError, match=r"OwnBatches .* drop_last=False"):
+        sampler().predict(DataLoader(x, batch_sampler=OwnBatches(range(11), 4, drop_last=True)))
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -185,29 +191,35 @@ class OwnLoader(DataLoader):
     [
         lambda x, order: DataLoader(x, sampler=order),
         lambda x, order: DataLoader(x, 4, sampler=iter(order)),
-        lambda x, order: DataLoader(x, 4, sampler=torch.tensor(list(order))),
-        lambda x, order: DataLoader(x, batch_sampler=numpy.array_split(list(order), 3)),
+        lambda x, order: DataLoader(x, 4, sampler=torch.tensor(order)),
+        lambda x, order: DataLoader(x, batch_sampler=numpy.array_split(order, 3)),
         lambda x, order: DataLoader(x, None, sampler=BatchSampler(order, 4, False)),
         lambda x, order: OwnLoader(x, 4, sampler=order),
     ],
 )
-def test_any_sampler_that_shuffles_warns(x, loader):
-    order = DistributedSampler(x, 1, 0)
-    expected = vars(sampler()(x[list(order)]))
-    with pytest.warns(UserWarning, match="shuffles") as caught:
-        assert_same(vars(sampler().predict(loader(x, order))), expected)
-    assert len(caught) == 1
-    for score in ("bald", "random"):
-        with pytest.warns(UserWarning, match="shuffles"):
+def test_any_sampler_that_shuffles_is_refused(x, loader):
+    order = [0, 1, 2, 3, 8, 9, 10, 4, 5, 6, 7]
+    for shard in (True, False):
+        with pytest.raises(ValueError, match=r"shuffles.*iter\(loader\)"):
+            sampler().predict(loader(x, order), shard=shard)
+    for score in ("bald", "batch_bald", "random"):
+        with pytest.raises(ValueError, match="shuffles"):
             acquire(sampler(task="classification"), loader(x, order), 2, score=score)
-    assert_same(vars(sampler().predict(loader(x, order), shard=False)), expected)
-    assert_same(vars(sampler().predict(loader(x, DistributedSampler(x, 1, 0, shuffle=False)))), vars(sampler()(x)))
+    assert_same(vars(sampler().predict(iter(loader(x, order)))), vars(sampler()(x[order])))
+    assert_same(vars(sampler().predict(loader(x, sorted(order)))), vars(sampler()(x)))
 
 
-def test_one_part_of_the_data_without_a_process_group_warns(x):
-    with pytest.warns(UserWarning, match="only the sampler's part"):
-        result = sampler().predict(DataLoader(x, 4, sampler=DistributedSampler(x, 2, 0, shuffle=False)))
-    assert_same(vars(result), vars(sampler()(x[::2])))
+@pytest.mark.parametrize("kind", [DataLoader, OwnLoader])
+def test_a_distributed_sampler_without_a_process_group(x, kind):
+    loader, mc = kind(x, 4, sampler=DistributedSampler(x, 1, 0)), sampler(task="classification")
+    assert_same(vars(sampler().predict(loader)), vars(sampler()(x)))
+    assert acquire(mc, loader, 3).equal(acquire(mc, x, 3))
+    with pytest.raises(ValueError, match="shuffles"):
+        sampler().predict(loader, shard=False)
+    part = kind(x, 4, sampler=DistributedSampler(x, 2, 1, shuffle=False))
+    with pytest.raises(ValueError, match=r"one rank's part.*shard=False"):
+        sampler().predict(part)
+    assert_same(vars(sampler().predict(part, shard=False)), vars(sampler()(x[[1, 3, 5, 7, 9, 0]])))
 
 
 class More(Two):
@@ -217,7 +229,7 @@ class More(Two):
 
 class Masked(Two):
     def forward(self, ids, attention_mask=None):
-        return self.drop(ids)
+        return self.drop(ids) * (1 if attention_mask is None else attention_mask)
 
 
 class OnlyKeywords(More):
@@ -226,16 +238,22 @@ class OnlyKeywords(More):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_an_input_reaches_the_model_or_is_named(x):
-    batch = {"input_ids": x, "attention_mask": x > 0, "label": x, "text": ["a"] * 11}
-    for model, given in [(More(), batch), (Masked(), (x, x > 0, x)), (Masked(), {"x": x, "attention_mask": x > 0})]:
-        with pytest.warns(UserWarning, match=r"\['attention_mask'\].*inputs=") as caught:
-            sampler(model).predict([given, given])
-        assert len(caught) == 1
-    expected = vars(sampler(More())(x, attention_mask=x > 0))
-    assert_same(vars(sampler(More()).predict([batch], inputs=dict)), expected)
-    assert_same(vars(sampler(OnlyKeywords()).predict([batch])), expected)
-    sampler(Masked()).predict([(x, x)])  # an input and its target
+def test_the_attention_mask_reaches_the_model(x):
+    mask = torch.arange(3) <= torch.arange(11)[:, None] % 3
+    batch = {"input_ids": x, "attention_mask": mask, "label": x, "text": ["a"] * 11}
+    expected, by_key = vars(sampler(More())(x, attention_mask=mask)), {"x": x, "attention_mask": mask}
+    for model, batches in [
+        (More, [batch, by_key]),
+        (OnlyKeywords, [batch]),
+        (Masked, [by_key, (x, mask, x), (x, mask)]),
+    ]:
+        for given in batches:
+            assert_same(vars(sampler(model()).predict([given])), expected)
+    for target in (x, mask.roll(1, 1)):
+        assert_same(vars(sampler(Masked()).predict([(x, target)])), vars(sampler()(x)))
+    for model, batches in [(More, [(x, mask, x)]), (Masked, [(x, x, x)]), (Masked, [(x, mask), (x, ~mask)])]:
+        with pytest.raises(ValueError, match=r"\['attention_mask'\].*inputs="):
+            sampler(model()).predict(batches)
 
 
 def test_results_come_back_from_disk(x, tmp_path):

@@ -7,17 +7,15 @@ import itertools
 import os
 import pickle
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor, nn
 
 from ... import _tree
 from ..._tree import Tree
-from ..._warn import warn
-from ...nn._checks import check_gathered
-from .batches import Batch, Batches, Inputs, Selector
-from .ranks import Ranks, checksum
+from .batches import Batch, Batches, InputFinder, Inputs, Selector
+from .ranks import Ranks
 from .stores import DiskStore, MemoryStore, Store
 from .upload import Uploader
 
@@ -68,54 +66,42 @@ class Job:
                     raise TypeError(f"callback must be a function, got {self.callback!r}")
                 batches = self._batches(loader, ranks, own)
             agreed, seed = self._agree(ranks, own)
+            stack.enter_context(ranks.one_model(self.model))
             with ranks.attempt():
                 if self._returns or (self.directory is not None and ranks.rank == 0):
                     store = self._store(agreed)
                     stack.callback(store.close)
                 hidden = not progress or ranks.rank > 0
                 bar = stack.enter_context(tqdm(total=batches.count(), desc=self._NAME, unit=self._UNIT, disable=hidden))
-            ranks.exchange()
+            ranks.exchange(None)
             self._stream(ranks, batches, seed, store, bar.update)
             with ranks.attempt():
                 result = None if store is None else store.finish()
-            ranks.exchange()
+            ranks.exchange(None)
         return result
 
     def _batches(self, loader: Tree, ranks: Ranks, settings: Options) -> Source:
         """It may add to the `settings` that the ranks must agree on."""
-        return Batches(loader, self.model, self.selector, ranks)
+        find = self.selector if isinstance(self.selector, InputFinder) else InputFinder(self.model, self.selector)
+        return Batches(loader, find, ranks)
 
     def _store(self, settings: Options) -> Store:
         return MemoryStore() if self.directory is None else DiskStore(self.directory, settings)
 
     def _agree(self, ranks: Ranks, settings: Options) -> tuple[Options, int]:
         """Rank 0's settings and seed, once the others are known to match."""
-        weights = {}
-        with ranks.attempt():
-            if ranks.size > 1:
-                check_gathered(self.model, hooks_run=False)
-                tensors = itertools.chain(self.model.named_parameters(), self.model.named_buffers())
-                weights = {name: checksum([tensor]) for name, tensor in tensors}
-        outputs = {"returned": self._returns, "written": self.directory is not None}
-        reports = ranks.exchange((settings, outputs, weights))
-        first = reports[0]
-        for rank, (theirs, their_outputs, _) in enumerate(reports):
-            for name in theirs | first[0]:
-                ours, value = (options.get(name, "the default") for options in (first[0], theirs))
+        reports = ranks.exchange((settings, (self._returns, self.directory is None)))
+        first, destination = reports[0]
+        for rank, (theirs, their_destination) in enumerate(reports):
+            for name in theirs | first:
+                ours, value = (options.get(name, "the default") for options in (first, theirs))
                 if value != ours and name != "drawn_seed":
                     raise ValueError(f"ranks must agree on {name}: rank 0 has {ours!r}, rank {rank} {value!r}")
-            if their_outputs != first[1]:
+            if their_destination != destination:
                 raise ValueError(f"ranks 0 and {rank} disagree on where results go: check callback= and directory=")
-        with ranks.attempt():  # a filter may turn the warning into an error
-            names = [name for name, mark in weights.items() if mark != first[2].get(name)]
-            if names:
-                warn(
-                    f"{names[0]} differs between ranks 0 and {ranks.rank}, so results depend on the rank that computes "
-                    "them. Load one checkpoint on all ranks or, after distributed training, broadcast the buffers."
-                )
-        agreed = dict(first[0])
+        agreed = dict(first)
         agreed["seed"] = agreed.pop("drawn_seed")
-        return agreed, agreed["seed"]
+        return agreed, cast(int, agreed["seed"])
 
     def _stream(
         self, ranks: Ranks, batches: Source, seed: int, store: Store | None, advance: Callable[[int], object]
@@ -133,7 +119,7 @@ class Job:
                         kept = self._predict(batch, batch.inputs, seed, done, keeps, ahead)
                         # Here, since a class that cannot be pickled would otherwise fail in the middle of an exchange.
                         kept = pickle.dumps(kept) if ranks.size > 1 else kept
-                    seen.append((batch.rows, batch.mark))
+                    seen.append((batch.rows, batch.checksum))
                     done += batch.rows
                     del batch
             if any(theirs != seen for theirs in ranks.exchange(seen)):

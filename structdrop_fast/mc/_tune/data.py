@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from ... import _tree
 from ..._tree import Tree
 from ...metrics._inputs import SUM_TOLERANCE
-from .._dataset.batches import Batches, Inputs, Selector
+from .._dataset.batches import Batches, InputFinder, Inputs, Selector, describe
 from .._dataset.ranks import Ranks
 from .._reduce.tasks import Names, children
 
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y", "mask", "masks", "seg")
+_PADDING = torch.iinfo(torch.int64).min  # stands for the label of a padded position
 _FEWEST = 4
 _BATCH_ROWS, _BATCH_VALUES = 64, 2**20
 _PIXELS = 2**16  # of all the examples together. Every sample of these is kept, to fit the temperature on.
@@ -50,12 +51,13 @@ class Reader(NamedTuple):
                 f"{tuple(scores.shape)}; for a single logit z, let the model return (0, z)"
             )
         labels = _fitted(batch.labels, scores, self.class_axis).reshape(len(scores), -1)
-        valid = torch.ones_like(labels, dtype=torch.bool) if self.ignore_index is None else labels != self.ignore_index
+        valid = (labels != _PADDING) & (labels != (_PADDING if self.ignore_index is None else self.ignore_index))
         if (outside := labels[valid & ((labels < 0) | (labels >= scores.shape[self.class_axis]))]).numel():
             last = scores.shape[self.class_axis] - 1
             raise ValueError(f"labels must be from 0 to {last}, or equal ignore_index, got {int(outside[0])}")
         # Ignored positions are drawn too and then left out, so that an example weighs as much as it has labels.
         draws = torch.rand(labels.shape, generator=torch.Generator().manual_seed(batch.first), device="cpu")
+        draws[labels == _PADDING] = -1
         drawn = draws.topk(min(labels.shape[1], max(64, _PIXELS // self.examples))).indices
         indices = (valid & torch.zeros_like(valid).scatter_(1, drawn, True)).flatten().nonzero()[:, 0]
         return indices, labels.flatten()[indices]
@@ -112,11 +114,15 @@ def split(
 def _examples(loader: Iterable[object], model: nn.Module, inputs: Selector, labels: Selector) -> Iterator[Example]:
     if isinstance(loader, torch.utils.data.DataLoader):
         loader = iter(loader)  # so it may shuffle: the order does not matter here
-    for batch in Batches(loader, model, inputs, Ranks(False, None)):
+    find = InputFinder(model, inputs)
+    for batch in Batches(loader, find, Ranks(False, None)):
         assert batch.inputs is not None
-        key, targets = _labels(batch.content, labels)
+        key, targets = _labels(batch.content, batch.inputs, labels)
         if targets.shape[:1] != (batch.rows,):
             raise ValueError(f"a batch of {batch.rows} examples has labels of shape {tuple(targets.shape)}")
+        unpadded = find.unpadded(batch.content)
+        if unpadded is not None and targets.dim() > 1 and targets.squeeze(1).shape == unpadded.shape:
+            targets[~unpadded.view_as(targets)] = _PADDING
         args, kwargs = batch.inputs
         given = args, {name: value for name, value in kwargs.items() if name != key}
         tensors = [x.detach().to("cpu", copy=True) for x in _tree.leaves(given, Tensor)]
@@ -127,13 +133,21 @@ def _examples(loader: Iterable[object], model: nn.Module, inputs: Selector, labe
             yield Example(_tree.replace(given, Tensor, [x[row : row + 1] for x in tensors]), targets[row])
 
 
-def _labels(batch: Tree, selector: Selector) -> tuple[object, Tensor]:
+def _labels(batch: Tree, inputs: Inputs, selector: Selector) -> tuple[object, Tensor]:
     """Their key in the batch, and the labels in int64."""
     key = selector
     if key is None and isinstance(batch, Mapping):
         key = next((key for key in _LABEL_KEYS if key in batch), None)
     elif key is None and isinstance(batch, (tuple, list)) and len(batch) > 1:
-        key = -1
+        given = set(map(id, _tree.leaves(inputs)))
+        free = [place for place, item in enumerate(batch) if given.isdisjoint(map(id, _tree.leaves(item)))]
+        free = [place for place in free if place] or free  # item 0 may be an input that was converted
+        key = free[0] if free else None
+        if not all(isinstance(leaf, str) for place in free[1:] for leaf in _tree.leaves(batch[place])):
+            raise ValueError(
+                f"the batch is {describe(batch)}, and any of the items {free} could be the labels; "
+                f"say which, as in labels={key}"
+            )
     if key is None:
         raise ValueError(
             "tune finds no labels in the batch; yield (inputs, labels), or say where they are with labels="
