@@ -307,7 +307,7 @@ def test_results_larger_than_memory_can_be_read(saved):
     rows = 2 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 12
     for path in saved.glob("*.npy"):
         with path.open("r+b") as file:
-            file.write(_stores._header(numpy.empty((0, 3), numpy.float32), rows))
+            _stores._write_header(file, numpy.empty((0, 3), numpy.float32), rows)
             file.truncate(file.tell() + 12 * rows)  # a hole, which takes no room
     edit_manifest(saved, examples=rows)
     assert load_prediction(saved).mean[rows - 1].tolist() == [0, 0, 0]

@@ -6,7 +6,6 @@ import json
 import mmap
 import os
 import shutil
-import struct
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -107,7 +106,7 @@ class DiskStore(Store):
         self._output = _outline(self._template, self._names)
         for name, column in zip(self._names, columns, strict=True):
             self._files.append((self._partial / name).open("xb"))
-            self._files[-1].write(_header(column, 0))
+            _write_header(self._files[-1], column, 0)
 
     def _write(self, column: int, values: memoryview) -> None:
         self._files[column].write(values)
@@ -127,7 +126,7 @@ class DiskStore(Store):
     def finish(self) -> None:
         for file, column in zip(self._files, _tree.leaves(self._template, ndarray), strict=True):
             file.seek(0)
-            file.write(_header(column, self.examples))
+            _write_header(file, column, self.examples)
             file.close()
         manifest = {"format": FORMAT, "version": VERSION, "examples": self.examples, **self._settings}
         (self._partial / MANIFEST).write_text(json.dumps({**manifest, "output": self._output}, indent=1) + "\n")
@@ -215,12 +214,10 @@ def _outline(tree: Tree, names: list[str] | None = None) -> Json:
     return outline
 
 
-def _header(column: ndarray, rows: int) -> bytes:
-    """The header of a .npy file, as long for any number of rows."""
-    shape = f"({rows:20}, {', '.join(map(str, column.shape[1:]))})"
-    text = f"{{'descr': {column.dtype.str!r}, 'fortran_order': False, 'shape': {shape}}}"
-    text += " " * (-(len(text) + 11) % 64) + "\n"
-    return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text.encode()
+def _write_header(file: BinaryIO, column: ndarray, rows: int) -> None:
+    """NumPy pads the header so that it is as long for any number of rows."""
+    header = {"descr": column.dtype.str, "fortran_order": False, "shape": (rows, *column.shape[1:])}
+    numpy.lib.format.write_array_header_1_0(file, header)
 
 
 def _map(root: Path, name: str, examples: int) -> torch.Tensor:
