@@ -80,9 +80,10 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run_command(args: argparse.Namespace) -> None:
-    packages = {"sklearn": "scikit-learn", "tqdm": "tqdm"} if args.command == "demo" else {"PIL": "pillow"}
+    packages = {"sklearn": "scikit-learn", "tqdm": "tqdm"} if args.command == "demo" else {}
+    packages |= {"PIL": "pillow"}
     if args.command in ("evaluate", "study", "active") or getattr(args, "picture", None):
-        packages["matplotlib"] = "matplotlib"
+        packages |= {"matplotlib": "matplotlib", "jinja2": "jinja2"}
     for module, package in packages.items():
         try:
             importlib.import_module(module)

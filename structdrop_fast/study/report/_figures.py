@@ -166,6 +166,13 @@ def learning(curves: list[ActiveCurve]) -> Chart:
     return Chart(panels, [look(curve["acquisition"]) for curve in curves])
 
 
+def progress(curve: ActiveCurve) -> list[tuple[float, float | None]]:
+    """The first accuracy, the last, and the relative rise: each as its mean and standard deviation over the repeats."""
+    first, last = np.array(curve["accuracy"])[:, [0, -1]].T
+    rise = last / np.where(first > 0, first, np.nan) - 1
+    return [(x.mean(), x.std(ddof=1) if len(x) > 1 and np.isfinite(x).all() else None) for x in (first, last, rise)]
+
+
 def _gains(curves: list[ActiveCurve], random: ActiveCurve) -> list[ActiveCurve]:
     """Each repeat less random's mean. Random stays in, since its own spread is the yardstick."""
     mean = np.mean(random["accuracy"], 0)

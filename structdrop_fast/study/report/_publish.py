@@ -4,11 +4,12 @@ from pathlib import Path
 
 import torch
 
+from ..._files import atomic
 from ..._version import __version__
 from ..storage import _locks
 from ..storage._formats import Format
 from ..storage._results import Active, Results
-from ._page import write_report
+from ._page import render
 
 FORMAT = Format[Results]("results")
 RESULTS = "results.json"
@@ -33,6 +34,11 @@ def add_active(study: Path, active: Active) -> None:
         if (study / RESULTS).exists():
             with FORMAT.reading(study / RESULTS):
                 _write(study, FORMAT.load(study / RESULTS))
+
+
+def write_report(results: Results, path: Path) -> None:
+    with atomic(path) as file:
+        file.write(render("study.html", results=results).encode())
 
 
 def _added(folder: Path) -> list[Active]:

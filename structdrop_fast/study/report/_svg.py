@@ -1,7 +1,6 @@
 """Panels as SVG, one at a time, for a page that reflows them. The bytes are repeatable."""
 
 import contextlib
-import html
 import io
 import math
 import re
@@ -57,26 +56,19 @@ _STYLE: dict[str, object] = {
 }
 
 
-def inline(chart: Chart, name: str) -> list[str]:
-    """An <svg> element for each panel. `name` keeps their ids apart from those of other charts on the page."""
-    elements = []
-    for index, panel in enumerate(chart.panels):
-        with styled(f"{name}-{index}"):
-            text = svg_text(lay_out([panel], chart.small))
-        head, _, body = text.partition(">")
-        box = head.partition('viewBox="')[2].partition('"')[0]
-        body = re.sub(r'<g id="[^"]*"', "<g", body)  # the same names in every figure, and never referred to
-        elements.append(f'<svg viewBox="{box}" role="img" aria-label="{html.escape(panel.title)}">{body}')
-    return elements
+def inline(panel: Panel, small: bool, name: str) -> tuple[str, str]:
+    """The viewBox and the content of the panel's <svg> element. `name` keeps its ids apart from other panels'."""
+    with styled(name):
+        head, _, body = svg_text(lay_out([panel], small)).partition(">")
+    body = re.sub(r'<g id="[^"]*"', "<g", body)  # the same names in every figure, and never referred to
+    return head.partition('viewBox="')[2].partition('"')[0], body.rpartition("</svg>")[0]
 
 
-def swatch(style: Look) -> str:
-    """The marker, as an <svg> element to put before a name."""
-    marker = MarkerStyle(style.marker)
-    (outline,) = marker.get_path().to_polygons(marker.get_transform() + Affine2D().scale(10, -10))
-    points = " ".join(f"{x:.1f},{y:.1f}" for x, y in np.asarray(outline))
-    shape = f'<polygon points="{points}" fill="{style.colour}"/>'
-    return f'<svg class="swatch" viewBox="-7 -7 14 14" aria-hidden="true">{shape}</svg>'
+def outline(marker: str) -> str:
+    """The points of an SVG polygon, about 10 wide, in the shape of a matplotlib marker."""
+    style = MarkerStyle(marker)
+    (polygon,) = style.get_path().to_polygons(style.get_transform() + Affine2D().scale(10, -10))
+    return " ".join(f"{x:.1f},{y:.1f}" for x, y in np.asarray(polygon))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from structdrop_fast.study.report._figures import learning, members, rates, reliability_points, risks
-from structdrop_fast.study.report._page import write_report
+from structdrop_fast.study.report._publish import write_report
 
 ODD = '<script>"$\\bad{$&\udce9\0\u732b'
 DATA = {
@@ -69,7 +69,7 @@ def page(tmp_path_factory):
 def test_the_page_stands_alone(page):
     assert page.count("<section") == 14
     assert not re.search(r"<script|<link|<img|https?:|src=|\0", page)
-    assert "<h1>Calibration on &lt;script&gt;&quot;$\\bad{$&amp;\\udce9\\x00\u732b</h1>" in page
+    assert "<h1>Calibration on &lt;script&gt;&#34;$\\bad{$&amp;\\udce9\\x00\u732b</h1>" in page
     ids = re.findall(r' id="([^"]*)"', page)
     assert len(set(ids)) == len(ids)
     assert set(re.findall(r'(?:href="|url\()#([^")]*)', page)) <= set(ids)
