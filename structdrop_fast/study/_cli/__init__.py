@@ -80,8 +80,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run_command(args: argparse.Namespace) -> None:
-    packages = {"sklearn": "scikit-learn", "tqdm": "tqdm"} if args.command == "demo" else {}
-    packages |= {"PIL": "pillow"}
+    packages = {"PIL": "pillow", "tifffile": "tifffile"}
+    if args.command == "demo":
+        packages |= {"sklearn": "scikit-learn", "tqdm": "tqdm"}
     if args.command in ("evaluate", "study", "active") or getattr(args, "picture", None):
         packages |= {"matplotlib": "matplotlib", "jinja2": "jinja2"}
     for module, package in packages.items():

@@ -10,7 +10,7 @@ import torch
 from ..._kernels import backends
 from ..._version import __version__
 
-_PACKAGES = ("numpy", "triton", "torchvision", "scikit-learn", "matplotlib", "pillow", "tqdm")
+_PACKAGES = ("numpy", "triton", "torchvision", "scikit-learn", "matplotlib", "pillow", "tifffile", "jinja2", "tqdm")
 
 
 def report() -> str:
@@ -30,12 +30,12 @@ def report() -> str:
         },
     }
     return "\n\n".join(
-        "\n".join([title, *(f"  {name:17}{_answer(ask)}" for name, ask in rows.items())])
+        "\n".join([title, *(f"  {name:17}{_or_failure(ask)}" for name, ask in rows.items())])
         for title, rows in sections.items()
     )
 
 
-def _answer(ask: Callable[[], str]) -> str:
+def _or_failure(ask: Callable[[], str]) -> str:
     try:
         return ask()
     except Exception as error:

@@ -3,9 +3,10 @@
 import argparse
 import contextlib
 import hashlib
+import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -21,17 +22,17 @@ from ...mc import MonteCarlo, Prediction
 from ...mc._reduce.tasks import children
 from ...mc._tune.data import scores_of, task_for
 from .._errors import SOME_UNREADABLE, CommandError, printable
-from ..data._images import UnreadableImage, warn_if_dark
+from ..data._images import warn_if_dark
 from ..data._inputs import Inputs, open_inputs
 from ..report import _csv
-from ..storage._journal import Outcome, journal
+from ..storage._journal import Row, journal
 from ..training import _devices
 from ..training._classifier import Classifier
 from . import _model, _options
 
 _BATCH_IMAGES = 64
 _BATCH_PIXELS = _BATCH_IMAGES * 32 * 32
-_LATER_FLAGS = ("stratified", "tolerance", "model", "image_size", "mean", "std", "crop")  # in the digest only if given
+_FLAGS = ("samples", "seed", "stratified", "tolerance", "model", "image_size", "mean", "std", "crop")  # that move a row
 
 
 def run(args: argparse.Namespace) -> None:
@@ -48,27 +49,21 @@ def run(args: argparse.Namespace) -> None:
         _say(f"cannot list {folder}: {reason}")
 
     if target is None:
-        batches = _batches(inputs, measure, size, start=0, progress=not sys.stdout.isatty())
-        unreadable = _write(sys.stdout.buffer, inputs, classifier, batches)
+        batches = _batches(inputs, measure, size, done=[], progress=not sys.stdout.isatty())
+        count, unreadable = _write(sys.stdout.buffer, classifier, batches)
     else:
-        added = {name: getattr(args, name) for name in _LATER_FLAGS if getattr(args, name)}
-        job = _digest([args.samples, args.seed, size, device.type, *added.items()], files)
+        job = _digest([size, device.type, *(getattr(args, name) for name in _FLAGS)], files)
         with journal(target.with_name(f"{target.name}.resume"), job) as log:
             if log.discarded:
                 _say("starting again: the unfinished run had other images, weights or flags")
-            done = 0
-            for batch in log.replay():
-                _name_unreadable(inputs, done, batch)
-                done += len(batch)
-            if done:
-                _say(f"resuming after {done} of {len(inputs.names)} images")
-            for batch in _batches(inputs, measure, size, start=done, progress=True):
+            if done := [index for batch in log.replay() for index, _, _ in _name_unreadable(batch)]:
+                _say(f"resuming after {len(done)} images")
+            for batch in _batches(inputs, measure, size, done=done, progress=True):
                 log.append(batch)
             with atomic(target) as file:
-                unreadable = _write(file, inputs, classifier, log.replay())
+                count, unreadable = _write(file, classifier, log.replay())
     if out is not None or unreadable:
-        summary = f"predicted {len(inputs.names) - unreadable} of {len(inputs.names)} images"
-        _say(summary if out is None else f"{summary}; wrote {out}")
+        _say(f"predicted {count - unreadable} of {count} images" + ("" if out is None else f"; wrote {out}"))
     if unreadable or inputs.listing.unreadable:
         raise SystemExit(SOME_UNREADABLE)
 
@@ -123,53 +118,44 @@ def _prediction_of(result: Tree) -> Tree:
 
 
 def _batches(
-    inputs: Inputs, measure: Callable[[Tensor], Tensor], size: int, *, start: int, progress: bool
-) -> Iterator[list[Outcome]]:
-    count, brightest = len(inputs.names), -1
-    with tqdm(total=count, initial=start, unit="image", disable=None if progress else True, leave=False) as bar:
-        for first in range(start, count, size):
-            items = [_read(inputs, index) for index in range(first, min(first + size, count))]
-            brightest = max([brightest, *(int(item.max()) for item in items if not isinstance(item, str))])
-            batch = _outcomes(items, measure)
-            _name_unreadable(inputs, first, batch)
-            yield batch
-            bar.update(len(batch))
+    inputs: Inputs, measure: Callable[[Tensor], Tensor], size: int, *, done: list[int], progress: bool
+) -> Iterator[list[Row]]:
+    """`done` has the file's index for each row so far. After [0, 1, 1], the next is the third page of file 1."""
+    start, brightest = max(done, default=0), -1
+    pages = ((index, *page) for index in range(start, inputs.length) for page in inputs.read(index))
+    left = itertools.islice(pages, done.count(start), None)
+    with tqdm(total=inputs.length, initial=start, unit="image", disable=None if progress else True, leave=False) as bar:
+        while batch := list(itertools.islice(left, size)):
+            readable = [pixels for _, _, pixels in batch if not isinstance(pixels, str)]
+            brightest = max([brightest, *(int(pixels.max()) for pixels in readable)])
+            outcomes = iter(measure(torch.from_numpy(np.stack(readable))).tolist() if readable else [])
+            yield _name_unreadable([(i, name, x if isinstance(x, str) else next(outcomes)) for i, name, x in batch])
+            bar.update(batch[-1][0] + 1 - bar.n)
     if brightest >= 0:
         warn_if_dark("this input", brightest)
 
 
-def _read(inputs: Inputs, index: int) -> np.ndarray | str:
-    try:
-        return inputs.read(index)
-    except UnreadableImage as error:
-        return str(error)
-
-
-def _outcomes(items: list[np.ndarray | str], measure: Callable[[Tensor], Tensor]) -> list[Outcome]:
-    readable = [item for item in items if not isinstance(item, str)]
-    rows = iter(measure(torch.from_numpy(np.stack(readable))).tolist() if readable else [])
-    return [item if isinstance(item, str) else next(rows) for item in items]
-
-
-def _name_unreadable(inputs: Inputs, first: int, batch: list[Outcome]) -> None:
-    for index, outcome in enumerate(batch, first):
+def _name_unreadable(batch: list[Row]) -> list[Row]:
+    for _, name, outcome in batch:
         if isinstance(outcome, str):
-            _say(f"cannot read image {inputs.names[index]}: {outcome}")
+            _say(f"cannot read image {name}: {outcome}")
+    return batch
 
 
-def _write(file: IO[bytes], inputs: Inputs, classifier: Classifier, batches: Iterator[list[Outcome]]) -> int:
-    """Returns the number of empty rows."""
-    names, empty = iter(inputs.names), 0
+def _write(file: IO[bytes], classifier: Classifier, batches: Iterable[list[Row]]) -> tuple[int, int]:
+    """Returns the number of rows, and of empty ones."""
+    count = empty = 0
     file.write(_csv.HEADER)
     for batch in batches:
-        for outcome in batch:
+        for _, name, outcome in batch:
             if isinstance(outcome, str):
-                file.write(_csv.empty_row(next(names)))
+                file.write(_csv.empty_row(name))
                 empty += 1
             else:
-                file.write(_csv.row(next(names), classifier.classes[int(outcome[0])], outcome[1:]))
+                file.write(_csv.row(name, classifier.classes[int(outcome[0])], outcome[1:]))
+        count += len(batch)
         file.flush()
-    return empty
+    return count, empty
 
 
 def _say(message: str) -> None:

@@ -5,15 +5,13 @@ import math
 import stat
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
 from .._errors import CommandError, reason
-from ._images import FAINT, MAX_PIXELS, NARROW, Doubts, UnreadableImage
+from ._images import FAINT, MAX_PIXELS, NEARLY_BLANK, UnreadableImage, Warnings
 
 MAX_UNPACKED_BYTES = 4 * 2**30
 
@@ -33,13 +31,10 @@ def read_array(path: Path, name: str | None = None) -> np.ndarray:
     """An .npy file, memory-mapped, or with `name` that array of an .npz file."""
     with _reading(path):
         if name is None:
-            with path.open("rb") as file:
-                _declared_bytes(file)
             return np.lib.format.open_memmap(path, mode="r")
         with zipfile.ZipFile(path) as archive, archive.open(f"{name}.npy") as member:
-            if (size := _declared_bytes(member)) > MAX_UNPACKED_BYTES:
+            if (size := archive.getinfo(member.name).file_size) > MAX_UNPACKED_BYTES:
                 raise ValueError(f"{name!r} unpacks to {size:,} bytes, over the limit of {MAX_UNPACKED_BYTES:,}")
-            member.seek(0)
             return np.lib.format.read_array(member, allow_pickle=False)
 
 
@@ -72,7 +67,7 @@ class ImageArray:
     """
 
     def __init__(self, array: np.ndarray, name: object) -> None:
-        self._name, self._doubts = name, Doubts()
+        self._name, self._warned = name, Warnings()
         self._array = _as_nchw(np.asarray(array))
         self._white = _white_level(array)
         self._deep = self._white > 255 or (self._white == 255 and array.dtype.kind == "f")
@@ -94,7 +89,7 @@ class ImageArray:
         if not np.isfinite(values).all():
             raise UnreadableImage("it holds NaN or infinity")
         if self._deep and 0 < values[:3].max() <= FAINT:
-            self._doubts.add(f"image {index} of {self._name}", NARROW)
+            self._warned.add(f"image {index} of {self._name}", NEARLY_BLANK)
         if len(values) == 4:
             values = 255 + (values[:3] - 255) * (values[3] / 255)
         return np.rint(values).astype(np.uint8, order="C")
@@ -106,19 +101,8 @@ def _reading(path: Path) -> Iterator[None]:
         if not stat.S_ISREG(path.stat().st_mode):
             raise ValueError("not a regular file")
         yield
-    except (OSError, ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
-        raise CommandError(f"cannot read {path}: {reason(error)}") from None
-
-
-def _declared_bytes(file: IO[bytes]) -> int:
-    try:
-        old = np.lib.format.read_magic(file) == (1, 0)
-        shape, _, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
-    except Exception:  # NumPy's parser lets its tokenizer's errors through
-        raise ValueError("not a NumPy array, or a damaged one") from None
-    if dtype.hasobject:
-        raise ValueError("it holds Python objects, which are never unpickled; save one array of numbers")
-    return math.prod(shape) * dtype.itemsize
+    except Exception as error:  # from the disk, the archive, or NumPy's parser and its tokenizer
+        raise CommandError(f"cannot read {path} as a NumPy array of numbers or text: {reason(error)}") from None
 
 
 def _as_nchw(array: np.ndarray) -> np.ndarray:

@@ -1,53 +1,56 @@
-"""Image files: finding them in a folder, and decoding one to a model's size and channels."""
+"""Decoding an image file's pages to a model's size and channels."""
 
 import contextlib
+import functools
+import logging
 import math
-import os
 import re
 import stat
 import warnings
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
-from PIL import TiffImagePlugin as tiff
+import tifffile
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from .._errors import CommandError, printable, reason
 
 MAX_PIXELS = 8192 * 8192
 MAX_FILE_BYTES = 2**30
 
-# Pillow lacks HEIC and JPEG XL. They are listed so that such a photograph is reported, and not passed over.
-EXTENSIONS = frozenset(
-    {".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".jxl"}
-    | {".pbm", ".pgm", ".png", ".pnm", ".ppm", ".tif", ".tiff", ".webp"}
-)
 # Pillow picks a decoder by content, and some of its others start external programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 FAINT = 16  # of 255: as far as 12-bit values reach in 16 bits
-NARROW = (
+NEARLY_BLANK = (
     "is nearly blank: it fills at most a sixteenth of its range, as 8-bit values do in 16 bits, and may need scaling"
 )
 _TRANSPARENT = "is nearly white: its alpha channel makes all of it transparent"
-_NAMED_DOUBTS = 10
-# Pillow knows a 16-bit TIFF whose 0 is white in only one of the two byte orders.
-tiff.OPEN_INFO.setdefault((tiff.MM, 0, (1,), 1, (16,), ()), ("I;16B", "I;16B"))
+_MOST_NAMED = 10
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# Pillow's mode for a TIFF's photometric interpretation, samples and extra samples. The extra sample 2 is alpha.
+_TIFF_MODES = {(0, 1): "L", (1, 1): "L", (1, 2, 2): "LA", (2, 3): "RGB", (5, 4): "CMYK"}
+_TIFF_MODES |= {(2, 4): "RGBA", (2, 4, 0): "RGBX", (2, 4, 1): "RGBa", (2, 4, 2): "RGBA"}
+_ORIENTATION = 274  # the tag, in TIFF and EXIF
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it logs odd metadata, and raises for damaged pixels
+
+Pixels = np.ndarray | str  # uint8 (channels, height, width), or the reason why an image is unreadable
+_Decoded = tuple[Image.Image, str | None]  # an image of 8 bits, and any warning about it
 
 
 class UnreadableImage(ValueError):
     """The message is the reason alone, on one line: the caller knows which image it asked for."""
 
 
-class Doubts(Counter[str]):
+class Warnings(Counter[str]):
     """Warns of the images of one input that were read, but perhaps not as meant. It names ten for each cause."""
 
     def add(self, name: object, cause: str) -> None:
         self[cause] += 1
-        if self[cause] <= _NAMED_DOUBTS:
-            last = "; more such images are not named" if self[cause] == _NAMED_DOUBTS else ""
+        if self[cause] <= _MOST_NAMED:
+            last = "; more such images are not named" if self[cause] == _MOST_NAMED else ""
             warnings.warn(printable(f"{name} {cause}{last}"), stacklevel=1)
 
 
@@ -71,70 +74,39 @@ class Crop(NamedTuple):
         return image.crop((left, top, left + size[1], top + size[0]))
 
 
-@dataclass(frozen=True)
-class Listing:
-    images: list[Path]
-    """Sorted by their parts, and starting with the folder that was listed. Some may prove unreadable."""
-    others: int
-    """How many files were passed over for their extension."""
-    unreadable: list[tuple[Path, str]]
-    """Subfolders that could not be listed, each with the reason."""
+def read_pages(
+    path: Path, size: tuple[int, int] | None, channels: int | None, warned: Warnings, crop: Crop | None = None
+) -> Iterator[tuple[str, Pixels]]:
+    """Each page or frame, on white and stretched to `size` (height, width), with the suffix that names it.
 
-
-def list_images(folder: Path) -> Listing:
-    """The files under `folder` with an image's extension. Raises OSError if `folder` itself cannot be listed.
-
-    Names that start with a dot are left out. Links are followed, but no folder is entered twice.
+    The suffix is "" in a file of one page, and otherwise "[0]", "[1]", ... None keeps an image's own size, or gives
+    1 channel for a grey image and 3 for any other. `crop` replaces the stretching.
     """
-    images, unreadable, others = [], [], 0
-    seen = set()
-    folders, linked = [folder], list[Path]()
-    while folders or linked:
-        current = (folders or linked).pop()  # links come last, so that a folder keeps its own name
+    with contextlib.ExitStack() as stack:
         try:
-            status = current.stat()
-            if (status.st_dev, status.st_ino) in seen:
-                continue
-            seen.add((status.st_dev, status.st_ino))
-            names = sorted(os.listdir(current), reverse=True)
-        except OSError as error:
-            if current == folder:
-                raise
-            unreadable.append((current, reason(error)))
-            continue
-        for path in (current / name for name in names if not name.startswith(".")):
-            if os.path.isdir(path):
-                (linked if path.is_symlink() else folders).append(path)
-            elif path.suffix.lower() in EXTENSIONS:
-                images.append(path)
-            else:
-                others += 1
-    return Listing(sorted(images, key=lambda path: path.parts), others, sorted(unreadable))
-
-
-def read_image(
-    path: Path, size: tuple[int, int] | None, channels: int | None, doubts: Doubts, crop: Crop | None = None
-) -> np.ndarray:
-    """The first frame, upright and on white, stretched to `size` (height, width), as uint8 (channels, height, width).
-
-    None keeps the image's own size, or gives 1 channel for a grey image and 3 for any other. `crop` replaces
-    the stretching.
-    """
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata, and a size limit above ours
-            image, doubt = _decode(path, size)
-    except Image.DecompressionBombError:
-        raise UnreadableImage(f"over the limit of {MAX_PIXELS:,} pixels") from None
-    except Exception as error:  # the decoders raise many types for a damaged file
-        raise UnreadableImage(reason(error)) from None
-    if doubt:
-        doubts.add(path, doubt)
-    return _fitted(image, size, channels, crop)
+            with _decoding():
+                pages = _open(path, size, stack)
+        except UnreadableImage as error:
+            pages = []
+            yield "", str(error)
+        for number, decode in enumerate(pages):
+            suffix = f"[{number}]" if len(pages) > 1 else ""
+            try:
+                with _decoding():
+                    image, warning = decode()
+                    with contextlib.suppress(Exception):  # damaged metadata does not spoil the pixels
+                        image = ImageOps.exif_transpose(image)
+                if "A" in image.getbands() and np.max(image.getchannel("A").getextrema()) <= FAINT:
+                    warning = _TRANSPARENT
+                if warning:
+                    warned.add(f"{path}{suffix}", warning)
+                yield suffix, _fitted(_on_white(image), size, channels, crop)
+            except UnreadableImage as error:
+                yield suffix, str(error)
 
 
 def fit(pixels: np.ndarray, size: tuple[int, int] | None, channels: int | None, crop: Crop | None = None) -> np.ndarray:
-    """What `read_image` gives for a file with these uint8 pixels, (1 or 3, height, width)."""
+    """What `read_pages` gives for a file with these uint8 pixels, (1 or 3, height, width)."""
     return _fitted(Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0)), size, channels, crop)
 
 
@@ -148,87 +120,104 @@ def warn_if_dark(name: object, brightest: int) -> None:
         )
 
 
-def _decode(path: Path, size: tuple[int, int] | None) -> tuple[Image.Image, str | None]:
-    """The image, and any doubt about it."""
+@contextlib.contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"PIL\.")  # about metadata, and a size limit above ours
+            yield
+    except Image.DecompressionBombError:
+        raise UnreadableImage(f"over the limit of {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        raise UnreadableImage("not an image in a supported format") from None
+    except Exception as error:  # the decoders raise many types for a damaged file
+        raise UnreadableImage(reason(error)) from None
+
+
+def _open(path: Path, size: tuple[int, int] | None, stack: contextlib.ExitStack) -> list[Callable[[], _Decoded]]:
+    """For each page, a function that decodes it. `stack` closes the file."""
     status = path.stat()
     if not stat.S_ISREG(status.st_mode):  # opening a FIFO would wait for a writer
         raise UnreadableImage("not a regular file")
     if status.st_size > MAX_FILE_BYTES:
         raise UnreadableImage(f"{status.st_size:,} bytes is over the limit of {MAX_FILE_BYTES:,}")
     Image.init()
-    with path.open("rb") as file:
-        image = _open(file)
-        if size is not None:
-            image.draft(None, (4 * max(size),) * 2)  # a large JPEG decodes at down to an eighth of its size
-        # Only the decoder's arguments tell 16-bit colour, which loads as 8 bits.
-        deep = any(re.search(r";16[BLN]|, 65535\)", str(tile[3])) for tile in image.tile)
-        image.load()
-        with contextlib.suppress(Exception):  # damaged metadata does not spoil the pixels
-            ImageOps.exif_transpose(image, in_place=True)
-    plain, doubt = _eight_bit(image) if image.mode == "F" or image.mode.startswith("I") else (image, None)
-    if deep and image.mode in ("RGB", "RGBA", "CMYK") and np.max(image.convert("RGB").getextrema()) <= FAINT:
-        doubt = NARROW
-    if "A" in image.getbands() and np.max(image.getchannel("A").getextrema()) <= FAINT:
-        doubt = _TRANSPARENT
-    return _on_white(plain), doubt
+    file = stack.enter_context(path.open("rb"))
+    opened = functools.cache(lambda: Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN]))
+    if file.read(4) in _TIFF_STARTS:
+        return _tiff_pages(file, opened)
+    image = opened()
+    if size is not None:
+        image.draft(None, (4 * max(size),) * 2)  # a large JPEG decodes at down to an eighth of its size
+    count = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # a camera's JPEG holds its previews
+    return [functools.partial(_frame, image, index) for index in range(count)]
 
 
-def _open(file: IO[bytes]) -> ImageFile.ImageFile:
-    try:
-        image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
-    except UnidentifiedImageError:
-        raise UnreadableImage(_tiff_refusal(file)) from None
-    if image.width * image.height > MAX_PIXELS:
-        raise UnreadableImage(f"{image.width}x{image.height} is over the limit of {MAX_PIXELS:,} pixels")
-    if isinstance(image, tiff.TiffImageFile) and _misread(image):
-        raise UnreadableImage(_tiff_refusal(file))
-    return image
+def _frame(image: Image.Image, index: int) -> _Decoded:
+    image.seek(index)
+    _check_size(*image.size)
+    # Pillow scales 16-bit colour as it decodes, so only the decoder's arguments show it.
+    deep = any(re.search(r";16[BLN]|, 65535\)", str(tile[3])) for tile in getattr(image, "tile", ()))
+    image.load()
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return image, NEARLY_BLANK if deep and np.max(image.convert("RGB").getextrema()) <= FAINT else None
+    values = np.asarray(image)  # deep grey, which Pillow would clip at 255
+    scaled, warning = _eight_bit(values, 16)
+    scaled[values == image.info.get("transparency", math.nan)] = 255
+    grey = Image.fromarray(scaled)
+    grey.info = {key: value for key, value in image.info.items() if key != "transparency"}  # for its orientation
+    return grey, warning
 
 
-def _misread(image: tiff.TiffImageFile) -> bool:
-    """Whether Pillow would decode this TIFF to other values than it holds."""
-    tags = image.tag_v2
-    if image.mode == "L" and 2 in tags.get(tiff.SAMPLEFORMAT, ()):
-        return bool(np.asarray(image).max() > 127)  # negative values
-    if tags.get(tiff.COMPRESSION, 1) != 1:
-        return tags.prefix == tiff.MM and image.mode in ("I", "F")  # it swaps their bytes twice
-    planes = tags.get(tiff.PLANAR_CONFIGURATION) == 2 and len(image.getbands()) > 1
-    return planes and 16 in tags.get(tiff.BITSPERSAMPLE, ())
+def _tiff_pages(file: BinaryIO, opened: Callable[[], Image.Image]) -> list[Callable[[], _Decoded]]:
+    """Without thumbnails, a pyramid's smaller levels and masks. One unreadable page stands for any that are missing."""
 
+    def missing() -> _Decoded:
+        raise UnreadableImage("the TIFF is cut off here, or holds the rest of its stack without pages")
 
-def _tiff_refusal(file: IO[bytes]) -> str:
-    """Names the type of a TIFF that cannot be read."""
     file.seek(0)
-    try:
-        header = file.read(16)
-        tags = tiff.ImageFileDirectory_v2(header if header[2] == 43 else header[:8])  # 43 marks a BigTIFF
-        file.seek(tags.next)
-        tags.load(file)
-        kind = {1: "unsigned", 2: "signed", 3: "floating-point"}.get(tags.get(tiff.SAMPLEFORMAT, (1,))[0], "complex")
-        samples = f"{tags.get(tiff.SAMPLESPERPIXEL, 1)}-channel {tags[tiff.BITSPERSAMPLE][0]}-bit {kind}"
-    except Exception:  # no TIFF, or one without its tags
-        return "not an image in a supported format"
-    order = "big-endian " if tags.prefix == tiff.MM else ""
-    planes = " with separate planes" if tags.get(tiff.PLANAR_CONFIGURATION) == 2 else ""
-    return f"this {order}{samples} TIFF{planes} is not supported; save it as PNG, or its pixels as .npy"
+    tiff = tifffile.TiffFile(file)
+    every = [page.aspage() for page in tiff.pages]
+    pages = [page for page in every if not page.is_reduced and not page.is_mask] or every[:1]
+    file.seek(tiff.pages.next_page_offset or 0)
+    cut = not pages or any(file.read(tiff.tiff.offsetsize)) or (len(every) == 1 and tiff.series[0].size > every[0].size)
+    return [*(functools.partial(_tiff_page, page, opened) for page in pages), *[missing] * cut]
 
 
-def _eight_bit(image: Image.Image) -> tuple[Image.Image, str | None]:
-    """Pillow scales deep colour as it decodes, but would clip deep grey at 255, and ignore that its 0 is white."""
-    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
-    if image.mode == "F":
-        white = 1 if values.max() < 2 else 255
-    else:
-        white = 4095 if tags.get(tiff.BITSPERSAMPLE) == (12,) else 65535
+def _tiff_page(page: tifffile.TiffPage, opened: Callable[[], Image.Image]) -> _Decoded:
+    """Pillow knows palettes and colour spaces, but misreads many pages of deep or signed values."""
+    _check_size(page.imagewidth, page.imagelength)
+    bits, kind = int(np.max(page.bitspersample)), page.dtype.kind if page.dtype else "?"
+    mode = _TIFF_MODES.get((page.photometric, page.samplesperpixel, *page.extrasamples))
+    if page.imagedepth == 1 and bits <= 8 and kind in "bu" and (mode or page.photometric > 1):
+        with contextlib.suppress(UnidentifiedImageError):
+            return _frame(opened(), page.treeindex[0])
+    if page.imagedepth > 1 or mode is None or kind not in "uif":
+        name = f"{page.samplesperpixel}-channel {page.dtype} TIFF of shape {page.shape}"
+        raise UnreadableImage(f"this {name} is not supported; save it as grey or RGB pages")
+    values = np.moveaxis(page.asarray(squeeze=False)[:, 0], 0, -1).reshape(page.imagelength, page.imagewidth, -1)
+    scaled, warning = _eight_bit(values, min(bits, 16))
+    if (bits, kind) == (16, "u") and mode != "L":
+        scaled = (values >> 8).astype(np.uint8)  # as Pillow does for a PNG of the same pixels
+    image = Image.frombytes(mode, values.shape[1::-1], (255 - scaled if page.photometric == 0 else scaled).tobytes())
+    image = image.convert("RGBA") if mode == "RGBa" else image
+    image.getexif()[_ORIENTATION] = page.tags.valueof(_ORIENTATION, 1)
+    return image, warning
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise UnreadableImage(f"{width}x{height} is over the limit of {MAX_PIXELS:,} pixels")
+
+
+def _eight_bit(values: np.ndarray, bits: int) -> tuple[np.ndarray, str | None]:
+    """Integers of so many bits, or floats from 0 to 1 or 255, as uint8. Also gives any warning about them."""
+    white = 2**bits - 1 if values.dtype.kind != "f" else 1 if values.max() < 2 else 255
     scaled = np.rint(values.astype(np.float32) * (255 / white))
     if not 0 <= scaled.min() <= scaled.max() <= 255:
         raise UnreadableImage(f"its values run from {values.min():g} to {values.max():g}, outside 0 to {white}")
-    doubt = NARROW if white > 1 and values.any() and scaled.max() <= FAINT else None
-    if tags.get(tiff.PHOTOMETRIC_INTERPRETATION) == 0:
-        scaled = 255 - scaled
-    if "transparency" in image.info:
-        scaled[values == image.info["transparency"]] = 255
-    return Image.fromarray(scaled.astype(np.uint8)), doubt
+    faint = white > 1 and values.any() and np.atleast_3d(scaled)[..., :3].max() <= FAINT
+    return scaled.astype(np.uint8), NEARLY_BLANK if faint else None
 
 
 def _on_white(image: Image.Image) -> Image.Image:

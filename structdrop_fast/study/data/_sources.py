@@ -16,6 +16,7 @@ from .._errors import CommandError
 from .._presets import DATA_SETS
 from ..storage._locks import lock
 from . import _arrays, _images
+from ._listing import list_images
 
 _FOLDER_SIZE = (32, 32)
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
@@ -81,16 +82,17 @@ def _data_set(name: str, train: bool) -> Source:
 def _folder(
     folder: Path, size: tuple[int, int], channels: int | None, labelled: bool, crop: _images.Crop | None
 ) -> Source:
-    listing = _images.list_images(folder)
+    listing = list_images(folder)
     if labelled:
         _check_layout(folder, listing.images)
-    skipped, images, names, doubts = list(listing.unreadable), [], [], _images.Doubts()
+    skipped, images, names, warned = list(listing.unreadable), [], [], _images.Warnings()
     for path in tqdm(listing.images, desc=f"reading {folder}", unit="image", disable=None, leave=False):
-        try:
-            images.append(_images.read_image(path, size, channels, doubts, crop))
-            names.append(path.relative_to(folder).parts[0])
-        except _images.UnreadableImage as error:
-            skipped.append((path, str(error)))
+        for suffix, pixels in _images.read_pages(path, size, channels, warned, crop):
+            if isinstance(pixels, str):
+                skipped.append((Path(f"{path}{suffix}"), pixels))
+            else:
+                images.append(pixels)
+                names.append(path.relative_to(folder).parts[0])
     for path, reason in skipped:
         print(f"skipped {path}: {reason}", file=sys.stderr)
     if not images:

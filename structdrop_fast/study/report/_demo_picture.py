@@ -11,9 +11,9 @@ from torch import Tensor
 
 from ... import metrics
 from ..._files import atomic
-from ._looks import look
+from ._styles import style_of
 
-_LOOKS = tuple(map(look, ("deterministic", "temperature", "tuned", "channel")))
+_STYLES = tuple(map(style_of, ("deterministic", "temperature", "tuned", "channel")))
 _SHOWN = 16
 _GROUPS = 8  # of equally many images, by confidence
 
@@ -28,7 +28,7 @@ def draw(sets: Mapping[str, tuple[Tensor, Tensor, Mapping[str, Tensor]]], path: 
         samples.set(title=title, xticks=[], yticks=[])
         reliability.axline((1, 1), slope=1, color="#bbbbbb", linestyle="--")
         risks.axvline(0.1, color="#bbbbbb", linestyle="--")
-        for (name, probs), style in zip(methods.items(), _LOOKS, strict=True):
+        for (name, probs), style in zip(methods.items(), _STYLES, strict=True):
             confidence, wrong = probs.amax(1), (probs.argmax(1) != labels).double()
             groups = confidence.argsort().chunk(_GROUPS)
             points = [(float(confidence[group].mean()), 1 - float(wrong[group].mean())) for group in groups]

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ..storage._results import ActiveCurve, Bin, MembersCurve, Method, RateCurve, RiskCurve, Unfamiliar
-from ._looks import Look, look
+from ._styles import Style, style_of
 from ._svg import Chart, Panel
 
 SPARSE_BIN = 30  # a point of a reliability diagram stands for at least so many images, if there are that many
@@ -60,7 +60,7 @@ def reliability(rows: list[Method]) -> Chart:
 
 
 def _reliability_panel(row: Method, points: list[Point], every: list[Point]) -> Panel:
-    style, ece = look(row["method"]), row["ece"]["value"]
+    style, ece = style_of(row["method"]), row["ece"]["value"]
 
     def draw(axes: Axes) -> None:
         images, confidence, gap, low, high = np.array(points).T
@@ -80,31 +80,31 @@ def _reliability_panel(row: Method, points: list[Point], every: list[Point]) -> 
 def risks(curves: list[RiskCurve]) -> Chart:
     def draw(axes: Axes) -> None:
         for curve in curves:
-            _line(axes, [100 * x for x in curve["coverage"]], 100 * np.array(curve["risk"]), look(curve["method"]))
+            _line(axes, [100 * x for x in curve["coverage"]], 100 * np.array(curve["risk"]), style_of(curve["method"]))
 
     panel = Panel("Errors among the most confident", "Coverage (%)", "Risk (%)", draw)
-    looks = [(look(curve["method"]), curve["area"]) for curve in curves]
-    return Chart([panel], [style._replace(label=f"{style.label}, area {area:.2%}") for style, area in looks])
+    styles = [(style_of(curve["method"]), curve["area"]) for curve in curves]
+    return Chart([panel], [style._replace(label=f"{style.label}, area {area:.2%}") for style, area in styles])
 
 
 def members(curves: list[MembersCurve]) -> Chart:
     def draw(values: list[list[float]], axes: Axes) -> None:
         for curve, fractions in zip(curves, values, strict=True):
-            _line(axes, curve["members"], 100 * np.array(fractions), look(curve["method"]))
+            _line(axes, curve["members"], 100 * np.array(fractions), style_of(curve["method"]))
         axes.xaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
 
     panels = [
         Panel("Test accuracy", "Members", "Accuracy (%)", partial(draw, [curve["accuracy"] for curve in curves])),
         Panel("Test ECE", "Members", "ECE (%)", partial(draw, [curve["ece"] for curve in curves])),
     ]
-    return Chart(panels, [look(curve["method"]) for curve in curves])
+    return Chart(panels, [style_of(curve["method"]) for curve in curves])
 
 
 def rates(curves: list[RateCurve]) -> Chart:
     def panel(title: str, label: str, scale: int, measure: Callable[[RateCurve], Sequence[float | None]]) -> Panel:
         def draw(axes: Axes) -> None:
             for curve in curves:
-                style, values = look(curve["method"]), scale * np.array(measure(curve), float)  # None leaves a gap
+                style, values = style_of(curve["method"]), scale * np.array(measure(curve), float)  # None leaves a gap
                 _line(axes, curve["p"], values, style)
                 chosen = values[np.isclose(curve["p"], curve["chosen"])]
                 axes.plot([curve["chosen"]] * len(chosen), chosen, "o", color=style.colour, fillstyle="none", ms=12)
@@ -120,7 +120,7 @@ def rates(curves: list[RateCurve]) -> Chart:
         panel("Validation accuracy", "Accuracy (%)", 100, lambda curve: curve["validation_accuracy"]),
         panel("Test accuracy", "Accuracy (%)", 100, lambda curve: curve["test_accuracy"]),
     ]
-    return Chart(panels, [look(curve["method"]) for curve in curves])
+    return Chart(panels, [style_of(curve["method"]) for curve in curves])
 
 
 def unfamiliar(rows: list[Unfamiliar]) -> Chart:
@@ -133,7 +133,7 @@ def unfamiliar(rows: list[Unfamiliar]) -> Chart:
 
 def _entropies(rows: list[Unfamiliar], axes: Axes) -> None:
     for place, row in enumerate(rows):
-        style, known, unknown = look(row["method"]), row["test_entropy"], row["unfamiliar_entropy"]
+        style, known, unknown = style_of(row["method"]), row["test_entropy"], row["unfamiliar_entropy"]
         axes.plot([known, unknown], [place, place], color=style.colour, linewidth=1.2)
         axes.plot(known, place, marker=style.marker, color=style.colour, markerfacecolor="white", ms=7, clip_on=False)
         axes.plot(unknown, place, marker=style.marker, color=style.colour, ms=7)
@@ -143,7 +143,7 @@ def _entropies(rows: list[Unfamiliar], axes: Axes) -> None:
 
 def _aurocs(rows: list[Unfamiliar], axes: Axes) -> None:
     for place, row in enumerate(rows):
-        style, auroc = look(row["method"]), row["auroc"]
+        style, auroc = style_of(row["method"]), row["auroc"]
         axes.plot([0.5, auroc], [place, place], color=style.colour, linewidth=1.2)
         axes.plot(auroc, place, marker=style.marker, color=style.colour, ms=7, clip_on=False)
         axes.annotate(f"{auroc:.3f}", (auroc, place), (7, -3), textcoords="offset points", fontsize=9)
@@ -153,7 +153,7 @@ def _aurocs(rows: list[Unfamiliar], axes: Axes) -> None:
 
 
 def _name_rows(axes: Axes, rows: list[Unfamiliar]) -> None:
-    axes.set_yticks(range(len(rows)), [look(row["method"]).label for row in rows])
+    axes.set_yticks(range(len(rows)), [style_of(row["method"]).label for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.yaxis.grid(False)
 
@@ -163,7 +163,7 @@ def learning(curves: list[ActiveCurve]) -> Chart:
     random = next((curve for curve in curves if curve["acquisition"] == "random"), None)
     if random is not None and (gains := _gains(curves, random)):
         panels.append(Panel("Gain over random", "Labelled images", "Accuracy (points)", partial(_learning, gains)))
-    return Chart(panels, [look(curve["acquisition"]) for curve in curves])
+    return Chart(panels, [style_of(curve["acquisition"]) for curve in curves])
 
 
 def progress(curve: ActiveCurve) -> list[tuple[float, float | None]]:
@@ -183,12 +183,12 @@ def _gains(curves: list[ActiveCurve], random: ActiveCurve) -> list[ActiveCurve]:
 
 def _learning(curves: list[ActiveCurve], axes: Axes) -> None:
     for curve in curves:
-        style, repeats = look(curve["acquisition"]), 100 * np.array(curve["accuracy"])
+        style, repeats = style_of(curve["acquisition"]), 100 * np.array(curve["accuracy"])
         _line(axes, curve["labels"], repeats.mean(0), style)
         axes.fill_between(curve["labels"], repeats.min(0), repeats.max(0), color=style.colour, alpha=0.13, linewidth=0)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
 
 
-def _line(axes: Axes, x: Sequence[float], y: np.ndarray, style: Look) -> None:
+def _line(axes: Axes, x: Sequence[float], y: np.ndarray, style: Style) -> None:
     every = math.ceil(len(x) / 12) or 1
     axes.plot(x, y, color=style.colour, marker=style.marker, markevery=every, markersize=4.5, linewidth=1.4)

@@ -7,7 +7,7 @@ import jinja2
 
 from .._errors import printable
 from . import _figures, _svg
-from ._looks import look
+from ._styles import style_of
 
 
 def render(template: str, **values: object) -> str:
@@ -19,7 +19,7 @@ def render(template: str, **values: object) -> str:
         finalize=lambda value: printable(value) if type(value) is str else value,  # Markup is a subclass, and is kept
         trim_blocks=True,
     )
-    environment.globals.update(figures=_figures, svg=_svg, look=look)
+    environment.globals.update(figures=_figures, svg=_svg, style_of=style_of)
     environment.filters.update(
         number=_number,
         anchor=lambda heading: re.sub("[^a-z0-9]+", "-", heading.lower()),

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.markers import MarkerStyle
 from matplotlib.transforms import Affine2D
 
-from ._looks import Look
+from ._styles import Style
 
 
 class Panel(NamedTuple):
@@ -27,7 +27,7 @@ class Panel(NamedTuple):
 
 class Chart(NamedTuple):
     panels: list[Panel]
-    legend: list[Look]
+    legend: list[Style]
     small: bool = False
 
 

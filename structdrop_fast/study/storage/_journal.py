@@ -11,8 +11,9 @@ from ._locks import lock_file
 
 _MARK = b"structdrop_fast.journal 1 "
 
-# For one image: its class's index, confidence, entropy and mutual information, or why it is unreadable.
-Outcome = list[float] | str
+# For one image: its file's index, its name, and its outcome. That is its class's index, confidence, entropy and mutual
+# information, or why it is unreadable.
+Row = tuple[int, str | int, list[float] | str]
 
 
 class Journal:
@@ -27,7 +28,7 @@ class Journal:
             file.flush()
         self._start = len(header)
 
-    def replay(self) -> Iterator[list[Outcome]]:
+    def replay(self) -> Iterator[list[Row]]:
         """The steps so far. A line that a kill or a power cut left unfinished is cut off, with all after it."""
         end = self._file.seek(self._start)
         for line in iter(self._file.readline, b""):
@@ -39,7 +40,7 @@ class Journal:
             yield step
         self._file.truncate(end)
 
-    def append(self, step: list[Outcome]) -> None:
+    def append(self, step: list[Row]) -> None:
         self._file.write(f"{json.dumps(step)}\n".encode())
         self._file.flush()
 

@@ -69,11 +69,11 @@ def test_doubtful_images_are_named(command, clean, network, tmp_path, monkeypatc
     images, labels = colours(12, seed=1)
     folder = save_folder(tmp_path / "odd", DECOMPOSED, seed=1)
     (folder / DECOMPOSED[0] / "narrow.tif").write_bytes(tiff(images[0, ..., :1].astype("u2")))
-    (folder / DECOMPOSED[0] / "float.tif").write_bytes(tiff(images[0].astype("f4")))
+    (folder / DECOMPOSED[0] / "complex.tif").write_bytes(tiff(images[0].astype("c8")))
     said = messages(folder)
     assert "narrow.tif is nearly blank" in said
     assert said.count("nearly") == 1
-    assert "float.tif: this 3-channel 32-bit floating-point TIFF" in said
+    assert "complex.tif: this 3-channel complex64 TIFF" in said
     assert "error" not in said
 
     np.savez(tmp_path / "odd.npz", images=np.insert(images, 3, 1, axis=3), labels=labels, classes=DECOMPOSED)

@@ -15,6 +15,7 @@ import structdrop_fast as sd
 from structdrop_fast.study._cli import _flags
 from structdrop_fast.study._errors import CommandError
 from structdrop_fast.study.commands import _predict
+from structdrop_fast.study.data import _images
 from structdrop_fast.study.report import _csv
 from structdrop_fast.study.storage._journal import Journal, journal
 from structdrop_fast.study.training import _checkpoint
@@ -167,12 +168,24 @@ def test_a_resumed_run_writes_the_same_bytes(network, folder, tmp_path, monkeypa
     log.write_bytes(log.read_bytes() + b"[[1.0, 0.5, 0.1, 0.1]]")  # a kill before the newline
     capsys.readouterr()
 
-    read, indices = _predict._read, []
-    monkeypatch.setattr(_predict, "_read", lambda inputs, index: indices.append(index) or read(inputs, index))
+    read, names = _images.read_pages, []
+    monkeypatch.setattr(_images, "read_pages", lambda path, *more: names.append(path.stem) or read(path, *more))
     assert predict(*argv) == 3
-    assert (out.read_bytes(), indices) == (whole, [3, 4])
+    assert (out.read_bytes(), names) == (whole, ["2", "3", "4"])  # the last file may have had more pages
     assert "cannot read image 0.png" in capsys.readouterr().err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["images", "out.csv"]
+
+
+def test_each_page_has_a_row_and_a_run_resumes_amid_a_file(network, folder, tmp_path, monkeypatch, capsys):
+    first, *others = map(Image.fromarray, PIXELS[:3])
+    first.save(folder / "0-scan.tif", save_all=True, append_images=others)
+    argv = (network, folder, "--out", tmp_path / "out.csv", "--batch-size", 2)
+    interrupt(monkeypatch, *argv)
+    assert predict(*argv) == 0
+    assert "resuming after 2 images\npredicted 8 of 8 images" in capsys.readouterr().err
+    _, *rows = parse((tmp_path / "out.csv").read_text())
+    assert [row[0] for row in rows] == [f"0-scan.tif[{n}]" for n in range(3)] + [f"{n}.png" for n in range(5)]
+    np.testing.assert_allclose(numbers(rows[:3]), numbers(rows[3:6]), atol=1e-5)
 
 
 @pytest.mark.parametrize("change", ["seed", "image"])

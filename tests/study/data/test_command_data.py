@@ -105,7 +105,7 @@ def test_test_classes_are_matched_by_name_and_images_converted(tmp_path):
         ({"labels": np.arange(11)}, r"12 images, and labels of shape \(11,\)"),
         ({"labels": np.arange(12) / 2}, "whole numbers"),
         ({"labels": np.zeros(12)}, "only one class"),
-        ({"labels": np.array([None] * 12)}, "never unpickled"),
+        ({"labels": np.array([None] * 12)}, "Object arrays"),
         ({"classes": ["a", "b"]}, "from 0 to 2, and it names 2 classes"),
         ({"classes": ["a", "a", "b"]}, "different names"),
         ({"images": np.full((12, 8, 8, 3), np.nan)}, "NaN"),

@@ -80,7 +80,7 @@ def test_refused_arrays(array, message):
         to_uint8_nchw(array)
 
 
-def test_refused_files(tmp_path):
+def test_refused_files(tmp_path, monkeypatch):
     np.save(tmp_path / "objects.npy", np.array([{}]))
     np.savez(tmp_path / "objects.npz", x=np.array([{}]))
     np.save(tmp_path / "short.npy", IMAGES)
@@ -89,14 +89,17 @@ def test_refused_files(tmp_path):
     (tmp_path / "text").write_text("hello")
     with zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive, archive.open("x.npy", "w") as member:
         np.lib.format.write_array_header_1_0(member, {"descr": "u1", "fortran_order": False, "shape": (2**40,)})
+    np.savez_compressed(tmp_path / "large.npz", x=np.zeros(1000))
+    monkeypatch.setattr(_arrays, "MAX_UNPACKED_BYTES", 5000)
     for file, name, message in [
-        ("objects.npy", None, "never unpickled"),
-        ("objects.npz", "x", "never unpickled"),
+        ("objects.npy", None, "Python objects"),
+        ("objects.npz", "x", "Object arrays"),
         ("short.npy", None, "cannot read"),
         ("pipe.npy", None, "not a regular file"),
-        ("text", None, "not a NumPy array"),
+        ("text", None, "as a NumPy array"),
         ("text", "x", "not a zip file"),
-        ("huge.npz", "x", "over the limit"),
+        ("huge.npz", "x", "cannot read"),
+        ("large.npz", "x", "over the limit"),
     ]:
         with pytest.raises(CommandError, match=message):
             read_array(tmp_path / file, name)

@@ -5,17 +5,27 @@ import struct
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 from study.image_files import png, tiff
 
 from structdrop_fast.study.data import _images
-from structdrop_fast.study.data._images import Doubts, UnreadableImage, fit, list_images
+from structdrop_fast.study.data._images import UnreadableImage, Warnings, fit
+from structdrop_fast.study.data._listing import list_images
 
 NOISE = np.random.default_rng(0).integers(0, 256, (12, 20, 3), dtype=np.uint8)
 
 
+def read_pages(path, size=None, channels=None):
+    return dict(_images.read_pages(path, size, channels, Warnings()))
+
+
 def read_image(path, size=None, channels=None):
-    return _images.read_image(path, size, channels, Doubts())
+    ((suffix, pixels),) = read_pages(path, size, channels).items()
+    assert not suffix
+    if isinstance(pixels, str):
+        raise UnreadableImage(pixels)
+    return pixels
 
 
 def test_listing_is_sorted_and_enters_each_folder_once(tmp_path):
@@ -92,12 +102,39 @@ def test_exif_orientation(tmp_path, orientation, suffix):
     exif[274] = orientation
     Image.fromarray(stored[orientation - 1]).save(tmp_path / f"x.{suffix}", exif=exif)
     assert np.array_equal(read_image(tmp_path / f"x.{suffix}", None, 3), NOISE.transpose(2, 0, 1))
+    Image.fromarray(stored[orientation - 1][..., 0].astype("u2") * 257).save(tmp_path / f"deep.{suffix}", exif=exif)
+    assert np.array_equal(read_image(tmp_path / f"deep.{suffix}")[0], NOISE[..., 0])
 
 
-def test_an_animation_gives_its_first_frame(tmp_path):
-    first, second = (Image.new("RGB", (5, 5), colour) for colour in ("red", "blue"))
-    first.save(tmp_path / "x.gif", save_all=True, append_images=[second])
-    assert read_image(tmp_path / "x.gif", (1, 1), 3).ravel().tolist() == [255, 0, 0]
+@pytest.mark.parametrize("suffix", ["tif", "gif", "png", "webp"])
+def test_every_page_or_frame_is_read(tmp_path, suffix):
+    first, *others = (Image.new("RGB", (5, 5), colour) for colour in ("red", "lime", "blue"))
+    first.save(tmp_path / f"x.{suffix}", save_all=True, append_images=others, lossless=True)
+    pages = {name: pixels.ravel().tolist() for name, pixels in read_pages(tmp_path / f"x.{suffix}", (1, 1), 3).items()}
+    assert pages == {"[0]": [255, 0, 0], "[1]": [0, 255, 0], "[2]": [0, 0, 255]}
+
+
+def test_previews_are_no_pages(tmp_path):
+    image = Image.fromarray(NOISE)
+    image.save(tmp_path / "x.jpg", "MPO", save_all=True, append_images=[image.reduce(2)])
+    with tifffile.TiffWriter(tmp_path / "x.tif") as writer:
+        writer.write(NOISE[::2, ::2], subfiletype=1)
+        writer.write(NOISE)
+    assert read_image(tmp_path / "x.jpg").shape == read_image(tmp_path / "x.tif").shape == (3, 12, 20)
+
+
+def test_no_page_of_a_stack_is_lost_in_silence(tmp_path):
+    path, grey = tmp_path / "x.tif", NOISE[..., :1]
+    path.write_bytes(tiff(grey / 255, grey * np.nan, grey))
+    first, second, third = read_pages(path).values()
+    assert np.array_equal([first, third], [[NOISE[..., 0]]] * 2)
+    assert "nan" in second
+    whole = tiff(grey, grey, grey)
+    for kept in range(0, len(whole) - 20, 25):
+        path.write_bytes(whole[:kept])
+        assert any(isinstance(page, str) for page in read_pages(path).values())
+    tifffile.imwrite(path, np.zeros((5, 8, 8), "u1"), imagej=True, truncate=True)
+    assert "the rest of its stack" in read_pages(path)["[1]"]
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -146,21 +183,35 @@ def test_a_grey_tiff_says_which_end_is_white(tmp_path, dtype, white, zero_is_whi
 
 
 @pytest.mark.parametrize(
-    ("dtype", "channels", "options", "named"),
+    ("dtype", "white", "channels", "options"),
     [
-        ("<f4", 3, {}, "3-channel 32-bit floating-point TIFF"),
-        ("<f8", 1, {}, "1-channel 64-bit floating-point TIFF"),
-        (">f2", 1, {}, "big-endian 1-channel 16-bit floating-point TIFF"),
-        ("<i2", 3, {}, "3-channel 16-bit signed TIFF"),
-        # Pillow opens these, and gets their values wrong.
-        ("i1", 1, {}, "1-channel 8-bit signed TIFF"),
-        ("<u2", 3, {"planes": True}, "3-channel 16-bit unsigned TIFF with separate planes"),
-        (">f4", 1, {"deflate": True}, "big-endian 1-channel 32-bit floating-point TIFF"),
+        ("<f4", 1, 3, {}),
+        ("<f8", 1, 1, {}),
+        (">f8", 255, 3, {"planes": True}),
+        (">f2", 1, 1, {}),
+        ("<u2", 65535, 3, {"planes": True}),
+        ("<u2", 65535, 3, {"compression": "lzw", "predictor": True}),
+        ("<u2", 4095, 1, {"bitspersample": 12}),
+        (">f4", 1, 1, {"compression": "zlib"}),
+        (">i4", 65535, 1, {"tile": (16, 16)}),
+        ("u1", 255, 3, {"compression": "lzw"}),
     ],
 )
-def test_a_tiff_that_cannot_be_read_is_named_by_its_type(tmp_path, dtype, channels, options, named):
-    (tmp_path / "x.tif").write_bytes(tiff(NOISE[..., :channels].astype(dtype), **options))
-    with pytest.raises(UnreadableImage, match=f"^this {named} is not supported"):
+def test_tiffs_of_every_type(tmp_path, dtype, white, channels, options):
+    (tmp_path / "x.tif").write_bytes(tiff((NOISE[..., :channels] * (white / 255)).astype(dtype), **options))
+    assert np.array_equal(read_image(tmp_path / "x.tif"), NOISE.transpose(2, 0, 1)[:channels])
+
+
+@pytest.mark.parametrize(("extra", "expected"), [("unassalpha", 194), ("assocalpha", 255), ("unspecified", 102)])
+def test_the_fourth_channel_of_a_deep_tiff(tmp_path, extra, expected):
+    (tmp_path / "x.tif").write_bytes(tiff(np.full((5, 5, 4), 102 * 257, "u2"), extrasamples=[extra]))
+    assert np.unique(read_image(tmp_path / "x.tif")).tolist() == [expected]
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [("complex64", 1), ("uint16", 5), ("uint8", 2), ("uint8", 6)])
+def test_a_tiff_that_cannot_be_read_is_named_by_its_type(tmp_path, dtype, channels):
+    (tmp_path / "x.tif").write_bytes(tiff(np.ones((7, 8, channels), dtype), planes=channels > 1))
+    with pytest.raises(UnreadableImage, match=f"^this {channels}-channel {dtype} TIFF .* is not supported"):
         read_image(tmp_path / "x.tif")
 
 
@@ -172,7 +223,7 @@ def test_a_tiff_that_cannot_be_read_is_named_by_its_type(tmp_path, dtype, channe
         tiff(NOISE[..., :1].astype("<i4")),
         tiff(NOISE[..., :1].astype("<f4") / 50),
         tiff(NOISE.astype("<u2")),
-        tiff(NOISE.astype(">u2"), deflate=True),
+        tiff(NOISE.astype(">u2"), compression="zlib"),
         png(20, 12, 16, 2, [row.tobytes() for row in NOISE.astype(">u2")]),
         b"P6 20 12 65535 " + NOISE.astype(">u2").tobytes(),
     ],
@@ -201,8 +252,8 @@ def test_an_image_that_is_dark_or_deep_by_design_does_not_warn(tmp_path, pixels,
 
 def test_a_transparent_file_warns_and_only_ten_are_named(tmp_path):
     Image.new("RGBA", (4, 4), (0, 0, 0, 1)).save(tmp_path / "x.png")
-    doubts = Doubts()
+    warned = Warnings()
     with pytest.warns(UserWarning, match=r"x\.png is nearly white: its alpha") as caught:
-        images = [_images.read_image(tmp_path / "x.png", None, None, doubts) for _ in range(12)]
+        images = [next(_images.read_pages(tmp_path / "x.png", None, None, warned))[1] for _ in range(12)]
     assert np.unique(images).tolist() == [254]
     assert ["not named" in str(warning.message) for warning in caught] == [False] * 9 + [True]
