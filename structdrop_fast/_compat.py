@@ -12,6 +12,11 @@ def predictor_state(state: dict[str, object]) -> dict[str, object]:
     return {"class_axis": 1, "outputs": "logits", "temperature": 1.0, "functional": False} | state
 
 
+def ensemble_state(state: dict[str, object]) -> dict[str, object]:
+    """The same for a `DeepEnsemble`."""
+    return {"class_axis": 1, "outputs": "logits", "temperature": 1.0} | state
+
+
 def conformal_state(state: dict[str, object]) -> dict[str, object]:
     """A `Conformal`'s state or pickled attributes. Version 1, which pickles do not name, had one threshold."""
     return {"by": "all"} | state | ({"version": 2} if state.get("version") == 1 else {})

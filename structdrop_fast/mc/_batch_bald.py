@@ -11,15 +11,15 @@ copy of a chosen example waits until no other is left.
 """
 
 import copy
-import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import IO
 
 import numpy
 import torch
 from torch import Tensor, nn
 
+from .. import _tree
 from .._tree import Tree
 from ..metrics._uncertainty import entropy_of
 from ._dataset.batches import Inputs, Selector
@@ -28,7 +28,6 @@ from ._dataset.ranks import Ranks
 from ._deep_ensemble import DeepEnsemble
 from ._monte_carlo import MonteCarlo, new_seed
 from ._reduce import tasks
-from ._reduce.diagnose import diagnose
 from ._reduce.moments import JOINT, probabilities, tempered
 
 _LABELLINGS = 512  # the most values of y that are followed
@@ -47,7 +46,6 @@ def stream_samples(
     shard: bool,
 ) -> None:
     """As `predict`, but the callback gets probabilities (examples, T, classes), and a sample is one subnetwork."""
-    draw: Callable[[Inputs, int, int], Tree]
     if isinstance(predictor, MonteCarlo):
         if predictor.extra_layers:
             raise ValueError(
@@ -56,38 +54,40 @@ def stream_samples(
             )
         shared = copy.copy(predictor)
         shared.masks = "shared"
-        samples, seed, draw = shared.samples, shared.seed, functools.partial(shared._reduce, raw=True)
+        samples, seed = shared.samples, shared.seed
     else:
-        samples, seed, draw = len(predictor.models), 0, lambda inputs, *_: predictor.sample(*inputs[0], **inputs[1])
+        samples, seed = len(predictor.models), 0
     task = tasks.Task(predictor.task, predictor.class_axis, predictor.outputs, True, predictor.temperature)
 
     def reduce(inputs: Inputs, seed: int, first: int, _: bool) -> Tensor:
-        output = draw(inputs, seed, first)
-        diagnose(predictor, model, task, inputs, output)
-        return _distributions(task, output)
+        if isinstance(predictor, DeepEnsemble):
+            return _distributions(task, predictor._stacked(inputs, task), predictor._heads())
+        output = shared._reduce(inputs, seed, first, raw=True)
+        return _distributions(task, output, shared._engine.heads(task, inputs, output))
 
     drawn = new_seed() if seed is None else seed
     settings: Options = {"samples": samples, "seed": seed, "drawn_seed": drawn, **task.as_json()}
-    Job(model, reduce, selector, callback, None).run(loader, lambda: settings, progress, shard)
+    Job(model, reduce, selector, callback, None, predictor._heads).run(loader, lambda: settings, progress, shard)
 
 
-def _distributions(task: tasks.Task, output: Tree) -> Tensor:
-    heads = [head for head in tasks.heads(task, output) if head and head.link != "identity"]
+def _distributions(task: tasks.Task, output: Tree, found: tasks.Heads) -> Tensor:
+    pairs = zip(found, _tree.leaves(output, Tensor), strict=True)
+    heads = [(head, y) for head, y in pairs if head and head.link != "identity"]
     if not heads:
         raise ValueError(
             f"score='batch_bald' needs probabilities, and task={task.task!r} gives none; use score='variance'"
         )
     if len(heads) > 1:
         raise ValueError(f"the model has {len(heads)} outputs that could be scored; choose one with task=")
-    (head,) = heads
-    axis, (samples, examples, *rest) = tasks.check_head(head), head.chunk.shape
+    ((head, chunk),) = heads
+    axis, (samples, examples, *rest) = tasks.check_head(head, chunk), chunk.shape
     width = rest[axis - 1] if head.link in JOINT else 1
     if math.prod(rest) != width:
         raise ValueError(
             f"score='batch_bald' needs one label for each example, but {head.path}, of shape {(examples, *rest)}, "
             f"predicts {math.prod(rest) // width}; use score='power_bald'"
         )
-    values = tempered(head.chunk.reshape(samples, examples, width, 1), head.link, 2, task.temperature)
+    values = tempered(chunk.reshape(samples, examples, width, 1), head.link, 2, task.temperature)
     probs = probabilities(head.link, values)[..., 0].transpose(0, 1)
     probs = probs if head.link in JOINT else torch.cat([1 - probs, probs], 2).clamp_min(0)
     return (probs / probs.sum(2, keepdim=True)).float().cpu()

@@ -1,5 +1,7 @@
 """Separately trained networks, read as samples: the baseline that Monte Carlo dropout is compared with."""
 
+import collections
+import functools
 import itertools
 import os
 from collections.abc import Iterable, Iterator
@@ -7,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor, nn
 
-from .. import _tree
+from .. import _compat, _tree
 from .._compiler.capture import sandbox
 from .._tree import Tree
 from ..nn._modes import eval_mode
@@ -15,8 +17,8 @@ from ._dataset.batches import Inputs, Selector
 from ._dataset.predict import Callback, Job
 from ._monte_carlo import unwrap
 from ._reduce import tasks
-from ._reduce.diagnose import diagnose
 from ._reduce.gaussian import join_pairs
+from ._reduce.resolve import Resolver
 
 
 class DeepEnsemble:
@@ -31,17 +33,13 @@ class DeepEnsemble:
         temperature: divides each model's logits, as for `MonteCarlo`.
     """
 
-    class_axis: tasks.Axes = 1  # for pickles that lack them
-    outputs: tasks.Names = "logits"
-    temperature: float = 1.0
-
     def __init__(
         self,
         models: Iterable[nn.Module],
         *,
         task: tasks.Names = "classification",
-        class_axis: tasks.Axes = 1,
-        outputs: tasks.Names = "logits",
+        class_axis: tasks.Axes = None,
+        outputs: tasks.Names = None,
         temperature: float = 1.0,
     ) -> None:
         if not isinstance(models, Iterable) or (isinstance(models, nn.Module) and type(models) is not nn.ModuleList):
@@ -57,12 +55,9 @@ class DeepEnsemble:
         """The `Prediction` for `model(*args, **kwargs)`; if the models return several tensors, one in each place."""
         return self._reduce((args, kwargs))
 
-    @torch.no_grad()
     def sample(self, *args: object, **kwargs: object) -> Tree:
         """The raw outputs of `model(*args, **kwargs)`, each tensor in them as (models, *shape)."""
-        outputs = list(self._outputs((args, kwargs)))
-        places = zip(*[_tree.leaves(output, Tensor) for output in outputs], strict=True)
-        return _tree.replace(outputs[0], Tensor, [torch.cat(tensors) for tensors in places])
+        return self._stacked((args, kwargs))
 
     def predict(
         self,
@@ -77,27 +72,46 @@ class DeepEnsemble:
         """The `Prediction` for all the examples in `loader`. The options are those of `MonteCarlo.predict`."""
         settings: dict[str, object] = dict.fromkeys(["tolerance", "seed", "drawn_seed", "masks", "stratified"])
         settings |= {"samples": len(self.models), **self._task().as_json()}
-        job = Job(self._as_one(), lambda batch, _, __, joined: self._reduce(batch, joined), inputs, callback, directory)
+        job = Job(self._as_one(), self._reduce, inputs, callback, directory, self._heads)
         return job.run(loader, lambda: settings, progress, shard)
 
     def __repr__(self) -> str:
         temperature = "" if self.temperature == 1 else f", temperature={self.temperature}"
         return f"DeepEnsemble({len(self.models)} models, task={self.task!r}{temperature})"
 
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_resolvers"}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(_compat.ensemble_state(state))
+
+    @functools.cached_property
+    def _resolvers(self) -> dict[int, Resolver]:
+        return collections.defaultdict(Resolver)
+
+    def _heads(self, joined: bool = True) -> tasks.Heads:
+        """The resolved options of each output tensor, once the first model has run."""
+        return self._resolvers[0].latest[repr(self._task(joined))]
+
     def _task(self, joined: bool = False) -> tasks.Task:
         return tasks.Task(self.task, self.class_axis, self.outputs, joined, self.temperature)
 
     @torch.no_grad()
-    def _reduce(self, inputs: Inputs, joined: bool = False) -> Tree:
+    def _reduce(self, inputs: Inputs, seed: int = 0, first_example: int = 0, joined: bool = False) -> Tree:
         task, reducers = self._task(joined), None
-        for member, output in zip(self._members(), self._outputs(inputs), strict=True):
-            diagnose(self, member, task, inputs, output)
+        for output in self._outputs(inputs, task):
             if reducers is None:
-                first, reducers = output, tasks.reducers(task, output)
+                first, reducers = output, tasks.reducers(self._heads(joined), output, task.temperature)
             for reducer, tensor in zip(reducers, _tree.leaves(output, Tensor), strict=True):
                 if reducer is not None:
                     reducer.add(tensor)
         return join_pairs(_tree.replace(first, Tensor, [reducer and reducer.result() for reducer in reducers or []]))
+
+    @torch.no_grad()
+    def _stacked(self, inputs: Inputs, task: tasks.Task | None = None) -> Tree:
+        outputs = list(self._outputs(inputs, task))
+        places = zip(*[_tree.leaves(output, Tensor) for output in outputs], strict=True)
+        return _tree.replace(outputs[0], Tensor, [torch.cat(tensors) for tensors in places])
 
     def _members(self) -> list[nn.Module]:
         self._task()
@@ -117,13 +131,13 @@ class DeepEnsemble:
         vars(together)["forward"] = members[0].forward
         return together
 
-    def _outputs(self, inputs: Inputs) -> Iterator[Tree]:
-        """Each model's output, its tensors as (1, *shape)."""
+    def _outputs(self, inputs: Inputs, task: tasks.Task | None) -> Iterator[Tree]:
+        """Each model's output, its tensors as (1, *shape). With a task, all must resolve to the same options."""
         members = self._members()
         devices = [next((x.device for x in itertools.chain(m.parameters(), m.buffers())), None) for m in members]
         if len(set(devices) - {None}) < 2:
             devices = [None] * len(members)  # the inputs stay where the caller put them
-        home, expected = next(filter(None, devices), None), None
+        home, expected, first = next(filter(None, devices), None), None, None
         for number, (member, device) in enumerate(zip(members, devices, strict=True)):
             # Copies, since a model may overwrite its input.
             args, kwargs = _tree.replace(
@@ -139,4 +153,12 @@ class DeepEnsemble:
             expected = expected or outline
             if outline != expected:
                 raise ValueError(f"models[{number}] returns the shapes {outline}, but models[0] returns {expected}")
-            yield _tree.replace(output, Tensor, [y.to(home).unsqueeze(0) for y in tensors])
+            chunk = _tree.replace(output, Tensor, [y.to(home).unsqueeze(0) for y in tensors])
+            heads = task and self._resolvers[number].heads(task, member, (args, kwargs), chunk)
+            first = first or heads
+            if heads and first and heads != first:
+                raise ValueError(
+                    f"models[{number}] returns {tasks.heads_as_json(heads)}, but models[0] returns "
+                    f"{tasks.heads_as_json(first)}; end them all alike, or pass outputs= and class_axis= if they do"
+                )
+            yield chunk

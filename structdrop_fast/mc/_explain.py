@@ -9,13 +9,13 @@ from .._compiler.passes.narrow import Watched
 from .._kernels import backends
 from .._tree import Tree
 from ..nn._sites import unknown_layers
-from ._engine import Engine
 from ._reduce import tasks
+from ._runtime.read import ResolvingEngine
 from ._runtime.settings import Options, Settings
 from ._runtime.stopping import FIRST_TEST, watched_of
 
 
-def explain(engine: Engine, options: Options, inputs: Tree) -> str:
+def explain(engine: ResolvingEngine, options: Options, inputs: Tree) -> str:
     model, key, settings, task = options
     call = engine.begin(model, inputs, key, settings, None)
     size = settings.chunks(call.plan)[0]
@@ -34,7 +34,8 @@ def explain(engine: Engine, options: Options, inputs: Tree) -> str:
     else:
         lines.append(f"{settings.samples} samples, {size} in each pass")
     if settings.tolerance is not None:
-        watched = watched_of(tasks.reducers(task, output)) if len(settings.rounds) > 1 else Watched(0, ())
+        moments = tasks.reducers(engine.heads(task, inputs, output), output, 1) if len(settings.rounds) > 1 else None
+        watched = Watched(0, ()) if moments is None else watched_of(moments)
         lines.append(_stopping(settings, plan.why_whole(watched) if watched.examples > 1 else None))
     if settings.cuda_graphs and (graph := engine.graphs.call_of(plan, lambda: settings.chunks(plan))) is not None:
         lines.append(f"CUDA graph: {'replayed' if engine.graphs.has(graph) else 'captured once this shape repeats'}")

@@ -17,12 +17,10 @@ from .._tree import Tree
 from ..nn._sampling import check_extra_layers, check_functional, check_model, check_stratifiable
 from ._dataset.batches import Inputs, Selector
 from ._dataset.predict import Callback, Job
-from ._engine import Engine
 from ._explain import explain
 from ._export.program import export
 from ._reduce import tasks
-from ._reduce.diagnose import diagnose
-from ._runtime.read import Chunks, one_by_one, predictions, stacks
+from ._runtime.read import Chunks, ResolvingEngine, one_by_one, predictions, stacks
 from ._runtime.settings import Options, Settings
 from ._runtime.stopping import check_tolerance
 from ._tiled.job import Tiled
@@ -36,12 +34,6 @@ class MonteCarlo:
     be nested tuples, lists, dicts and dataclasses. An output without a task, or that is not floating-point, comes back
     as None. So does a scalar beside other outputs, such as a loss; "regression" keeps it, except with a tolerance or in
     `predict`. No gradient is kept. If no stochastic layer runs, a warning says so.
-
-    The first call looks at one sample. It warns if the classes seem to be last (`class_axis=-2` confirms axis 1 of
-    three), or if logits look like probabilities, and it refuses probabilities that are none. A `log_softmax` counts as
-    logits. A detector's boxes are refused where their shapes vary, or where they come beside scores in torchvision's
-    format or in descending order; other ranked lists are not recognised. Fixed queries or anchors, as in DETR's raw
-    output, can be averaged.
 
     Under a tolerance, an example that stops at n has the statistics of its column of `sample(x)[:n]`. So its batch
     changes its result only by rounding, though right at the tolerance that can change n. One with NaN never stops
@@ -67,8 +59,9 @@ class MonteCarlo:
         task: "classification" or "segmentation" for one class among several, "multilabel" for labels that each stand
             alone, "regression", or "gaussian" for a tuple (mean, log-variance). For a model with several outputs, also
             a dict or tuple of these.
-        class_axis: where the classes are in the output; -1 for tokens or queries. Also a dict or tuple, like `task`.
-        outputs: "logits", or "probabilities" for a model that ends in softmax or sigmoid. Also a dict or tuple.
+        class_axis: where the classes are in the output. By default, where the last softmax or layer put them.
+        outputs: "logits" or "probabilities"; for "gaussian", "log_variance", "variance" or "std". By default it is read
+            from the model's last ops. Like `class_axis`, it may be a dict or tuple, as `task` may.
         temperature: divides each sample's logits, or those behind its probabilities, before they are averaged.
             `sample` and `iter_samples` return the model's own outputs.
         tolerance: stop sampling an example once the standard error of its mean, the largest over its outputs, is under
@@ -91,8 +84,8 @@ class MonteCarlo:
         masks: str = "independent",
         stratified: bool = False,
         task: tasks.Names = "classification",
-        class_axis: tasks.Axes = 1,
-        outputs: tasks.Names = "logits",
+        class_axis: tasks.Axes = None,
+        outputs: tasks.Names = None,
         temperature: float = 1.0,
         tolerance: float | None = None,
         chunk_size: int | None = None,
@@ -116,7 +109,7 @@ class MonteCarlo:
         self.extra_layers = check_extra_layers(extra_layers)
         self.functional = functional
         self.cuda_graphs = cuda_graphs
-        self._engine = Engine()
+        self._engine = ResolvingEngine()
         self._options()
 
     def __call__(self, *args: object, first_example: int = 0, **kwargs: object) -> Tree:
@@ -187,7 +180,7 @@ class MonteCarlo:
             shard: in a torch.distributed process group, share the batches out. Every rank must then make this call.
         """
         check_model(self.model)
-        job = Job(unwrap(self.model), self._reduce, inputs, callback, directory)
+        job = Job(unwrap(self.model), self._reduce, inputs, callback, directory, self._heads)
         return job.run(loader, self._settings, progress, shard)
 
     def tiled(
@@ -226,7 +219,7 @@ class MonteCarlo:
             shard: in a torch.distributed process group, share the windows out. Every rank must then make this call.
         """
         check_model(self.model)
-        job = Tiled(unwrap(self.model), self._reduce, None, None, directory, self._options, tile, overlap, blend)
+        job = Tiled(unwrap(self.model), self._reduce, None, None, directory, self._heads, tile, overlap, blend)
         return job.run(x, self._settings, progress, shard)
 
     def export(self, *args: object, dynamic_shapes: Tree = None, **kwargs: object) -> torch.export.ExportedProgram:
@@ -250,9 +243,7 @@ class MonteCarlo:
           have no form in ATen ops on a batch of samples;
         - DropBlock on a map of dynamic size, since its rate depends on the size.
         """
-        options = self._options()
-        inspect = functools.partial(diagnose, self, options.model, options.task, (args, kwargs))
-        return export(self._engine, options, inspect, self.seed is not None, (args, kwargs), dynamic_shapes)
+        return export(self._engine, self._options(), self.seed is not None, (args, kwargs), dynamic_shapes)
 
     @torch.no_grad()
     def explain(self, *args: object, **kwargs: object) -> str:
@@ -288,6 +279,12 @@ class MonteCarlo:
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(_compat.predictor_state(state))
+        if not isinstance(self._engine, ResolvingEngine):  # pickles name the plain one
+            self._engine = ResolvingEngine()
+
+    def _heads(self) -> tasks.Heads:
+        """The resolved options of each output tensor, once `predict` or `tiled` has reduced a batch."""
+        return self._engine.resolver.latest[repr(dataclasses.replace(self._options().task, by_example=True))]
 
     def _options(self) -> Options:
         """The attributes may be set at any time. They are checked again only if one has been."""
@@ -342,16 +339,16 @@ class MonteCarlo:
         return model, inputs, key, settings
 
     def _reduce(self, inputs: Inputs, seed: int | None, first: int, joined: bool = False, raw: bool = False) -> Tree:
-        model, _, settings, task = self._options()
+        _, _, settings, task = self._options()
         settings = dataclasses.replace(settings, tolerance=None) if raw else settings
         task = dataclasses.replace(task, by_example=True) if joined else task
         call = self._call(inputs, seed, first, settings)
-        inspect = functools.partial(diagnose, self, model, task, inputs)
+        heads = functools.partial(self._engine.heads, task, inputs)
 
         def attempt() -> Tree:
             if raw:
                 return stacks(functools.partial(self._engine.chunks, *call), settings.samples)
-            return self._engine.reduced(*call, lambda chunks: predictions(chunks, settings, task, inspect), repr(task))
+            return self._engine.reduced(*call, lambda chunks: predictions(chunks, settings, task, heads), repr(task))
 
         with torch.set_grad_enabled(False):
             try:

@@ -25,7 +25,7 @@ class Stream(IterableDataset):
 
 class Twice(nn.Module):
     def forward(self, x):
-        return {"a": x, "b": 1 / x}
+        return {"a": x, "b": 2 * x}
 
 
 def pools(x):

@@ -121,7 +121,10 @@ def test_variance_is_the_disagreement():
         ({"predictor": lookup(2, task="regression")}, "use score='variance'"),
         ({"predictor": lookup(2, task="multilabel")}, "one label for each example.* predicts 3"),
         ({"predictor": sd.MonteCarlo(nn.RReLU(), extra_layers=[nn.RReLU])}, "same masks"),
-        ({"pool": torch.randn(5, 2, 3, 4)}, "one label for each example.* predicts 4"),
+        (
+            {"predictor": lookup(2, class_axis=1), "pool": torch.randn(5, 2, 3, 4)},
+            "one label for each example.* predicts 4",
+        ),
         ({"pool": iter([torch.zeros(5, 2, 3), torch.zeros(5, 2, 4)])}, "3 classes for one batch and 4"),
         ({"pool": torch.zeros(9, 2, 3).index_fill(0, torch.tensor(8), torch.nan)}, "example 8 of the pool scores NaN"),
         ({"pool": iter([torch.zeros(5, 2, 3)]), "k": 5, "exclude": [1]}, "k is 5, but the pool has 4"),

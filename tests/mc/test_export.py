@@ -202,4 +202,4 @@ def hooked():
 )
 def test_what_cannot_be_exported_is_named(model, options, message):
     with pytest.raises(ValueError, match=message):
-        sd.MonteCarlo(model, 2, **options).export(torch.randn(2, 3, 8), dynamic_shapes=({2: Dim.AUTO},))
+        sd.MonteCarlo(model, 2, class_axis=1, **options).export(torch.randn(2, 3, 8), dynamic_shapes=({2: Dim.AUTO},))

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import distributions, nn
 
 import structdrop_fast as sd
@@ -44,6 +45,39 @@ def test_the_moments_are_the_mixtures(pack, ensemble):
     torch.testing.assert_close(prediction.interval(0.9), [normal.icdf(torch.tensor(q)) for q in (0.05, 0.95)])
 
 
+@pytest.mark.parametrize(
+    ("head", "outputs", "to_variance"),
+    [
+        (lambda y: F.softplus(y) + 1e-6, None, torch.clone),
+        (lambda y: y.exp().clamp_min(1e-6), None, torch.clone),
+        (lambda y: F.softplus(y) ** 2, None, torch.clone),
+        (lambda y: y.exp().log1p(), None, torch.clone),
+        (lambda y: (y + 9).clamp(-10, 10), None, torch.exp),
+        (lambda y: torch.tensor(-5.0) + F.softplus(y + 5), None, torch.exp),
+        (lambda y, raw=nn.Parameter(torch.zeros(2)): raw.expand_as(y), None, torch.exp),  # noqa: B008
+        (F.softplus, "std", torch.square),
+        (F.softplus, "log_variance", torch.exp),
+        (torch.square, "variance", torch.clone),
+    ],
+)
+def test_the_noise_is_read_from_the_last_ops_or_named(head, outputs, to_variance):
+    model = Net(lambda mean, y: (mean, head(y)))
+    mc = sd.MonteCarlo(model, 4, seed=0, task="gaussian", outputs=outputs)
+    for predictor in (sd.DeepEnsemble([model], task="gaussian", outputs=outputs), mc):
+        expected = to_variance(predictor.sample(X)[1]).mean(0)
+        torch.testing.assert_close(predictor(X).aleatoric_variance, expected)
+    if outputs:
+        torch.testing.assert_close(mc.export(X).module()(X)["aleatoric_variance"], expected)
+
+
+@pytest.mark.parametrize(
+    "head", [torch.square, torch.relu, torch.sigmoid, lambda y: (0.5 * y).exp(), lambda y: (1 + y.exp()).log()]
+)
+def test_a_noise_that_could_be_either_is_refused(head):
+    with pytest.raises(ValueError, match="pass outputs='variance', 'std' or 'log_variance'"):
+        sd.MonteCarlo(Net(lambda mean, y: (mean, head(y))), task="gaussian")(X)
+
+
 def test_a_tolerance_watches_the_mean_alone():
     model = Net(lambda mean, log_variance: (mean, log_variance + 9))
     mc = sd.MonteCarlo(model, 48, seed=0, task="gaussian", tolerance=0.07)
@@ -70,7 +104,7 @@ def test_among_other_outputs_through_predict_and_the_disk(tmp_path):
 
 def test_half_precision_does_not_overflow():
     model = Net(lambda mean, log_variance: (mean.half(), torch.full_like(log_variance, 20).half()))
-    variance = sd.MonteCarlo(model, 3, task="gaussian")(X).aleatoric_variance
+    variance = sd.MonteCarlo(model, 3, task="gaussian", outputs="log_variance")(X).aleatoric_variance
     torch.testing.assert_close(variance, torch.full((12, 2), 20.0).exp())
 
 
@@ -84,7 +118,7 @@ def test_a_pickle_without_the_field():
 @pytest.mark.parametrize(
     ("pack", "message"),
     [
-        (lambda mean, _: mean, r"needs a tuple \(mean, log-variance\)"),
+        (lambda mean, _: mean, r"needs a tuple \(mean, variance\)"),
         (lambda *pair: (*pair, pair[0]), r"needs a tuple .* output\[0\] is not in one"),
         (lambda mean, log: {"log": log, "mean": mean}, "needs a tuple"),
         (lambda mean, log: (mean, log[:, 0]), r"shapes \(12, 2\) and \(12,\)"),

@@ -1,10 +1,8 @@
 """Outputs that are not logits with the classes on axis 1: tokens, probabilities, losses and detections."""
 
 import copy
-import pickle
 
 import pytest
-import segmentation_models_pytorch as smp
 import torch
 import torchvision
 import transformers
@@ -110,13 +108,13 @@ def test_each_output_can_have_its_own_options(task):
         (nn.Identity(), {"class_axis": -3}, r"class_axis=-3 .*\(2, 5, 4\)"),
         (nn.Identity(), {"class_axis": 3}, r"class_axis=3 .*\(2, 5, 4\)"),
         (nn.Identity(), {"class_axis": "last"}, "class_axis .*'last'"),
-        (nn.Identity(), {"class_axis": None}, "class_axis .*None"),
+        (nn.Identity(), {"outputs": "variance"}, "outputs='variance' is for task='gaussian'"),
         (nn.Identity(), {"class_axis": {"logits": -1}}, "class_axis names 'logits'"),
         (nn.Identity(), {"outputs": "probs"}, "outputs .*'probs'"),
         (nn.Identity(), {"outputs": ("logits", "logits")}, "outputs has 2 entries"),
         (nn.Identity(), {"outputs": "probabilities"}, "runs from -"),
         (nn.LogSoftmax(1), {"outputs": "probabilities"}, "log-probabilities take outputs='logits'"),
-        (nn.Softmax(-1), {"outputs": "probabilities"}, "sum to 1 .*pass class_axis=-1"),
+        (nn.Softmax(-1), {"class_axis": 1}, "sum to 1 over class_axis=1; pass another class_axis"),
         (nn.Sigmoid(), {"outputs": "probabilities"}, "sum to 1 .*multilabel"),
     ],
 )
@@ -124,117 +122,6 @@ def test_bad_options(last, options, message):
     for make in (sd.MonteCarlo, lambda model, **options: sd.DeepEnsemble([model], **options)):
         with pytest.raises((TypeError, ValueError), match=message):
             make(tokens(last), **options)(torch.randn(2, 5, 6))
-
-
-def test_pickles_without_the_options_have_the_defaults():
-    x = torch.randn(3, 6)
-    for predictor in (sd.MonteCarlo(tokens(), seed=0), sd.DeepEnsemble([tokens(), tokens()])):
-        expected = predictor(x)
-        del predictor.class_axis, predictor.outputs
-        assert_same(vars(pickle.loads(pickle.dumps(predictor))(x)), vars(expected))
-
-
-class Functional(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.body = tokens()
-
-    def forward(self, x):
-        return torch.sigmoid(self.body(x))
-
-
-class Decorated(Functional):
-    @torch.no_grad()
-    def forward(self, x):
-        return self.body(x).sigmoid()
-
-
-class Tied(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding, self.body = nn.Embedding(9, 4), tokens()
-
-    def forward(self, x):
-        return self.body(x) @ self.embedding.weight.T
-
-
-def softmax_with(row):
-    return Then(lambda y: y.softmax(1) * torch.tensor([[row], [1.0]])[: len(y)])
-
-
-@pytest.mark.parametrize(
-    ("make", "shape", "task", "message"),
-    [
-        (tokens, (2, 5, 6), "classification", r"seem to be last .*\(2, 5, 4\).*class_axis=-1"),
-        (tokens, (2, 4, 6), "classification", "seem to be last"),
-        (tokens, (2, 8, 6), "classification", "seem to be last"),
-        (tokens, (2, 3, 5, 6), "segmentation", "seem to be last"),
-        (lambda: Then(lambda y: y.mT, sd.Dropout(), nn.Conv1d(3, 4, 1)), (2, 3, 7), "classification", "be last"),
-        (lambda: Then(lambda y: y.log_softmax(-1)), (2, 5, 6), "classification", "seem to be last"),
-        (lambda: tokens(nn.Softmax(1)), (2, 6), "classification", "second softmax.*'probabilities'$"),
-        (lambda: Then(lambda y: y.half().softmax(1)), (2, 6), "classification", "second softmax"),
-        (lambda: tokens(nn.Softmax(-1)), (2, 5, 6), "classification", "second softmax.* and class_axis=-1"),
-        (lambda: tokens(nn.Sigmoid()), (2, 6), "multilabel", "second sigmoid"),
-        (lambda: tokens(nn.Sigmoid()), (2, 6), "classification", "'probabilities' and task='multilabel'"),
-        (Functional, (2, 6), "multilabel", "second sigmoid"),
-        (Decorated, (2, 6), "multilabel", "second sigmoid"),
-        (lambda: Then(torch.sigmoid), (2, 6), "multilabel", "second sigmoid"),
-        (Tied, (2, 5, 6), "classification", "seem to be last"),
-        (lambda: Then(lambda y: y.bfloat16().softmax(1).float()), (30, 3), "classification", "second softmax"),
-        (lambda: softmax_with(0.0), (2, 6), "classification", "second softmax"),
-        (lambda: softmax_with(torch.nan), (2, 6), "classification", "second softmax"),
-        (lambda: Then(lambda y: 1 / (1 + (-y).exp())), (20, 60), "multilabel", "second sigmoid"),
-        (lambda: tokens(nn.LogSoftmax(1)), (2, 6), "multilabel", "log_softmax"),
-    ],
-)
-def test_a_likely_mistake_warns(make, shape, task, message):
-    model, x = make(), torch.randn(shape)
-    for predictor in (sd.MonteCarlo(model, 3, task=task), sd.DeepEnsemble([model], task=task)):
-        predictor(x[:0])  # shows nothing
-        with pytest.warns(UserWarning, match=message) as caught:
-            predictor(x)
-        assert [warning.filename for warning in caught] == [__file__]
-
-
-def test_each_member_of_an_ensemble_is_looked_at():
-    with pytest.warns(UserWarning, match="second softmax"):
-        sd.DeepEnsemble([tokens(), tokens(nn.Softmax(1))])(torch.randn(2, 6))
-
-
-def small_logits(model):
-    head = [module for module in model.modules() if isinstance(module, (nn.Linear, nn.Conv2d))][-1]
-    head.weight.data.mul_(0.01)
-    head.bias.data.fill_(0.3)
-    return model
-
-
-@pytest.mark.parametrize(
-    ("make", "shape", "options"),
-    [
-        (lambda: nn.Sequential(nn.Conv1d(3, 8, 1), sd.Dropout(), nn.Conv1d(8, 8, 1)), (2, 3, 8), {}),
-        (lambda: nn.Sequential(nn.Linear(6, 8), sd.Dropout(), nn.Conv1d(3, 4, 1)), (2, 3, 6), {}),
-        (lambda: Then(lambda y: y.mT, *tokens()), (2, 8, 6), {}),
-        (lambda: tokens(nn.Linear(4, 12), nn.Unflatten(1, (3, 4))), (2, 6), {}),
-        (tokens, (2, 5, 6), {"class_axis": -2}),
-        (tokens, (2, 5, 6), {"task": "multilabel"}),
-        (lambda: tokens(nn.Sigmoid()), (2, 5, 6), {"task": "regression"}),
-        (lambda: tokens(nn.LogSoftmax(1)), (2, 5, 6), {}),
-        (lambda: small_logits(tokens(nn.Sigmoid(), nn.Linear(4, 1))), (9, 6), {"task": "multilabel"}),
-    ],
-)
-def test_ordinary_models_do_not_warn(make, shape, options):
-    assert sd.MonteCarlo(make(), 3, **options)(torch.randn(shape)).mean.isfinite().all()
-
-
-def test_a_segmenter_with_gates_warns_only_if_it_ends_in_a_sigmoid():
-    options = {"encoder_weights": None, "encoder_depth": 3, "decoder_channels": (32, 16, 16)}
-    model, x = small_logits(smp.Unet("resnet18", decoder_attention_type="scse", **options)), torch.randn(1, 3, 16, 16)
-    ensemble = sd.DeepEnsemble([model], task="multilabel")
-    assert ((ensemble.sample(x) - 0.5).abs() < 0.5).all()
-    ensemble(x)
-    sd.DeepEnsemble([smp.Unet("resnet18", classes=3, **options)], task="segmentation")(x)
-    with pytest.warns(UserWarning, match="second sigmoid"):
-        sd.DeepEnsemble([smp.Unet("resnet18", activation="sigmoid", **options)], task="multilabel")(x)
 
 
 def test_later_calls_read_no_value():
@@ -264,14 +151,11 @@ def test_a_hugging_face_batch_with_labels(head, classes, tolerance):
     inputs = {"input_ids": torch.randint(20, (2, 5)), "attention_mask": torch.ones(2, 5, dtype=torch.int64).tril(2)}
     labels = torch.rand(2) if classes == 1 else torch.randint(4, (2, 5) if head == "Token" else (2,))
     task = "regression" if classes == 1 else "classification"
-    mc = sd.MonteCarlo(model, 9, seed=0, task=task, class_axis=-1, tolerance=tolerance)
+    mc = sd.MonteCarlo(model, 9, seed=0, task=task, tolerance=tolerance)
     result = mc.predict([transformers.BatchEncoding(inputs | {"labels": labels})], **NO_BAR)
     logits = torch.stack([output.logits for output in loop(model, 9, **inputs)])
     assert result.loss is None
     torch.testing.assert_close(result.logits.mean, (logits if classes == 1 else logits.softmax(-1)).mean(0))
-    if head == "Token":
-        with pytest.warns(UserWarning, match=r"last in the model's output\['logits'\]"):
-            sd.MonteCarlo(model, 2)(**inputs, labels=labels)
 
 
 def test_one_call_still_averages_a_scalar_quantity():

@@ -243,7 +243,7 @@ X, Y = torch.ones(8, 2, 4, 4), torch.zeros(8, dtype=torch.int64)
         ([(X, torch.eye(8, 4))], {}, r"class numbers of shape \(4,\)"),
         ([(X, Y)], {"ignore_index": 0}, "too few labels"),
         ([(X * torch.nan, Y)], {}, "not finite"),
-        ([(X, Y)], {"outputs": "probabilities"}, "pass outputs='logits'"),
+        ([(X, Y)], {"outputs": "probabilities"}, "take outputs='logits'"),
         ([(X, Y)], {"class_axis": 2}, "class_axis=2"),
         ([(X, Y)], {"task": "regression"}, "task"),
         ([(X, Y)], {"samples": 1}, "samples"),

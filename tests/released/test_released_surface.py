@@ -5,6 +5,10 @@ import released_surface
 import torch
 from released_support import RELEASES, read_json
 
+# Defaults that were changed on purpose, with the repr of each new one. CHANGELOG.md has the upgrade steps.
+READ_FROM_THE_MODEL = {"class_axis": "None", "outputs": "None"}
+NEW_DEFAULTS = {"MonteCarlo": READ_FROM_THE_MODEL, "DeepEnsemble": READ_FROM_THE_MODEL, "tune": READ_FROM_THE_MODEL}
+
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)
 def stored(request):
@@ -52,7 +56,13 @@ def test_the_rule_for_signatures(function, accepted):
 
 def test_names_and_signatures(stored):
     today = released_surface.names()
+    options = {f"{name}.{parameter[0]}": None for name, parameters in today.items() for parameter in parameters or ()}
+    today = options | today  # an option that was also a class attribute is still an attribute of each instance
     assert not stored["names"].keys() - today.keys()
+    for name, parameters in stored["names"].items():
+        for parameter in parameters or ():
+            if default := NEW_DEFAULTS.get(name.rpartition(".")[2], {}).get(parameter[0]):
+                parameter[2] = default
     assert not {name: today[name] for name, old in stored["names"].items() if not accepts_every_call(today[name], old)}
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ... import _tree
 from ..._tree import Tree
+from .._reduce.tasks import Heads, heads_as_json
 from .batches import Batch, Batches, InputFinder, Inputs, Selector
 from .ranks import Ranks
 from .stores import DiskStore, MemoryStore, Store
@@ -40,6 +41,7 @@ class Job:
     selector: Selector
     callback: Callback | None
     directory: str | os.PathLike[str] | None
+    resolved: Callable[[], Heads]  # the options of the model's outputs, once this rank has reduced a batch
 
     _NAME, _UNIT = "predict", "batch"
     _UNLIKE = (
@@ -51,6 +53,7 @@ class Job:
         tensors = itertools.chain(self.model.parameters(), self.model.buffers())
         self._device = next((tensor.device for tensor in tensors), None)
         self._returns = self.callback is None and self.directory is None
+        self.heads: Heads = []  # rank 0's, from the first batch on, if the results are kept
 
     def run(self, loader: Tree, settings: Callable[[], Options], progress: bool, shard: bool) -> Tree:
         """`settings` checks the options, and gives those that results depend on."""
@@ -75,6 +78,7 @@ class Job:
                 bar = stack.enter_context(tqdm(total=batches.count(), desc=self._NAME, unit=self._UNIT, disable=hidden))
             ranks.exchange(None)
             self._stream(ranks, batches, seed, store, bar.update)
+            agreed |= heads_as_json(self.heads)
             with ranks.attempt():
                 result = None if store is None else store.finish()
             ranks.exchange(None)
@@ -126,6 +130,8 @@ class Job:
                 raise ValueError(self._UNLIKE.format(start))
             if not seen:
                 break
+            if keeps and not self.heads:
+                self.heads = ranks.exchange(self.resolved() if ranks.rank == 0 else [])[0]
             results = ranks.gather(kept, everywhere=self._returns)[: len(seen)] if keeps else []
             with ranks.attempt():
                 while store is not None and results:

@@ -155,7 +155,7 @@ def load_prediction(directory: str | os.PathLike[str]) -> Tree:
     - `format` ("structdrop_fast.prediction") and `version` (1); another version is refused;
     - `examples`, `samples` (the most), `tolerance` (or null), `seed` (also a drawn one), `masks`, `stratified` and
       `task`, as text;
-    - `functional`, `temperature` and, as text, `class_axis` and `outputs`, where they are not the defaults;
+    - `functional` and `temperature`, and as text `class_axis` and `outputs`; if absent, False, 1, 1 and "logits";
     - `output`, the structure: `{"prediction": {field: file}}`, `{"dict": [[key, node], ...]}`, `{"list": [...]}`,
       `{"tuple": [...]}` or null;
     - from `tiled`, also `shape`, `tile`, `blend` and `starts`, the windows' positions on each axis.

@@ -1,8 +1,7 @@
 """The exported program: what is shared once, the samples as one batch, and then their statistics."""
 
 import dataclasses
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor, fx
@@ -15,10 +14,11 @@ from ..._compiler.plan import Plan
 from ..._compiler.traits import name_of
 from ..._tree import Tree
 from .._dataset.batches import Inputs
-from .._engine import Engine
 from .._prediction import Prediction
+from .._reduce.gaussian import NOISES
 from .._reduce.moments import statistics
-from .._reduce.tasks import Head, check_head, heads
+from .._reduce.tasks import Head, check_head
+from .._runtime.read import ResolvingEngine
 from .._runtime.settings import Options
 from .batch import Batcher
 from .capture import Captured, Function, capture
@@ -26,14 +26,8 @@ from .masks import Masks, Site
 
 
 def export(
-    engine: Engine,
-    options: Options,
-    inspect: Callable[[Tree], None],
-    seeded: bool,
-    inputs: Inputs,
-    dynamic_shapes: Tree,
+    engine: ResolvingEngine, options: Options, seeded: bool, inputs: Inputs, dynamic_shapes: Tree
 ) -> ExportedProgram:
-    """`inspect` sees a chunk of the model's output."""
     model, key, settings, task = options
     if settings.tolerance is not None:
         raise ValueError(f"cannot export tolerance={settings.tolerance}: a graph has a fixed number of samples")
@@ -42,8 +36,7 @@ def export(
         chunk, *_ = engine.chunks(model, inputs, key, one)
         plan = engine.begin(model, inputs, key, one, None).plan
     _check_plan(plan)
-    inspect(chunk)
-    found = {at: head for at, head in enumerate(heads(task, chunk)) if head}
+    found = {at: head for at, head in enumerate(engine.heads(task, inputs, chunk)) if head}
     captured = capture(plan.info, key, inputs, dynamic_shapes, list(found))
     _check_ops(captured.graph)
     sites = {node: Site.of(node, captured.stored) for node in captured.graph.nodes if _is_mask(node)}
@@ -112,18 +105,18 @@ def _run(captured: Captured, values: dict[fx.Node, Tree], masks: Masks, samples:
 
 def _as_dict(found: Sequence[Head], stacks: Sequence[Tensor], temperature: float) -> dict[str, Tensor]:
     """Flat, as ONNX's outputs are. With several outputs, each name starts with its place: "out.mean", "0.mean"."""
-    predictions: list[tuple[list[str], Prediction]] = []
+    predictions: list[tuple[tuple[Hashable, ...], Prediction]] = []
     for head, stack in zip(found, stacks, strict=True):
-        if head.log_variance:
-            keys, prediction = predictions[-1]
-            prediction.aleatoric_variance = stack.to(prediction.mean.dtype).exp().mean(0)
-            keys.pop()
+        if head.is_noise:
+            prediction = predictions.pop()[1]
+            prediction.aleatoric_variance = NOISES[head.outputs](stack.to(prediction.mean.dtype)).mean(0)
+            predictions.append((head.keys[:-1], prediction))
         else:
-            keys = re.findall(r"\['?(.*?)'?\]", head.path)
-            predictions.append((keys, statistics(stack, head.link, check_head(head), temperature)))
-    return {
-        ".".join([*keys, name]) if len(predictions) > 1 else name: x
-        for keys, prediction in predictions
-        for name, x in vars(prediction).items()
-        if x is not None
-    }
+            predictions.append((head.keys, statistics(stack, head.link, check_head(head, stack), temperature)))
+    outputs: dict[str, Tensor] = {}
+    for keys, prediction in predictions:
+        prefix = "".join(f"{key}." for key in keys) if len(predictions) > 1 else ""
+        if f"{prefix}mean" in outputs:
+            raise ValueError(f"cannot export two outputs that are both named {prefix}mean; give one another key")
+        outputs |= {prefix + name: x for name, x in vars(prediction).items() if x is not None}
+    return outputs

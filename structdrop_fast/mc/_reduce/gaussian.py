@@ -1,4 +1,4 @@
-"""task="gaussian": a mean and a log-variance are reduced apart, and their results are then joined."""
+"""task="gaussian": a mean and its noise are reduced apart, and their results are then joined."""
 
 import dataclasses
 
@@ -10,21 +10,28 @@ from ..._tree import Tree
 from .._prediction import Prediction
 from .moments import Moments
 
+# What the second tensor of a pair may hold, and the way from there to a variance.
+NOISES = {"log_variance": torch.exp, "variance": torch.positive, "std": torch.square}
 
-class _Noise(Prediction):
+
+class _Aleatoric(Prediction):
     """Its `mean` is the aleatoric variance of the `Prediction` before it."""
 
 
-class LogVariances(Moments):
+class Noise(Moments):
+    def __init__(self, chunk: Tensor, outputs: str) -> None:
+        super().__init__(chunk, "identity")
+        self._as_variance = NOISES[outputs]
+
     def add(self, chunk: Tensor) -> None:
-        super().add(chunk.double().exp())
+        super().add(self._as_variance(chunk.double()))
 
     def standard_error(self) -> Tensor:
         """Zeros, since a tolerance is about the mean alone."""
         return torch.zeros_like(super().standard_error())
 
     def result(self) -> Prediction:
-        return _Noise(**vars(super().result()))
+        return _Aleatoric(**vars(super().result()))
 
 
 def is_pair(node: Tree, kind: type = Tensor) -> bool:
@@ -32,9 +39,9 @@ def is_pair(node: Tree, kind: type = Tensor) -> bool:
 
 
 def join_pairs(results: Tree) -> Tree:
-    """One `Prediction` in place of each mean and log-variance."""
+    """One `Prediction` in place of each mean and its noise."""
 
     def join(node: Tree) -> Tree:
-        return dataclasses.replace(node[0], aleatoric_variance=node[1].mean) if is_pair(node, _Noise) else node
+        return dataclasses.replace(node[0], aleatoric_variance=node[1].mean) if is_pair(node, _Aleatoric) else node
 
-    return _tree.tree_map(join, results, lambda node: isinstance(node, Prediction) or is_pair(node, _Noise))
+    return _tree.tree_map(join, results, lambda node: isinstance(node, Prediction) or is_pair(node, _Aleatoric))

@@ -1,5 +1,6 @@
 """Reads the engine's chunks, and gives each tensor of the model's output to its reducer."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
@@ -8,8 +9,11 @@ from torch import Tensor
 
 from ... import _tree
 from ..._tree import Tree
+from .._engine import Engine
 from .._reduce import tasks
 from .._reduce.gaussian import join_pairs
+from .._reduce.resolve import Resolver
+from .._reduce.tasks import Heads, Task
 from .settings import Settings
 from .stopping import Stopping
 
@@ -17,6 +21,22 @@ from .stopping import Stopping
 Chunks = Callable[[Stopping | None], Iterator[Tree]]
 
 _UNLIKE = "which cannot be averaged or stacked; iter_samples() yields each sample's output"
+
+
+class ResolvingEngine(Engine):
+    """Reads the open options of the model's output from the plan that this thread last began."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.resolver, self._thread = Resolver(), threading.local()
+
+    def begin(self, *args: Tree) -> Tree:
+        request = super().begin(*args)
+        self._thread.trace = request.plan.trace
+        return request
+
+    def heads(self, task: Task, inputs: Tree, chunk: Tree) -> Heads:
+        return self.resolver.heads(task, self._thread.trace, inputs, chunk)
 
 
 class Reducer(Protocol):
@@ -41,15 +61,14 @@ def stacks(chunks: Chunks, samples: int) -> Tree:
     return _reduce(chunks, lambda chunk: [_Stack(tensor, samples) for tensor in _tree.leaves(chunk, Tensor)])
 
 
-def predictions(chunks: Chunks, settings: Settings, task: tasks.Task, inspect: Callable[[Tree], None]) -> Tree:
-    """The model's output, with a `Prediction` for each tensor that has a task. `inspect` sees the first chunk."""
+def predictions(chunks: Chunks, settings: Settings, task: Task, heads: Callable[[Tree], Heads]) -> Tree:
+    """The model's output, with a `Prediction` for each tensor that has a task. `heads` gets the first chunk."""
     stopping = None
     if settings.tolerance is not None and len(settings.rounds) > 1:
         stopping = Stopping(settings.samples, settings.tolerance)
 
     def make(chunk: Tree) -> Sequence[Reducer | None]:
-        inspect(chunk)
-        moments = tasks.reducers(task, chunk)
+        moments = tasks.reducers(heads(chunk), chunk, task.temperature)
         return moments if stopping is None else stopping.watch(moments)
 
     return join_pairs(_reduce(chunks, make, stopping))

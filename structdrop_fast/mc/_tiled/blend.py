@@ -14,7 +14,7 @@ from ..._tree import Tree
 from .._dataset.stores import DiskStore, Store
 from .._prediction import Prediction
 from .._reduce.moments import JOINT, measures_of_mean
-from .._reduce.tasks import Head, Task, predictions_in
+from .._reduce.tasks import Head, Heads
 from .grid import Box, Grid
 
 _BY_EXAMPLE = ("samples", "standard_error")
@@ -24,14 +24,17 @@ _OF_THE_MEAN = ("entropy", "variation_ratio")  # any other field is a weighted m
 class Blend(Store):
     """Takes each window's results in turn."""
 
-    def __init__(self, grid: Grid, examples: int, task: Task, disk: DiskStore | None) -> None:
+    def __init__(self, grid: Grid, examples: int, heads: Callable[[], Heads], disk: DiskStore | None) -> None:
         super().__init__()
-        self._grid, self._rows, self._task, self._disk = grid, examples, task, disk
+        self._grid, self._rows, self._heads, self._disk = grid, examples, heads, disk
         self._outputs: list[_Maps] = []
         self._added = 0
 
     def append(self, batch: Tree) -> None:
-        found = predictions_in(self._task, batch)
+        predictions: list[Prediction] = []
+        _tree.tree_map(predictions.append, batch, lambda node: isinstance(node, Prediction))
+        heads = [head for head in self._heads() if head and not head.is_noise]
+        found = list(zip(filter(None, predictions), heads, strict=True))
         if not self._outputs:
             self._start(batch, found)
         for maps, (prediction, _) in zip(self._outputs, found, strict=True):
@@ -51,7 +54,7 @@ class Blend(Store):
             self._disk.close()
 
     def _start(self, batch: Tree, found: list[tuple[Prediction, Head]]) -> None:
-        self._outputs = [_Maps(self._grid, head) for _, head in found]
+        self._outputs = [_Maps(self._grid, head, p.mean.shape) for p, head in found]
         fields = [(maps, *field) for maps, (p, _) in zip(self._outputs, found, strict=True) for field in _fields(p)]
         likes = [numpy.broadcast_to(x.dtype.type(), (self._rows, *maps.shape(name, x))) for maps, name, x in fields]
         self._whole = _tree.replace(batch, ndarray, likes)
@@ -63,14 +66,14 @@ class Blend(Store):
 class _Maps:
     """The fields of one output. On disk, each is mapped only while one box of it is worked on."""
 
-    def __init__(self, grid: Grid, head: Head) -> None:
-        self._link, self._shape, dims = head.link, tuple(head.chunk.shape[2:]), len(grid.tile)
+    def __init__(self, grid: Grid, head: Head, shape: tuple[int, ...]) -> None:
+        self._link, self._shape, dims = head.link, shape[1:], len(grid.tile)
         self._classes = len(self._shape) == dims + 1  # or else it has the spatial axes alone
         self._axis = (head.class_axis % (len(self._shape) + 1) - 1) if self._classes else 0
         tile = self._shape[: self._axis] + self._shape[self._axis + 1 :] if self._classes else self._shape
         if not (grid.scales_to(tile) if self._classes else tile == grid.tile and head.link not in JOINT):
             raise ValueError(
-                f"for a window of {grid.tile}, {head.path} has the shape {tuple(head.chunk.shape[1:])}; tiled needs "
+                f"for a window of {grid.tile}, {head.path} has the shape {shape}; tiled needs "
                 f"maps of the window's size, or of a whole multiple or fraction of it, beside class_axis="
                 f"{head.class_axis}. task= can leave an output out"
             )

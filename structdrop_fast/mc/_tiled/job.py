@@ -1,13 +1,12 @@
 """One call of `MonteCarlo.tiled`: `predict` on the windows, with a store that blends."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from ..._tree import Tree
 from .._dataset.predict import Job, Options
 from .._dataset.ranks import Ranks
 from .._dataset.stores import DiskStore, Store
-from .._runtime import settings
 from .blend import Blend
 from .grid import Grid
 from .windows import Windows, check_shape
@@ -15,7 +14,6 @@ from .windows import Windows, check_shape
 
 @dataclasses.dataclass
 class Tiled(Job):
-    options: Callable[[], settings.Options]  # the predictor's
     tile: int | Sequence[int]
     overlap: float | Sequence[float]
     blend: str
@@ -32,4 +30,4 @@ class Tiled(Job):
 
     def _store(self, agreed: Options) -> Store:
         disk = None if self.directory is None else DiskStore(self.directory, agreed)
-        return Blend(self._grid, self._shape[0], self.options().task, disk)
+        return Blend(self._grid, self._shape[0], lambda: self.heads, disk)

@@ -1,5 +1,6 @@
 """The labelled examples of a search: read once, shuffled, and split into a part to choose on and one to report on."""
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -11,10 +12,11 @@ from torch import Tensor, nn
 
 from ... import _tree
 from ..._tree import Tree
-from ...metrics._inputs import SUM_TOLERANCE
+from ...nn._modes import eval_mode
 from .._dataset.batches import Batches, InputFinder, Inputs, Selector, describe
 from .._dataset.ranks import Ranks
-from .._reduce.tasks import Names, children
+from .._reduce.resolve import Resolver
+from .._reduce.tasks import Head, Names, Task, children
 
 _LABEL_KEYS = ("label", "labels", "target", "targets", "y", "mask", "masks", "seg")
 _PADDING = torch.iinfo(torch.int64).min  # stands for the label of a padded position
@@ -65,12 +67,6 @@ class Reader(NamedTuple):
     def check(self, scores: Tensor) -> None:
         if scores.isnan().any() or scores.isposinf().any():
             raise ValueError("the model's output is not finite")
-        sums = scores.float().sum(self.class_axis)
-        if bool(scores.min() >= 0 and (sums - 1).abs().max() <= SUM_TOLERANCE) != (self.outputs == "probabilities"):
-            found = "logits" if self.outputs == "probabilities" else "probabilities"
-            raise ValueError(
-                f"the model seems to return {found} on class_axis={self.class_axis}; pass outputs={found!r}"
-            )
 
     def logits(self, scores: Tensor, indices: Tensor) -> Tensor:
         """From samples (T, *output's shape) to logits (T, positions, classes), on the CPU."""
@@ -97,6 +93,23 @@ def task_for(output: Tree, task: str) -> Names:
         return {key: within(part) for key, part in holders.items()} or task
 
     return within(output) if sum(x.is_floating_point() for x in _tree.leaves(output, Tensor)) > 1 else task
+
+
+@torch.no_grad()
+def head_of(model: nn.Module, inputs: Inputs, task: Task) -> Head:
+    """The resolved options of the model's scores."""
+    device = next((weight.device for weight in model.parameters()), None)
+    args, kwargs = _tree.replace(inputs, Tensor, [x[:2].to(device, copy=True) for x in _tree.leaves(inputs, Tensor)])
+    with eval_mode(model):
+        output = model(*args, **kwargs)
+    if scores_of(output).shape[1] == 1 and (scores_of(output).dim() == 2 or task.task == "segmentation"):
+        raise ValueError("tune needs two classes or more; for a single logit z, let the model return (0, z)")
+    task = dataclasses.replace(task, task=task_for(output, str(task.task)))
+    chunk = _tree.replace(output, Tensor, [y[None] for y in _tree.leaves(output, Tensor)])
+    head = next(filter(None, Resolver().heads(task, model, (args, kwargs), chunk)))
+    if head.task == "multilabel":
+        raise ValueError(f"tune needs logits or a softmax over classes, but {head.path} holds separate probabilities")
+    return head
 
 
 def split(

@@ -31,8 +31,8 @@ def tune(
     samples: int = 16,
     seed: int = 0,
     task: str = "classification",
-    class_axis: int = 1,
-    outputs: str = "logits",
+    class_axis: int | None = None,
+    outputs: str | None = None,
     inputs: Selector = None,
     labels: Selector = None,
     ignore_index: int | None = -100,
@@ -65,10 +65,13 @@ def tune(
     check_model(model)
     check_choice("task", task, ("classification", "segmentation"))
     samples, seed = check_int("samples", samples, 2, 1024), check_int("seed", seed, 0, SEEDS - 1)
-    Task(task, check_int("class_axis", class_axis, -8, 8), outputs)
+    Task(task, None if class_axis is None else check_int("class_axis", class_axis, -8, 8), outputs)
     ignore_index, model = check_ignore_index(ignore_index), _copy(unwrap(model))
     choose, report = data.split(loader, model, inputs, labels, seed)
-    reader = data.Reader(class_axis, outputs, ignore_index, sum(len(batch.labels) for batch in choose + report))
+    head = data.head_of(model, choose[0].inputs, Task(task, class_axis, outputs))
+    reader = data.Reader(
+        head.class_axis, head.outputs, ignore_index, sum(len(batch.labels) for batch in choose + report)
+    )
 
     def bar(title: str, batches: range) -> Iterable[int]:
         return tqdm(batches, f"tune: {title}", unit="batch", leave=False, disable=not (progress and batches))
@@ -88,7 +91,7 @@ def tune(
     whole = slice(None)  # half the data has only half the errors to fit a temperature on
     refitted = search.samples(winner, whole).best_temperature(search.samples(None, whole).best_temperature())
     options: Tree = {"samples": samples, "seed": seed, "stratified": True, "temperature": refitted}
-    given = (("task", tasks, "classification"), ("class_axis", class_axis, 1), ("outputs", outputs, "logits"))
+    given = (("task", tasks, "classification"), ("class_axis", class_axis, None), ("outputs", outputs, None))
     options |= {name: value for name, value, default in given if value != default}
     arguments = ", ".join(f"{name}={value!r}" for name, value in options.items())
     code = f"sd.MonteCarlo({winner.dropout.code(model)}, {arguments})"
