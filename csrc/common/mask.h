@@ -12,6 +12,7 @@ struct Mask {
   int64_t size[3], block[3];
   int64_t coupled, shared, site_word, threshold;
   int64_t strata, prime;  // the samples of a stratified mask, or else 0, and the least prime from there
+  int64_t pitch;          // the positions from one group of channels to the next; 0 stands for a group's origins
   double scale;
   const double* scales;  // if set, replaces `scale` for each sample
   const int64_t* state;  // the seed, the first sample, the first example
@@ -50,7 +51,8 @@ struct Mask {
 
   // The counter's first three words.
   SD_INLINE uint32_t position(int64_t group, int64_t z, int64_t y, int64_t x) const {
-    return uint32_t(((group * origins(0) + z) * origins(1) + y) * origins(2) + x);
+    const int64_t first = group * (pitch ? pitch : origins(0) * origins(1) * origins(2));
+    return uint32_t(first + (z * origins(1) + y) * origins(2) + x);
   }
   SD_INLINE uint32_t example(int64_t row) const { return shared ? 0 : uint32_t(state[2]) + offset(row % examples); }
   SD_INLINE uint32_t sample(int64_t row) const {

@@ -7,22 +7,18 @@ namespace structdrop {
 
 struct Maps {
   float* data;
-  int64_t rows, height, width, channels;
+  int64_t rows, depth, height, width, channels;
 
-  float* row(int64_t r) const { return data + r % rows * height * width * channels; }  // few rows repeat
-};
-
-struct Weights {
-  float* data;
-  int64_t out_step, in_step, y_step, x_step;  // in floats
+  float* plane(int64_t row, int64_t z) const { return data + (row * depth + z) * height * width * channels; }
 };
 
 // `y` holds the gradient of conv(mask(x), weights), and `weights` gets its own.
 struct Conv {
   Maps x, y;
-  Weights weights;
-  int64_t taps, stride, pad_y, pad_x;
-  const Mask* mask;  // or null
+  float* weights;
+  int64_t out_step, in_step, tap_steps[3];  // in floats
+  int64_t taps[3], stride[3], padding[3];   // the stride is 1 or 2 along the lines, and the same across several lines
+  const Mask* mask;                         // or null
 };
 
 }  // namespace structdrop

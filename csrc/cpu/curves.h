@@ -62,7 +62,7 @@ SD_INLINE void gelu(Bunch& x) {
   SD_EACH(t[i] = t[i] * a[i] - 1.15112184f);
   SD_EACH(t[i] = t[i] * a[i] - 1);
   power_of_two(t);
-  SD_EACH(x[i] = at_least(x[i], Floats{}) - a[i] * t[i]);
+  SD_EACH(x[i] = (x[i] < 0 ? x[i] * 0 : x[i]) - a[i] * t[i]);  // not a plain 0: in PyTorch, -inf gives NaN
 }
 
 // Calls `use` with a function that applies the activation to a bunch, in place. Not for a clamp or kPrelu.

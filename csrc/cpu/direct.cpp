@@ -189,13 +189,17 @@ void Direct::pack_panel(int64_t channel_group, int64_t column, float* panel) con
   const Taps taps = gather_taps({weights, l.out_step, l.in_step, l.tap_step}, std::min(width, out_ - column), in_,
                                 cells_of(l.taps), width, depth_ == in_ ? panel : nullptr);
   const float gain = !staged_ && l.mask ? float(mask_.scale) : 1;
+  Words size{};
   for (const Phase& phase : phases_)
     for (const int64_t tap : phase.taps) {
       const float* from = taps.data + tap * taps.tap_step;
       for (int64_t c = 0; c < in_; ++c, from += taps.in_step)
-        for (int64_t j = 0; j < width; j += kLanes, panel += kLanes)
-          store(panel, load<Floats>(from + j) * (load<Floats>(&after_.scale[channel + j]) * gain));
+        for (int64_t j = 0; j < width; j += kLanes, panel += kLanes) {
+          const Floats weight = load<Floats>(from + j) * (load<Floats>(&after_.scale[channel + j]) * gain);
+          store(panel, weight), size = larger(size, magnitude(weight));
+        }
     }
+  if (largest_lane(size) >= kInfiniteBits) finite_ = false;
 }
 
 int64_t Direct::compute(const Group& group, std::vector<int64_t> rows, int64_t threads) const {
@@ -332,6 +336,19 @@ void Direct::feed(const Group& group, const Stage& stage) const {
   multiply(cells, phases_[0], packed_ + stage.first * depth_, 0, stage.first, stage.last, 0);
 }
 
+// `shift` plus the products that a list of kept channels leaves out: 0, or NaN where a weight is not finite.
+const float* Direct::with_skipped(const float* shift, const float* panels, int64_t columns, const int32_t* kept,
+                                  int64_t count) const {
+  thread_local std::vector<float> sums;
+  sums.assign(shift, shift + columns);
+  for (int32_t c = 0; c < in_; ++c)
+    for (int64_t j = 0; j < columns && !std::binary_search(kept, kept + count, c); ++j) {
+      const int64_t first = j / kPanel * kPanel, width = std::min<int64_t>(kPanel, columns - first);
+      sums[j] += 0 * panels[first * depth_ + c * width + j - first];
+    }
+  return sums.data();
+}
+
 void Direct::multiply(const Cells& cells, const Phase& phase, const float* panels, int64_t channel_group, int64_t first,
                       int64_t last, int64_t out_shift) const {
   // Whole panels, and then one of fewer vectors.
@@ -340,13 +357,14 @@ void Direct::multiply(const Cells& cells, const Phase& phase, const float* panel
   const int64_t lanes = last - first - (vectors - 1) * kLanes, channel = channel_group * out_ + first;
   const int64_t most_rows = vectors == 1 ? kTallRows : kKernelRows;
   const Clamp clamp(after_.activation);
-  const float* const shift = &after_.shift[channel];
   Depth depth{cells.offsets.data(), int64_t(cells.offsets.size()), cells.length, nullptr, 0};
   for (size_t run = 0; run < std::max<size_t>(cells.run_ends.size(), 1); ++run) {
     const int64_t start = run ? cells.run_ends[run - 1] : 0;
     const int64_t count = (cells.run_ends.empty() ? int64_t(cells.in.size()) : cells.run_ends[run]) - start;
     if (!cells.run_ends.empty() && cells.kept_counts[run] < in_)
       depth.kept = &cells.kept[run * in_], depth.kept_count = cells.kept_counts[run];
+    const float* shift = &after_.shift[channel];
+    if (depth.kept && !finite_) shift = with_skipped(shift, panels, vectors * kLanes, depth.kept, depth.kept_count);
     for (int64_t at = start, left = count, tiles = ceil_div(count, most_rows); left; --tiles) {
       const int64_t height =
           left > 6 * most_rows ? most_rows : ceil_div(left, tiles);  // the last ones are equally high

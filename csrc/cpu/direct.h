@@ -34,6 +34,8 @@ class Direct final : public Kernel {
                  int64_t slab) const;
   void pack_panel(int64_t channel_group, int64_t column, float* panel) const;
   void list_kept(Cells& cells, int64_t row) const;
+  const float* with_skipped(const float* shift, const float* panels, int64_t columns, const int32_t* kept,
+                            int64_t count) const;
   void multiply(const Cells& cells, const Phase& phase, const float* panels, int64_t channel_group, int64_t first,
                 int64_t last, int64_t out_shift) const;
   void multiply_narrow(const Cells& cells, const float* stages, const float* planes, int64_t plane,
@@ -42,6 +44,7 @@ class Direct final : public Kernel {
   const int64_t in_, out_, columns_, depth_;  // of one group of channels; the columns are whole vectors
   const bool packs_ahead_;
   bool narrow_, staged_;
+  mutable std::atomic<bool> finite_{true};  // the weights packed so far
   int64_t grid_[3], lowest_[3], reach_[3], in_step_[3], out_step_[3];
   std::vector<Phase> phases_;
 };

@@ -13,20 +13,24 @@ namespace structdrop {
 // A thread's memory for its block of tiles, and the calling thread's for what all threads read.
 inline thread_local Scratch<float> block_scratch, shared_scratch;
 
-// Tiles of one image that form a rectangle.
+// Tiles of one plane that form a rectangle.
 struct Patch {
-  int64_t row, y, x, height, width;
+  int64_t row, z, y, x, height, width;  // `z` is the output's plane
   int64_t slot;  // the first tile's place in its block
 };
 
-// Numbers the tiles of some rows, image by image and line by line.
+// Numbers the tiles of the output's planes from `front` to `back`: row by row, plane by plane and line by line.
 struct Tiling {
-  int64_t height, width;  // of one image, in tiles
-  std::vector<int64_t> rows;
+  int64_t rows, front, planes, height, width;  // the last two in tiles
 
-  Tiling(const Maps& maps, int side) : height(ceil_div(maps.height, side)), width(ceil_div(maps.width, side)) {}
+  Tiling(const Maps& maps, int64_t front, int64_t back, int side)
+      : rows(maps.rows),
+        front(front),
+        planes(std::max<int64_t>(back - front, 0)),
+        height(ceil_div(maps.height, side)),
+        width(ceil_div(maps.width, side)) {}
 
-  int64_t tiles() const { return int64_t(rows.size()) * height * width; }
+  int64_t tiles() const { return rows * planes * height * width; }
 
   template <class Visit>
   void each_patch(int64_t first, int64_t last, Visit visit) const {
@@ -34,7 +38,7 @@ struct Tiling {
       const int64_t line = tile / width, x = tile % width, y = line % height;
       const int64_t across = std::min(width - x, last - tile);
       const int64_t down = across < width ? 1 : std::min(height - y, (last - tile) / width);
-      visit(Patch{rows[line / height], y, x, down, across, tile - first});
+      visit(Patch{line / height / planes, front + line / height % planes, y, x, down, across, tile - first});
       tile += down * across;
     }
   }
@@ -56,8 +60,8 @@ inline const uint32_t* map_words(const Mask& mask, int64_t row, int64_t group, i
 
 // For the channels from `first`, a multiple of 32 that counts as channel 0, to `last`. Valid until this thread's next
 // call.
-inline CellWords cell_words(const Mask* mask, const Maps& maps, int64_t row, int64_t top, int64_t left, int64_t height,
-                            int64_t width, int64_t first, int64_t last) {
+inline CellWords cell_words(const Mask* mask, const Maps& maps, int64_t row, int64_t z, int64_t top, int64_t left,
+                            int64_t height, int64_t width, int64_t first, int64_t last) {
   const int64_t y0 = std::max<int64_t>(top, 0), lines = std::min(top + height, maps.height) - y0;
   const int64_t x0 = std::max<int64_t>(left, 0), cells = std::min(left + width, maps.width) - x0;
   const bool by_channel = mask && !mask->coupled, by_cell = mask && !mask->whole_map();
@@ -71,7 +75,7 @@ inline CellWords cell_words(const Mask* mask, const Maps& maps, int64_t row, int
 
   const uint32_t* from = nullptr;
   if (by_cell) {
-    from = dropped_words(*mask, {row, 1, group, groups, {0, y0, x0}, {1, lines, cells}});
+    from = dropped_words(*mask, {row, 1, group, groups, {z, y0, x0}, {1, lines, cells}});
   } else if (mask) {
     from = map_words(*mask, row, group, groups);
   }
@@ -106,15 +110,18 @@ class TileReader {
   static constexpr int64_t kChunk = kIn == 1 ? 1 << 30 : 64;  // channels in the ring, which one tap does without
 
  public:
-  TileReader(const Maps& maps, int64_t pad_y, int64_t pad_x, const Mask* mask)
-      : maps_(maps), pad_y_(pad_y), pad_x_(pad_x), mask_(mask) {}
+  TileReader(const Maps& maps, int64_t z_stride, int64_t pad_z, int64_t pad_y, int64_t pad_x, const Mask* mask)
+      : maps_(maps), z_stride_(z_stride), pad_z_(pad_z), pad_y_(pad_y), pad_x_(pad_x), mask_(mask) {}
 
   // Channel `first`, a multiple of 32, becomes channel 0 of `to`. A last vector is filled up with zeros.
-  __attribute__((noinline)) void read(const Patch& patch, int64_t first, int64_t last, const Transformed to) const {
+  // Returns the largest `magnitude` that a tile of several cells holds.
+  __attribute__((noinline)) uint32_t read(const Patch& patch, int64_t first, int64_t last, const Transformed to) const {
     const int64_t top = patch.y * kStep - pad_y_, left = patch.x * kStep - pad_x_;
-    const CellWords bits = cell_words(mask_, maps_, patch.row, top, left, (patch.height - 1) * kStep + kIn,
+    const int64_t z = patch.z * z_stride_ - pad_z_;
+    Words size{};
+    const CellWords bits = cell_words(mask_, maps_, patch.row, z, top, left, (patch.height - 1) * kStep + kIn,
                                       (patch.width - 1) * kStep + kIn, first, last);
-    const float* const image = maps_.row(patch.row);
+    const float* const image = maps_.plane(patch.row, z);
     alignas(64) float ring[kIn][kPoints][64];
     for (int64_t ty = 0; ty < patch.height; ++ty) {
       const float* lines[kIn];  // padding reads the nearest line, and its words zero it
@@ -128,18 +135,19 @@ class TileReader {
             const auto write = [&](int point, int64_t c, Floats t) SD_LAMBDA {
               store(kIn == 1 ? to.at(slot, c - first) : &ring[x % kIn][point][c - from], t);
             };
-            read_column(lines, left + int64_t(x), bits.from(ty * kStep, x), first, from, until, write);
+            read_column(lines, left + int64_t(x), bits.from(ty * kStep, x), first, from, until, size, write);
           }
           if (kIn > 1) transform_lines(ring, tx * kStep, slot, from - first, until - from, to);
         }
       }
     }
+    return largest_lane(size);
   }
 
  private:
   template <class Write>
   SD_INLINE void read_column(const float* const (&lines)[kIn], int64_t x, CellWords bits, int64_t first, int64_t from,
-                             int64_t until, Write write) const {
+                             int64_t until, Words& size, Write write) const {
     if (x < 0 || x >= maps_.width) {
       for (int64_t c = from; c < until; c += kLanes)
         for (int point = 0; point < kPoints; ++point) write(point, c, Floats{});
@@ -160,6 +168,7 @@ class TileReader {
         SD_UNROLL
         for (int y = 0; y < kIn; ++y) {
           d[y] = zero_where<kLanes>(words[y] & lanes, load_some(lines[y] + (pixel + c), count));
+          if (kIn > 1) size = larger(size, magnitude(d[y]));
         }
         Tile::input(d, t);
         SD_UNROLL
@@ -195,7 +204,7 @@ class TileReader {
   }
 
   const Maps maps_;
-  const int64_t pad_y_, pad_x_;
+  const int64_t z_stride_, pad_z_, pad_y_, pad_x_;
   const Mask* const mask_;
 };
 

@@ -11,7 +11,8 @@ namespace {
 struct Pass {
   const float *scale, *shift, *slopes;  // with a scale comes the clamp, or else the slopes
   Clamp clamp;
-  const float* gains;      // 0 for a dropped channel
+  const float* gains;      // of the gate and the mask
+  const uint32_t* kept;    // all ones, or 0 for a dropped channel. A gain of 0 would keep a NaN, and a drop does not.
   int64_t first_bit;       // of the first channel, in its word
   int64_t group_words;     // between the words of two groups of 32 channels
   int64_t channels;
@@ -23,14 +24,14 @@ enum Back { kNoBack, kGained, kMasked };
 
 // Of a few channels, in dense lines: kLanes cells are whole vectors, whose lanes repeat the channels.
 struct Repeats {
-  Words cell[kLanes], bit[kLanes];
+  Words cell[kLanes], bit[kLanes], kept[kLanes];
   Floats scale[kLanes], shift[kLanes], slope[kLanes], gain[kLanes];
 
   void take(const Pass& pass) {
     for (int64_t at = 0, n = 0, c = 0; at < pass.channels * kLanes;
          ++at, c = c + 1 < pass.channels ? c + 1 : (++n, 0)) {
       const int64_t v = at / kLanes, i = at % kLanes;
-      cell[v][i] = uint32_t(n), bit[v][i] = 1u << c;
+      cell[v][i] = uint32_t(n), bit[v][i] = 1u << c, kept[v][i] = pass.kept[c];
       scale[v][i] = pass.scale[c], shift[v][i] = pass.shift[c], gain[v][i] = pass.gains[c],
       slope[v][i] = pass.slopes ? pass.slopes[c] : 0;
     }
@@ -52,7 +53,7 @@ void pass_line(const Pass pass, const float* from, int64_t from_pitch, float* to
       if (kFront != kNoFront) v = v * r.scale[n] + r.shift[n];
       if (kFront == kClamped) v = pass.clamp(v);
       if (kFront == kSloped) v = v < 0 ? v * r.slope[n] : v;
-      if (kBack != kNoBack) v = r.gain[n] == 0 ? Floats{} : v * r.gain[n];
+      if (kBack != kNoBack) v = (Floats)((Words)(v * r.gain[n]) & r.kept[n]);
       store(to, kBack == kMasked ? zero_where<kLanes>(permuted(load<Words>(words + i), r.cell[n]) & r.bit[n], v) : v);
     }
   for (; i < count; ++i, from += from_pitch, to += pitch) {
@@ -61,9 +62,8 @@ void pass_line(const Pass pass, const float* from, int64_t from_pitch, float* to
       if (kFront == kClamped) v = pass.clamp(v);
       if (kFront == kSloped) v = v < 0 ? v * load<Floats>(pass.slopes + c) : v;
       if (kBack == kNoBack) return v;
-      const Floats gain = load<Floats>(pass.gains + c);
-      v = gain == 0 ? Floats{} : v * gain;
-      if (kBack == kGained) return v;
+      v *= load<Floats>(pass.gains + c);
+      if (kBack == kGained) return (Floats)((Words)v & load<Words>(pass.kept + c));
       const int64_t bit = pass.first_bit + c;
       const uint32_t word = words[(bit >> 5) * pass.group_words + i * word_step] >> (bit & 31);
       return zero_where<kLanes>(splat<Words>(word) & lane_bits<kLanes>(0), v);
@@ -156,6 +156,8 @@ void Kernel::apply(const Group& group, const Stage& stage, const Box& part, bool
   // This row's vectors.
   thread_local Scratch<float> vector_scratch;
   float *const scale = vector_scratch.get(3 * padded), *const shift = scale + padded, *const gains = shift + padded;
+  thread_local Scratch<uint32_t> kept_scratch;
+  uint32_t* const kept = kept_scratch.get(padded);
   const float* const moments = row_of(l.moments, group, row, 2 * l.in_channels);
   const float* const gate = row_of(l.gate, group, row, l.in_channels);
   const float mask_scale = l.mask ? float(mask_.scale_of(row)) : 1;
@@ -171,16 +173,14 @@ void Kernel::apply(const Group& group, const Stage& stage, const Box& part, bool
     Floats a = load<Floats>(&before_.scale[at]) * early, b = load<Floats>(&before_.shift[at]) * early;
     if (moments)
       b += a * load_some(moments + l.in_channels + at, channels - c), a *= load_some(moments + at, channels - c);
-    Floats gain = gate ? load_some(gate + at, channels - c) * late : splat<Floats>(late);
-    if (words && !by_cell) {
-      const uint32_t word = words[mask_.coupled ? 0 : at / 32 - window.group] >> (at & 31);
-      gain = zero_where<kLanes>(splat<Words>(word) & lane_bits<kLanes>(0), gain);
-    }
+    const Floats gain = gate ? load_some(gate + at, channels - c) * late : splat<Floats>(late);
+    const uint32_t word = words && !by_cell ? words[mask_.coupled ? 0 : at / 32 - window.group] >> (at & 31) : 0;
+    store(kept + c, (splat<Words>(word) & lane_bits<kLanes>(0)) == 0);
     store(scale + c, a), store(shift + c, b), store(gains + c, gain);
   }
   const Activation activation = before_.activation;
-  Pass pass{scale, shift, activation == kPrelu ? &before_.slopes[first] : nullptr, Clamp(activation), gains,
-                  first % 32, l.mask && !mask_.coupled ? window.cells() : 0, channels, nullptr};
+  Pass pass{scale, shift, activation == kPrelu ? &before_.slopes[first] : nullptr, Clamp(activation), gains, kept,
+            first % 32, l.mask && !mask_.coupled ? window.cells() : 0, channels, nullptr};
   Repeats repeats;
   if (!first && channels < kLanes && stage.pitch == channels && part.cells() > 8 * kLanes)
     repeats.take(pass), pass.repeats = &repeats;

@@ -182,6 +182,14 @@ SD_INLINE Floats at_most(Floats v, Floats ceiling) { return _mm256_min_ps(ceilin
 SD_INLINE Floats at_most(Floats v, Floats ceiling) { return ceiling < v ? ceiling : v; }
 #endif
 
+// Magnitudes as bits, which order as integers do, with infinity and then NaN above all others.
+constexpr uint32_t kInfiniteBits = 0x7f800000u;
+SD_INLINE Words magnitude(Floats v) { return (Words)v & 0x7fffffffu; }
+SD_INLINE Words larger(Words a, Words b) { return a > b ? a : b; }
+SD_INLINE uint32_t largest_lane(Words v) {
+  return reduce_lanes(v, [](auto a, auto b) SD_LAMBDA { return a > b ? a : b; });
+}
+
 // Lane i gets v[index[i]].
 SD_INLINE Words permuted(Words v, Words index) {
 #if SD_VECTOR_BYTES == 64 && defined(__AVX512F__)

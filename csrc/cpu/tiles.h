@@ -9,6 +9,10 @@
 
 namespace structdrop {
 
+// An output has about 2e-6 of the tile's largest input as its error, so beyond this ratio a small one would suffer.
+constexpr float kMostContrast = 64;
+constexpr uint32_t kHugeBits = 0x7b000000u;  // 2^119, from where a transform's sums may overflow
+
 // Winograd F(4, 3): 36 products in 2-D, where the direct sum has 144. It interpolates at 0, +-a, +-b and infinity;
 // these a and b lose less precision than the usual 1 and 2, and their powers are exact in float.
 struct Winograd3 {
@@ -196,13 +200,6 @@ SD_INLINE void transform_tile(Read read, Write write) {
     SD_UNROLL
     for (int x = 0; x < kToX; ++x) write(y, x, result[x]);
   }
-}
-
-// Calls `use` with the algorithm for 1 or 3 taps at stride 1 or 2.
-template <class Use>
-auto with_algorithm(int64_t taps, int64_t stride, Use use) {
-  if (taps == 3) return stride == 1 ? use(Winograd3{}) : use(Winograd3Stride2{});
-  return stride == 1 ? use(Pointwise<1>{}) : use(Pointwise<2>{});
 }
 
 }  // namespace structdrop

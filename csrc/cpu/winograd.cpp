@@ -12,14 +12,10 @@
 namespace structdrop {
 namespace {
 
-// An output has about 2e-6 of the tile's largest input as its error, so beyond this ratio a small one would suffer.
-constexpr float kMostContrast = 64;
 constexpr int64_t kStageChannels = 64, kStripTiles = 4;
 
 thread_local Scratch<float> input_scratch, product_scratch, stage_scratch, strip_scratch;
 thread_local Scratch<uint32_t> size_scratch;
-
-SD_INLINE Words larger(Words a, Words b) { return a > b ? a : b; }
 
 template <class Y, class X>
 class Winograd final : public Kernel {
@@ -71,6 +67,12 @@ class Winograd final : public Kernel {
     const Taps taps =
         gather_taps({pipeline_.tensors[l.weight] + column * l.out_step, l.out_step, l.in_step, l.tap_step},
                     std::min(width, l.out_channels - column), l.in_channels, cells_of(l.taps), width, nullptr);
+    Words size{};
+    for (int64_t tap = 0; tap < cells_of(l.taps); ++tap)
+      for (int64_t c = 0; c < l.in_channels; ++c)
+        for (int64_t j = 0; j < width; j += kLanes)
+          size = larger(size, magnitude(load<Floats>(taps.data + tap * taps.tap_step + c * taps.in_step + j)));
+    if (largest_lane(size) >= kHugeBits) tame_ = false;
     return l.transposed ? Taps{taps.data + (cells_of(l.taps) - 1) * taps.tap_step, taps.in_step, -taps.tap_step} : taps;
   }
 
@@ -186,6 +188,7 @@ class Winograd final : public Kernel {
 
     thread_local std::vector<Box> again;
     again.clear();
+    if (!tame_) uneven.assign(uneven.size(), true);
     if (std::find(uneven.begin(), uneven.end(), true) == uneven.end()) return;
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const Box& box = boxes[tile % plane_tiles / box_tiles];
@@ -254,7 +257,7 @@ class Winograd final : public Kernel {
       for (int64_t cell = 0; cell < cells; ++cell) {
         Words size = stage.first ? load<Words>(sizes + cell * kLanes) : Words{};
         for (int64_t c = 0; c < pitch; c += kLanes)
-          size = larger(size, load<Words>(stage.data + cell * pitch + c) & 0x7fffffffu);
+          size = larger(size, magnitude(load<Floats>(stage.data + cell * pitch + c)));
         store(sizes + cell * kLanes, size);
       }
       // Down the columns of a strip of tiles, and then along its lines.
@@ -314,7 +317,7 @@ class Winograd final : public Kernel {
       for (int64_t y = top; y < top + height; ++y)
         for (int64_t x = left; x < left + width; ++x)
           size = larger(size, load<Words>(sizes + y * line_step + x * kLanes));
-      return reduce_lanes(size, [](auto a, auto b) SD_LAMBDA { return a > b ? a : b; });
+      return largest_lane(size);
     };
     const int64_t bottom = (std::min<int64_t>(Y::kOut, down) - 1) * Y::kStep / Y::kOut;
     const int64_t right = (std::min<int64_t>(X::kOut, across) - 1) * X::kStep / X::kOut;
@@ -322,8 +325,7 @@ class Winograd final : public Kernel {
       const auto corner = [&](int64_t top, int64_t left) SD_LAMBDA { return largest(top, left, taps_y, taps_x); };
       const uint32_t low = std::min({corner(0, 0), corner(0, right), corner(bottom, 0), corner(bottom, right)});
       const uint32_t high = largest(0, 0, height, width);
-      return high >= 0x7b000000u ||
-             load<float>(&high) > kMostContrast * load<float>(&low);  // sums of 2^119 may overflow
+      return high >= kHugeBits || load<float>(&high) > kMostContrast * load<float>(&low);
     };
     if (kDoubles) return measure(2, 2, Y::kIn, X::kIn);
     if (l.taps[1] == Y::kTaps && l.taps[2] == X::kTaps) return measure(Y::kTaps, X::kTaps, Y::kIn, X::kIn);
@@ -389,6 +391,7 @@ class Winograd final : public Kernel {
   const int64_t parts_[2];  // of three taps each, down and across
   const int64_t part_depth_, length_, depth_, pitch_, columns_;
   bool packs_ahead_;
+  mutable std::atomic<bool> tame_{true};  // no weight that has been packed is huge, infinite or NaN
 };
 
 }  // namespace

@@ -31,7 +31,7 @@ class MaskStruct(ctypes.Structure):
     _fields_ = (
         *fields(c_int64, "samples examples channels"),
         *fields(c_int64 * 3, "size block"),
-        *fields(c_int64, "coupled shared site_word threshold strata prime"),
+        *fields(c_int64, "coupled shared site_word threshold strata prime pitch"),
         ("scale", c_double),
         *fields(c_void_p, "scales state offsets"),
     )
@@ -39,7 +39,8 @@ class MaskStruct(ctypes.Structure):
     @staticmethod
     def of(mask: Mask) -> "MaskStruct":
         stream = (mask.coupled, mask.shared, mask.site_word, mask.threshold, mask.strata, least_prime(mask.strata))
-        return MaskStruct(mask.samples, mask.examples, mask.channels, mask.size, mask.block, *stream, mask.scale)
+        shape = mask.samples, mask.examples, mask.channels, mask.size, mask.block
+        return MaskStruct(*shape, *stream, mask.pitch, mask.scale)
 
     def bound(self, state: Tensor | None, scales: Tensor | None = None) -> "ctypes._Pointer[MaskStruct]":
         assert state is not None

@@ -13,6 +13,8 @@ from .rates import Extent, threshold_and_scale
 from .spec import MaskSpec
 from .strata import MOST_STRATA
 
+ATTENTION_PITCH = 1 << 21
+
 
 class Mask(NamedTuple):
     """Boxes of `block` cells, dropped from a tensor of (samples * examples, channels, *size).
@@ -35,6 +37,7 @@ class Mask(NamedTuple):
     shared: bool
     strata: int
     centred: bool = False  # the middle of `widened()`; kernels never see such a mask
+    pitch: int = 0  # the positions from one group of 32 channels to the next; 0 stands for a group's origins
 
     @staticmethod
     def of(
@@ -53,6 +56,13 @@ class Mask(NamedTuple):
         site, strata = check_int("site", site, 0, SITES * CALLS - 1), check_int("strata", strata, 0, MOST_STRATA)
         rest = (spec.couple_channels, threshold, scale, eps, site, shared or spec.whole_batch, strata, spec.centred)
         mask = Mask(check_int("samples", samples, 1, SAMPLES), examples, channels, (d, h, w), block, *rest)
+        if spec.kind == "attention":
+            if d * h * w > ATTENTION_PITCH or mask.groups * ATTENTION_PITCH > POSITIONS:
+                raise ValueError(
+                    f"attention over {channels} keys with {d * h * w} queries in all its heads is too large for the "
+                    "mask stream, which numbers 2**16 keys and 2**21 queries; pass functional=False"
+                )
+            mask = mask._replace(pitch=ATTENTION_PITCH)
         if examples > EXAMPLES or mask.groups * math.prod(mask.size if mask.centred else mask.origins) > POSITIONS:
             raise ValueError(
                 f"input of shape {tuple(shape)} is too large for the mask stream, "
@@ -77,6 +87,11 @@ class Mask(NamedTuple):
     def groups(self) -> int:
         """Words at each origin: a word holds 32 channels."""
         return (self.drawn_channels + 31) // 32
+
+    def positions(self, groups: int, origins: int, device: torch.device) -> Tensor:
+        """The counter's first word, flat, for so many groups of so many origins each."""
+        firsts = torch.arange(groups, device=device)[:, None] * (self.pitch or origins)
+        return (firsts + torch.arange(origins, device=device)).flatten()
 
     def over(self, channels: int = 1, height: int = 1, width: int = 1) -> "Mask":
         """The same layer dropout, for rows of another shape."""

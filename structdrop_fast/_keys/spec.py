@@ -15,7 +15,7 @@ DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 class MaskSpec(NamedTuple):
-    kind: str
+    kind: str  # one of KINDS, or "attention" for the masks of `_ops.drop_attention`
     dims: int = 0  # spatial axes of the input; 0 takes any rank
     block_size: int = 1
     exact_rate: bool = False

@@ -58,6 +58,16 @@ def drop(x: Tensor, spec: MaskSpec, p: Tensor, draw: Draw, inplace: bool = False
     return x.copy_(y) if inplace else y
 
 
+def drop_attention(weights: Tensor, p: Tensor, draw: Draw) -> Tensor:
+    """Mask attention weights of (N, *heads, queries, keys), whose draws do not depend on how many there are of either.
+
+    The op sees (N, keys, queries, *heads): a word holds 32 keys, and a later query has later origins.
+    """
+    if weights.dim() == 2:
+        return drop_attention(weights[None], p, draw)[0]
+    return drop(weights.movedim((-1, -2), (1, 2)), MaskSpec("attention"), p, draw).movedim((1, 2), (-1, -2))
+
+
 def transforms_active() -> bool:
     """Whether torch.func or forward-mode differentiation is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
@@ -87,7 +97,7 @@ def parse(arguments: tuple) -> tuple[MaskSpec, Tensor, Draw]:
 
 def describe(x: TensorType, spec: MaskSpec, p: float, fields: tuple[int, bool, int]) -> Drop:
     """`fields` are the draw's, after its state. Anyone can call an op, so its spec is checked."""
-    check_choice("kind", spec.kind, KINDS)
+    check_choice("kind", spec.kind, (*KINDS, "attention"))
     check_int("block_size", spec.block_size, 1)
     return Drop(x, Prologue(mask=Mask.of(spec, p, x.shape, 1, *fields)))
 

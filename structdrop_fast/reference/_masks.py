@@ -101,7 +101,7 @@ def _counter(mask: Mask, state: Tensor) -> Words:
     """The position, example, sample and site word of each word. They broadcast to (samples, examples, positions)."""
     _, first_sample, first_example = state[:3].unbind()
     device = first_sample.device
-    position = torch.arange(mask.groups * math.prod(mask.origins), device=device)
+    position = mask.positions(mask.groups, math.prod(mask.origins), device)
     offsets = torch.arange(mask.examples, device=device) if len(state) == 3 else state[3:]
     example = (first_example + offsets.view(-1, 1)) % EXAMPLES
     sample = (first_sample + torch.arange(mask.samples, device=device).view(-1, 1, 1)) % SAMPLES

@@ -66,7 +66,7 @@ def prepare_words(masks: Sequence[Mask], device: torch.device) -> Callable[[Tens
     """From a state to the words of the channel and layer masks among these, in one launch."""
     from ..triton.mask.words import prepare_maps
 
-    wanted = [mask for mask in dict.fromkeys(masks) if covers_map(mask)]
+    wanted = [mask for mask in dict.fromkeys(masks) if covers_map(mask) and not mask.pitch]
     if not wanted or backends.capturing(device):  # which could not copy their table to the device
         return lambda state: {}
     return prepare_maps(wanted, device)

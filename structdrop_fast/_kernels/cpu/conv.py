@@ -15,11 +15,11 @@ from .pipeline import PipelineLaunch
 
 
 class _ConvStruct(ctypes.Structure):
-    """Each map is its address and (rows, height, width, channels); the weight is its address and strides."""
+    """Each map is its address and (rows, depth, height, width, channels); the weight is its address and strides."""
 
     _fields_ = (
-        *(field for name in ("x", "y", "weight") for field in ((name, c_void_p), (f"{name}_axes", c_int64 * 4))),
-        *fields(c_int64, "taps stride pad_y pad_x"),
+        *(field for name in ("x", "y", "weight") for field in ((name, c_void_p), (f"{name}_axes", c_int64 * 5))),
+        *fields(c_int64 * 3, "taps stride padding"),
         ("mask", POINTER(MaskStruct)),
     )
 
@@ -81,13 +81,14 @@ def _input_gradient(conv: Conv) -> Kernel:
 
 def _weight_gradient(conv: Conv) -> Kernel:
     mask = conv.prologue.mask and MaskStruct.of(conv.prologue.mask)
-    filled = _ConvStruct(taps=conv.weight.shape[2], stride=conv.geometry.stride[0])
-    filled.pad_y, filled.pad_x = conv.geometry.padding
-    filled.x_axes, filled.y_axes = ((n, h, w, c) for n, c, h, w in (conv.x.shape, conv.shape))
+    geometry = conv.geometry
+    filled = _ConvStruct(taps=(1, *conv.weight.shape[2:]), stride=(1, *geometry.stride), padding=(0, *geometry.padding))
+    filled.x_axes, filled.y_axes = ((n, 1, h, w, c) for n, c, h, w in (conv.x.shape, conv.shape))
 
     def kernel(x: Tensor, weight: Tensor, y: Tensor, operands: Operands) -> None:
         job = _ConvStruct.from_buffer_copy(filled)
-        job.x, job.y, job.weight, job.weight_axes = x.data_ptr(), y.data_ptr(), weight.data_ptr(), weight.stride()
+        job.x, job.y, job.weight = x.data_ptr(), y.data_ptr(), weight.data_ptr()
+        job.weight_axes = (*weight.stride()[:2], 0, *weight.stride()[2:])
         if mask is not None:
             job.mask = mask.bound(operands.state, operands.mask_scales)
         library.launch("sd_conv_weight_gradient", ctypes.byref(job))

@@ -37,7 +37,7 @@ class Site(NamedTuple):
         while source.op != "placeholder":  # a copy of a constant
             source = source.args[0]
         rows, *sizes = spec.as_batch(node.meta["val"]).shape
-        counted = [*sizes[: not spec.couple_channels], *(sizes[1:] if spec.kind in ("element", "block") else ())]
+        counted = [*sizes[: not spec.couple_channels], *(sizes[1:] if spec.kind not in ("channel", "layer") else ())]
         if spec.kind == "block" and not all(isinstance(size, int) for size in sizes[1:]):
             raise ValueError(
                 f"cannot export DropBlock for the dynamic shape {tuple(shape_of(node))}: its rate depends on it"
@@ -47,8 +47,12 @@ class Site(NamedTuple):
         return Site(spec, mask, "1" if mask.shared else str(rows), dynamic)
 
     @property
+    def origins(self) -> int:
+        return math.prod(self.mask.size if self.mask.centred else self.mask.origins)
+
+    @property
     def positions(self) -> int:
-        return self.mask.groups * math.prod(self.mask.size if self.mask.centred else self.mask.origins)
+        return self.mask.groups * self.origins
 
 
 class Masks:
@@ -93,14 +97,14 @@ class Masks:
         # A spare group keeps a symbolic count from being 1 in the example, which torch would then take it to be always.
         groups = (channels + 31) // 32 + (not isinstance(channels, int))
         if node not in self._drawn:
-            self._draw(node, examples, groups * origins, device)
+            self._draw(node, examples, groups, origins, device)
         fired = self._drawn.pop(node)[1]
         lanes = fired.shape[-1]
         channel, origin = torch.arange(channels, device=device)[:, None], torch.arange(origins, device=device)
         places = (channel // 32 * origins + origin) * lanes + channel % 32
         return fired.flatten(2).index_select(2, places.flatten())
 
-    def _draw(self, first: fx.Node, examples: int, positions: int, device: torch.device) -> None:
+    def _draw(self, first: fx.Node, examples: int, groups: int, origins: int, device: torch.device) -> None:
         """For this mask and later ones with the same rows, booleans of (samples, examples, positions, 32 channels)."""
         site = self._waiting.pop(first)
         sites, total = {first: site}, site.positions
@@ -108,7 +112,8 @@ class Masks:
             alike = (other.rows, other.dynamic, node.meta["val"].device) == (site.rows, site.dynamic, device)
             if alike and total + other.positions <= _MOST_POSITIONS:
                 sites[node], total = self._waiting.pop(node), total + other.positions
-        sizes = [positions if site.dynamic else other.positions for other in sites.values()]
+        grids = [(groups, origins) if site.dynamic else (other.mask.groups, other.origins) for other in sites.values()]
+        sizes = [math.prod(grid) for grid in grids]
         lanes = 32 if site.dynamic else min(32, max(other.mask.drawn_channels for other in sites.values()))
 
         def count(n: int) -> Tensor:
@@ -120,8 +125,8 @@ class Masks:
 
         words = by_position([other.mask.site_word for other in sites.values()])
         thresholds = by_position([other.mask.threshold for other in sites.values()])
-        position, example, sample = torch.cat(list(map(count, sizes))), count(examples)[:, None], count(self._samples)
-        sample, seed = sample[:, None, None], self._seed_on(device)
+        position = torch.cat([s.mask.positions(*grid, device) for s, grid in zip(sites.values(), grids, strict=True)])
+        example, sample, seed = count(examples)[:, None], count(self._samples)[:, None, None], self._seed_on(device)
         if site.mask.strata:
             numbers = stratified_numbers((position, example, sample, words), seed, site.mask.strata, lanes)
             fired = numbers < thresholds[:, None]

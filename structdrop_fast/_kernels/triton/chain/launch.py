@@ -13,7 +13,7 @@ from .chain_kernels import chain_kernel
 
 def prepare(chain: Chain, code: Code, drawn: Mask | None) -> ChainKernel:
     examples, channels = chain.shape[:2]
-    shape = Shape(channels, chain.cells) if drawn is None else Shape.of(channels, drawn.size, drawn.block)
+    shape = Shape(channels, chain.cells) if drawn is None else Shape.of(drawn)
     stream = (0, 0) if drawn is None else (drawn.site_word, drawn.threshold)
     window, tile = plan_chain(shape)
     grid, sizes = window.grid(shape, chain.samples, examples), (chain.samples, examples, shape, window.span(shape.halo))

@@ -37,7 +37,7 @@ def prepare(drop: Drop) -> Kernel:
     mask, (rows, channels, *space) = drop.prologue.mask, drop.shape
     shape, site_word, threshold, draws = Shape(channels, math.prod(space)), 0, 0, False
     if mask is not None and (draws := draws_while_applying(mask)):
-        shape, site_word, threshold = Shape.of(channels, mask.size, mask.block), mask.site_word, mask.threshold
+        shape, site_word, threshold = Shape.of(mask), mask.site_word, mask.threshold
     samples, examples, scale = (1, rows, 1.0) if mask is None else (mask.samples, mask.examples, mask.scale)
     activation = int(drop.prologue.activation)
     plan = functools.cache(functools.partial(plan_drop, shape, drop.x.dtype.itemsize, drop.prologue))

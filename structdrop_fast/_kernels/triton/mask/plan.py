@@ -28,12 +28,15 @@ class Shape(NamedTuple):
     block_depth: int = 1
     block_height: int = 1
     block_width: int = 1
+    pitch: int = 0  # as `Mask.pitch`
 
     @staticmethod
-    def of(channels: int, size: tuple[int, int, int], block: tuple[int, int, int]) -> "Shape":
-        if block == (1, 1, 1):
-            return Shape(channels, math.prod(size))
-        return Shape(channels, math.prod(size), *size[1:], *block)
+    def of(mask: Mask) -> "Shape":
+        if mask.block == mask.size:
+            return Shape(mask.drawn_channels, 1, pitch=mask.pitch)
+        if mask.block == (1, 1, 1):
+            return Shape(mask.drawn_channels, math.prod(mask.size), pitch=mask.pitch)
+        return Shape(mask.drawn_channels, math.prod(mask.size), *mask.size[1:], *mask.block)
 
     @property
     def groups(self) -> int:
@@ -94,7 +97,7 @@ def draws_while_applying(mask: Mask) -> bool:
         return False
     if mask.block == (1, 1, 1):
         return True
-    return mask.block != mask.size and spreads_in_window(Shape.of(mask.channels, mask.size, mask.block))
+    return mask.block != mask.size and spreads_in_window(Shape.of(mask))
 
 
 def plan_words(shape: Shape, stratified: bool) -> Window:

@@ -95,6 +95,7 @@ def window_words(
     y = line - z * height
     x = cell - line * width
     position = ((group.to(tl.int64) * origins_z + z) * origins_y + y) * origins_x + x
+    position = tl.where(shape.pitch != 0, group.to(tl.int64) * shape.pitch + cell.to(tl.int64), position)
 
     absent = 32 - tl.minimum(shape.channels - 32 * group.to(tl.int64), 32)
     channels = tl.full((), 0xFFFFFFFF, tl.uint32) >> absent.to(tl.uint32)

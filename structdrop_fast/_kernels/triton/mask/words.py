@@ -24,10 +24,7 @@ def dropped_words(mask: Mask, state: Tensor) -> Tensor:
     vary has length 1: the examples of a shared mask, and the cells where one box covers the map.
     """
     examples, strata = 1 if mask.shared else mask.examples, mask.strata
-    if mask.block == mask.size:
-        shape = Shape(mask.drawn_channels, 1)
-    else:
-        shape = Shape.of(mask.drawn_channels, mask.size, mask.block)
+    shape = Shape.of(mask)
     window = plan_words(shape, strata > 0)
     words = torch.empty((mask.samples, examples, shape.cells, shape.groups), dtype=torch.int32, device=state.device)
     with torch.cuda.device_of(state):
