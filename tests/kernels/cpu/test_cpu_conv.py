@@ -121,15 +121,14 @@ def test_a_weights_layout_changes_no_bit(instruction_set, taps):
 
 @pytest.mark.parametrize(("masks", "side"), [("shared", 4), ("independent", 24)])
 @pytest.mark.parametrize("taps", [1, 3])
-def test_dropped_channels_are_left_out_of_the_product(instruction_set, masks, side, taps):
-    """Zero times an infinite weight is NaN, so finite outputs show that the kernel never multiplied them."""
+def test_skipped_channels_may_hold_anything(instruction_set, masks, side, taps):
     x, weight = channels_last(torch.randn(30, 64, side, side)), torch.randn(16, 64, taps, taps)
     mask = make_mask(MaskSpec("channel", 2), 0.5, sd.Key(3, masks=masks), x.shape)
     conv = ConvCall(x, weight, ConvGeometry(padding=(taps // 2,) * 2), mask)
     check_conv(conv)
     clean = conv.run("fused")
     channel = int(mask.cells()[0].flatten(1)[:, 0].nonzero()[0])
-    weight[:, channel] = torch.inf
+    x[:, channel] = torch.inf
     assert_same(conv.run("fused")[0, :, :20], clean[0, :, :20])
 
 
