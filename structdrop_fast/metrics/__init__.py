@@ -1,16 +1,10 @@
 """How good predicted probabilities are, how unsure, and how diverse the members of an ensemble.
 
-Inputs may be tensors on any device, NumPy arrays or lists. They are read a chunk at a time, so a sum needs no more
-memory for more examples; `auroc` and `risk_coverage` sort theirs in memory. Results are Python floats, or tensors on
-the CPU.
+    error = sd.metrics.ece(prediction.mean, labels)
 
-Two classes take two columns. Probabilities are never renormalised: none may be negative, and each example's must sum to
-within 0.02 of 1, which allows for half precision. Logits, NaN, a label out of range and a mean over no examples raise
-`ValueError`.
-
-`Scores` and `EnsembleScores` stream. Both have `update`, `merge`, `all_reduce`, `state_dict` and `load_state_dict`. How
-the data is split changes their results only by float64 rounding, but a `DistributedSampler` repeats examples to even
-out the ranks, and those count twice.
+Inputs may be tensors on any device, NumPy arrays or lists; results are floats, or tensors on the CPU. Two classes take
+two columns. Probabilities must sum to within 0.02 of 1, which allows for half precision, and are never renormalised.
+`Scores` and `EnsembleScores` take a batch at a time, with the same results however the data is split.
 """
 
 from ._ensemble_functions import ambiguity_decomposition, interrater_agreement, member_correlation, member_curves

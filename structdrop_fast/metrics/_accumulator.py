@@ -60,9 +60,9 @@ class Accumulator:
         return self
 
     def all_reduce(self: _Self, *, group: "dist.ProcessGroup | None" = None) -> _Self:
-        """Merge the accumulators of all ranks, in place. Every rank calls it once, even one with no examples.
+        """Merge the accumulators of all ranks, in place. Returns this one.
 
-        All get the same bits. Without a torch.distributed process group it changes nothing. Returns this one.
+        Every rank calls it once, even one with no examples. Without a process group it changes nothing.
         """
         if dist.is_available() and dist.is_initialized():
             states: list[object] = [None] * dist.get_world_size(group)
@@ -97,8 +97,7 @@ class Accumulator:
     def _replace(self, states: list[object]) -> None:
         parts = []
         for state in cast(list[State], states):
-            keys = State.__required_keys__
-            if not isinstance(state, Mapping) or not keys <= state.keys() or state["format"] != self._FORMAT:
+            if not isinstance(state, Mapping) or State.__required_keys__ - {*state} or state["format"] != self._FORMAT:
                 raise ValueError(f"state must come from {type(self).__name__}.state_dict()")
             if state["version"] not in range(1, self._VERSION + 1):
                 raise ValueError(f"the state has version {state['version']}; this release reads up to {self._VERSION}")
@@ -129,9 +128,9 @@ class Accumulator:
         self._rows += rows
 
     def _mean(self, name: str) -> Tensor:
-        self._check_examples()
-        return self._sums[name] / self.examples
+        return self._sum(name) / self.examples
 
-    def _check_examples(self) -> None:
+    def _sum(self, name: str) -> Tensor:
         if not self.examples:
             raise no_examples(self._options["ignore_index"])
+        return self._sums[name]

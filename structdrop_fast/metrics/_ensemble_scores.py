@@ -14,6 +14,8 @@ from ._uncertainty import entropy_of, information_of, mean_of
 class EnsembleScores(Accumulator):
     """Accumulates batches of all members' predictions in float64. Each result is as from the function of that name.
 
+        kappa = sd.metrics.EnsembleScores().update(mc.sample(x).softmax(2), labels).interrater_agreement()
+
     Args:
         task: "classification" for probabilities (T, N, classes, *space) and labels (N, *space), or "regression" for
             values (T, N, ...) and targets (N, ...).

@@ -37,8 +37,7 @@ class Table:
         self.classes = shape[self._axis]
         if logits and self.classes == 1:  # its softmax would be 1, whatever it is
             raise ValueError(f"{name} must have a column for each class, got {shape}; for one logit z, pass (0, z)")
-        self._front = shape[:members]
-        self._examples = (shape[members], *shape[self._axis + 1 :])
+        self._front, self._examples = shape[:members], (shape[members], *shape[self._axis + 1 :])
         self.has_pixels = math.prod(self._examples[1:]) > 1
 
     def labelled(self, labels: Values, ignore_index: int | None) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -80,13 +79,10 @@ class Table:
         if sums.isnan().any() and probs.isnan().any():
             raise ValueError(f"{name} must be probabilities, got NaN")
         hint = f"if these are logits, take their softmax over axis {self._axis}"
-        if self.classes == 1:
-            hint = "two classes take two columns, (1 - p, p)"
-        lowest = probs.min().item()
-        if lowest < 0:
+        hint = "two classes take two columns, (1 - p, p)" if self.classes == 1 else hint
+        if (lowest := probs.min().item()) < 0:
             raise ValueError(f"{name} must not be negative, got {lowest:.6g}; {hint}")
-        worst = sums[(sums - 1).abs().argmax()].item()
-        if abs(worst - 1) > SUM_TOLERANCE:
+        if abs((worst := sums[(sums - 1).abs().argmax()].item()) - 1) > SUM_TOLERANCE:
             raise ValueError(f"{name} must sum to 1 over axis {self._axis}, got a sum of {worst:.6g}; {hint}")
         return probs.clamp(max=1)  # a mean of probabilities can round to just above 1
 
@@ -160,9 +156,7 @@ def _check_finite(name: str, values: Tensor) -> None:
 
 def _tiles(shape: tuple[int, ...], values_per_cell: int) -> Iterator[tuple[slice, ...]]:
     """Slices that cover `shape` in order, with about a chunk of values in each."""
-    if 0 in shape:
-        return iter(())
     limit = max(1, _CHUNK_VALUES // values_per_cell)
-    steps = [max(1, limit // math.prod(shape[axis + 1 :])) for axis in range(len(shape))]
+    steps = [max(1, limit // max(1, math.prod(shape[axis + 1 :]))) for axis in range(len(shape))]
     cuts = [[slice(i, i + step) for i in range(0, size, step)] for size, step in zip(shape, steps, strict=True)]
     return itertools.product(*cuts)

@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import math
 import numbers
 
 from torch import Tensor
@@ -12,13 +11,9 @@ from .._keys import check_int
 
 @dataclasses.dataclass(frozen=True)
 class Reliability:
-    """The bins of a reliability diagram, which plots `accuracy - confidence` against `confidence`.
+    """A reliability diagram: each bin's `count` of examples, and their mean `confidence` and `accuracy`, or NaN.
 
-    Attributes:
-        edges: bins + 1 values from 0 to 1.
-        count: the examples in each bin.
-        confidence: their mean confidence; NaN in an empty bin.
-        accuracy: the share of them that is right; NaN in an empty bin.
+    `edges` has bins + 1 values from 0 to 1.
     """
 
     edges: Tensor
@@ -29,12 +24,9 @@ class Reliability:
 
 @dataclasses.dataclass(frozen=True)
 class RiskCoverage:
-    """What is left when only the examples with the lowest scores are kept: 1, 2, ... N of them.
+    """With only the 1, 2, ... N lowest scores kept: the share that is kept, and its error rate or mean loss.
 
-    Attributes:
-        coverage: the share that is kept, from 1 / N to 1.
-        risk: the share of those that is wrong, or their mean loss.
-        area: the mean of `risk` (AURC). Lower is better.
+    `area` is the mean of `risk` (AURC). Lower is better.
     """
 
     coverage: Tensor
@@ -56,12 +48,8 @@ class Estimate:
 class CalibrationDecomposition:
     """calibration_error = squared_error + resolution - label_variance - within_bins, for a forecast H of a binary y.
 
-    Attributes:
-        calibration_error: E[(E[y|H] - H)^2], with H rounded to the mean of its bin.
-        squared_error: E[(y - H)^2].
-        resolution: Var(E[y|H]).
-        label_variance: Var(y).
-        within_bins: what that rounding takes from the squared error; 0 if H has one value in each bin.
+    In that order: E[(E[y|H] - H)^2] with H rounded to the mean of its bin, E[(y - H)^2], Var(E[y|H]), Var(y), and what
+    that rounding takes from the squared error.
     """
 
     calibration_error: float
@@ -73,13 +61,7 @@ class CalibrationDecomposition:
 
 @dataclasses.dataclass(frozen=True)
 class AmbiguityDecomposition:
-    """ensemble_error = member_error - ambiguity.
-
-    Attributes:
-        ensemble_error: the squared error of the members' mean.
-        member_error: the mean of the members' own squared errors.
-        ambiguity: the members' mean squared distance from their mean.
-    """
+    """The squared error of the members' mean is their own mean error minus `ambiguity`, their variance."""
 
     ensemble_error: float
     member_error: float
@@ -104,9 +86,7 @@ class MemberCurves:
 class MemberCorrelation:
     """The law error(B) = rho * sigma^2 + (1 - rho) * sigma^2 / B, for the squared error of the mean of B members.
 
-    Attributes:
-        member_error: sigma^2, the mean of the members' squared errors.
-        correlation: rho, the mean product of two different members' errors (not centred), over sigma^2.
+    `member_error` is sigma^2, their mean squared error. `correlation` is rho, that of two members' uncentred errors.
     """
 
     member_error: float
@@ -127,7 +107,7 @@ class MemberCorrelation:
         """The fewest members whose predicted error is at most `error`, or None if no number of them reaches it."""
         if isinstance(error, bool) or not isinstance(error, (float, int, numbers.Real)):
             raise TypeError(f"error must be a number, got {error!r}")
-        if math.isnan(error) or error < 0:
+        if not float(error) >= 0:
             raise ValueError(f"error must be at least 0, got {error}")
         if self.member_error <= error:
             return 1

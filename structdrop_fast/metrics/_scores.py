@@ -71,17 +71,15 @@ class Scores(Accumulator):
 
     def reliability(self) -> Reliability:
         """Each bin's size, confidence and accuracy."""
-        self._check_examples()
-        count, confidence, outcome = self._sums["bins"]
+        count, confidence, outcome = self._sum("bins")
         return Reliability(bin_edges(len(count)), count.long(), confidence / count, outcome / count)
 
     def calibration_decomposition(self) -> CalibrationDecomposition:
         """The squared calibration error, and the terms that make it up."""
         bins = self.reliability()
         used = bins.count > 0
-        weight, forecast, frequency = bins.count[used].double(), bins.confidence[used], bins.accuracy[used]
-        weight /= self.examples
-        rate = self._sums["bins"][2].sum().item() / self.examples
+        forecast, frequency = bins.confidence[used], bins.accuracy[used]
+        weight, rate = self._mean("bins")[0, used], self._sum("bins")[2].sum().item() / self.examples
         calibration = (weight @ (frequency - forecast).square()).item()
         resolution = (weight @ (frequency - rate).square()).item()
         error, variance = self._mean("binary_error").item(), rate * (1 - rate)
