@@ -23,7 +23,7 @@ from .. import _tree
 from .._tree import Tree
 from ..metrics._uncertainty import entropy_of
 from ._dataset.batches import Inputs, Selector
-from ._dataset.predict import Callback, Job, Options
+from ._dataset.predict import Callback, Job, Settings
 from ._dataset.ranks import Ranks
 from ._deep_ensemble import DeepEnsemble
 from ._monte_carlo import MonteCarlo, new_seed
@@ -66,7 +66,7 @@ def stream_samples(
         return _distributions(task, output, shared._engine.heads(task, inputs, output))
 
     drawn = new_seed() if seed is None else seed
-    settings: Options = {"samples": samples, "seed": seed, "drawn_seed": drawn, **task.as_json()}
+    settings: Settings = {"samples": samples, "seed": seed, "drawn_seed": drawn, **task.as_json()}
     Job(model, reduce, selector, callback, None, predictor._heads).run(loader, lambda: settings, progress, shard)
 
 

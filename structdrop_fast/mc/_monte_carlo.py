@@ -142,42 +142,30 @@ class MonteCarlo:
     ) -> Tree:
         """The `Prediction` for all the examples in `loader`, in order, on the CPU; None with a callback or directory.
 
-        Without `inputs`, a tuple or list gives as many leading items as `forward` requires. A dict gives the entries
-        that `forward` names; failing that, its only entry, or the one called image, images, img, input, inputs,
-        pixel_values or x. A `forward` with only `**kwargs` gets the whole dict. A warning names what the model could
-        take and is not given. `inputs=dict` passes every entry, and `lambda batch: (batch,)` passes one dict. Inputs
-        are moved to the model's device, and parts of the output that are not tensors become None.
+            prediction = mc.predict(DataLoader(dataset, batch_size=64))
+
+        A tuple or list gives `forward` as many leading items as it requires, and a padding mask after them. A dict
+        gives the entries that `forward` names; failing that, its only entry, or the one called image, images, img,
+        input, inputs, pixel_values or x. `**kwargs` take every other tensor but labels and ids.
 
         Examples are numbered through the whole loader, and `seed=None` draws one seed for the call. So the batch size
         changes results only by rounding, except where a layer's first axis is not the examples or DropBlock has
-        normalize="batch". `shuffle=True` and torch's random samplers are refused. Another sampler that leaves the
-        data's order warns, unless `shard=False`, and so does `drop_last=True`.
+        normalize="batch".
 
-        A callback gets its prediction on the model's device, and shapes may then vary between batches. A directory is
-        written as `<directory>.partial-<random>`, and renamed once it is whole and synced. An exception removes it; a
-        killed process leaves it behind. `load_prediction` gives the format.
-
-        In a process group:
-
-        - Every rank gets all of a returned result. Rank 0 writes a directory, so no shared file system is needed.
-          `seed=None` uses rank 0's draw.
-        - A callback runs on the rank that computed the batch. Ranks have unequal numbers of batches, so it must not
-          communicate.
-        - From a DataLoader over an indexed data set, each rank loads only its own batches; from any other iterable it
-          reads all. A `DistributedSampler` is set aside, so there is no padding, and so is a `DistributedDataParallel`
-          wrapper.
-        - Different batches or options are an error on every rank, and different weights or buffers a warning. If one
-          rank raises, the others raise a `RuntimeError` that quotes it.
-        - With `shard=False` nothing is communicated: this rank predicts what its loader yields, numbered from 0.
+        In a process group, rank 0 draws the seed and writes the directory, and every rank gets a returned result. A
+        callback runs on the rank that computed the batch, so it must not communicate. If one rank raises, all do.
 
         Args:
             loader: a DataLoader that does not shuffle, or any iterable of batches.
             inputs: where the model's input is in a batch: an index, a key, or a function that returns it, a tuple of
-                arguments or a dict of keywords. By default it is found from the signature of the model's `forward`.
-            callback: called as `callback(prediction, batch, first_example)` for each batch.
-            directory: a new directory to write the results to, for `load_prediction`.
+                arguments or a dict of keywords. It is moved to the model's device.
+            callback: called as `callback(prediction, batch, first_example)` for each batch, on the model's device.
+                Shapes may then vary between batches.
+            directory: a new directory to write the results to, for `load_prediction`. Until it is whole, its name ends
+                in `.partial-<random>`.
             progress: show a progress bar.
             shard: in a torch.distributed process group, share the batches out. Every rank must then make this call.
+                With False, this rank predicts what its loader yields.
         """
         check_model(self.model)
         job = Job(unwrap(self.model), self._reduce, inputs, callback, directory, self._heads)
@@ -190,36 +178,38 @@ class MonteCarlo:
         overlap: float | Sequence[float] = 0.25,
         blend: str = "gaussian",
         *,
+        crop: int | Sequence[int] | None = None,
         directory: str | os.PathLike[str] | None = None,
         progress: bool = True,
         shard: bool = True,
     ) -> Tree:
         """The `Prediction` for a large input, on the CPU: each window is sampled, and their statistics are blended.
 
+            maps = mc.tiled(scan[None, None], tile=96)  # maps.entropy is (1, *scan.shape)
+
         `mean`, `variance`, `mutual_information` and `aleatoric_variance` are weighted means of the windows'. `entropy`
         and `variation_ratio` are those of the blended mean. `samples` is the least of any of the example's windows, and
         `standard_error` follows from that and the blended variance.
 
         Window i, counted in row-major order and one example after another, gets the masks of `mc(window,
-        first_example=i)`. `x` must have the model's dtype, and may be any object with a `shape` whose slices NumPy can
-        read. Each output must be a map, with classes or channels on `class_axis` or with the spatial axes alone; leave
-        others out with `task`. Sides that are whole multiples or fractions of the window's are scaled as MONAI does.
-        Others, as from convolutions without padding, are refused.
-
-        In a process group every rank needs the same input, and reads only its share of the windows. The ranks compare
-        three windows, and raise if they differ. Results arrive as from `predict`.
+        first_example=i)`. Each output must be a map; leave others out with `task`.
 
         Args:
-            x: (batch, channels, *space) in 1d, 2d or 3d. A tensor, or an array, which may be memory-mapped.
-            tile: the size of a window. A shorter axis of `x` is padded with zeros.
-            overlap: the share of a window that the next one covers too, for all axes or for each.
+            x: (batch, channels, *space) in 1d, 2d or 3d, of the model's dtype. A tensor, or any array whose slices
+                NumPy can read. In a process group every rank needs the same, and reads only its share of the windows.
+            tile: the size of a window. A shorter axis of `x` is padded with zeros. A window may have 2**27 cells, and
+                beyond 2**22 at most 64 for each that `x` fills.
+            overlap: the share of a window that the next one covers too, for all axes or for each. At most 512 windows
+                may cover a cell, which allows 0.95 in 2d and 0.875 in 3d.
             blend: "gaussian" gives a window's middle the most weight, and "constant" all its cells the same.
+            crop: the cells that the network cuts off each side of a window. By default, if an output has another size
+                than the window, a few plain passes measure it.
             directory: a new directory to write the maps to, for `load_prediction`. The result is then None.
             progress: show a progress bar.
             shard: in a torch.distributed process group, share the windows out. Every rank must then make this call.
         """
         check_model(self.model)
-        job = Tiled(unwrap(self.model), self._reduce, None, None, directory, self._heads, tile, overlap, blend)
+        job = Tiled(unwrap(self.model), self._reduce, None, None, directory, self._heads, tile, overlap, blend, crop)
         return job.run(x, self._settings, progress, shard)
 
     def export(self, *args: object, dynamic_shapes: Tree = None, **kwargs: object) -> torch.export.ExportedProgram:

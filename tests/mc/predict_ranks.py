@@ -222,6 +222,10 @@ def ranks_share_the_windows_of_one_input(rank, folder):
     assert mc.tiled(x, (4, 3), directory=folder / "maps", progress=False) is None
     assert_same(load_prediction(folder / "maps"), expected)
     assert_same(mc.tiled(x, 12, progress=False), mc.tiled(x, 12, shard=False, progress=False))  # rank 1 has none
+    torch.manual_seed(0)
+    crops = sampler(nn.Sequential(nn.Conv2d(1, 2, 3), sd.Dropout()))
+    for tile in (6, 14):
+        assert_same(crops.tiled(x, tile, progress=False), crops.tiled(x, tile, crop=1, shard=False, progress=False))
     with pytest.raises(ValueError, match="inputs differ"):
         mc.tiled(x + rank, 4, progress=False)
     with pytest.raises(ValueError, match="agree on tile"):

@@ -147,12 +147,82 @@ def test_an_output_of_another_size_is_scaled(last, space):
     assert_fields(mc.tiled(x, 8, progress=False), by_monai(mc, x, 8)[0])
 
 
-@pytest.mark.parametrize(("last", "shape"), [(nn.Conv2d(3, 3, 3), "(1, 3, 6, 6)"), (nn.Flatten(), "(1, 192)")])
+@pytest.mark.parametrize(
+    ("last", "shape"), [(nn.Upsample(scale_factor=1.5), "(1, 3, 12, 12)"), (nn.Flatten(), "(1, 192)")]
+)
 def test_other_outputs_are_refused_with_both_shapes(last, shape, tmp_path):
     mc = predictor(network(2, 3, last), task="classification")
     with pytest.raises(ValueError, match=re.escape("(8, 8)") + ".*" + re.escape(shape)):
         mc.tiled(torch.randn(1, 1, 9, 9), 8, directory=tmp_path / "maps", progress=False)
     assert not list(tmp_path.iterdir())
+
+
+class Around(nn.Sequential):
+    def __init__(self, function, *layers):
+        super().__init__(*layers)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(super().forward(x))
+
+
+def unpadded(count, *last):
+    """Its dropout is all but off, so that the windows' means are those of one plain pass."""
+    layers = [layer for _ in range(count - 1) for layer in (nn.Conv2d(3, 3, 3), nn.Tanh())]
+    for layer in layers[::2]:
+        nn.init.orthogonal_(layer.weight)
+    return [nn.Conv2d(1, 3, 3), *layers, nn.Dropout(1e-9), *last]
+
+
+def one_size(y):
+    return y.view(len(y), 3, 30, 30)
+
+
+@pytest.mark.parametrize("space", [(96, 50), (9, 20)])
+@pytest.mark.parametrize(
+    ("make", "whole", "crop"),
+    [
+        (lambda: nn.Sequential(*unpadded(8)), lambda y: y, 8),
+        (lambda: Around(lambda y: y[..., 7:-7, 7:-7], *unpadded(1)), lambda y: y[..., 7:-7, 7:-7], 8),
+        (lambda: Around(lambda y: y[..., 7:23, 7:23], *unpadded(1)), lambda y: y[..., 7:-7, 7:-7], 8),
+        (lambda: Around(one_size, *unpadded(1)), lambda y: y, 1),
+        (lambda: nn.Sequential(*unpadded(8, nn.Upsample(scale_factor=3))), lambda y: y, 8),
+    ],
+    ids=["unpadded", "sliced", "to a fixed size", "of a fixed size", "and upsampled"],
+)
+def test_a_network_that_crops_gives_maps_of_the_whole_input(make, whole, crop, space):
+    model, x = make().eval(), torch.randn(2, 1, *space)
+    expected = whole(nn.Sequential.forward(model, nn.functional.pad(x, [crop] * 4)))
+    mc = predictor(model, 2, task="regression")
+    torch.testing.assert_close(mc.tiled(x, 32, progress=False).mean, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_crop_to_the_middle_half_is_no_downscaling(tmp_path):
+    def middle(y):
+        quarter = y.shape[-1] // 4
+        return y[..., quarter:-quarter].movedim(1, -1)
+
+    model, x = Around(middle, nn.Conv2d(1, 3, 1), nn.Dropout(1e-9)), torch.randn(1, 1, 20, 40)
+    predictor(model, 2, class_axis=-1).tiled(x, 16, directory=tmp_path / "maps", progress=False)
+    torch.testing.assert_close(sd.load_prediction(tmp_path / "maps").mean, model[0](x).movedim(1, -1).softmax(-1))
+    assert json.loads((tmp_path / "maps" / "manifest.json").read_text())["crop"] == [0, 4]
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_network_that_crops_and_downscales():
+    model, x = nn.Sequential(*unpadded(4, nn.AvgPool2d(2))).eval(), torch.randn(1, 1, 60, 40)
+    found = predictor(model, 2, task="regression").tiled(x, 32, progress=False)
+    torch.testing.assert_close(found.mean, model(nn.functional.pad(x, [4] * 4)), rtol=1e-4, atol=1e-5)
+
+
+def test_where_the_crop_is_unclear_it_is_asked_for():
+    x, mixed = torch.randn(1, 1, 12, 12), [nn.Flatten(), nn.Linear(192, 48), nn.Unflatten(1, (3, 4, 4))]
+    models = [network(2, 3, *mixed), network(2, 3, nn.Conv2d(3, 3, 2)), Around(lambda y: (y, y[..., 2:-2]), *network())]
+    for model in models:
+        with pytest.raises(ValueError, match=r"window of \(8, 8\); pass crop="):
+            predictor(model, class_axis=1, outputs="logits").tiled(x, 8, progress=False)
+    mc = predictor(models[0], class_axis=1)
+    assert [mc.tiled(x, 8, crop=crop, progress=False).entropy.shape for crop in (0, 2)] == [(1, 6, 6), (1, 12, 12)]
 
 
 def test_a_monai_unet_on_a_meta_tensor_has_one_plan(monkeypatch, capsys):
@@ -226,6 +296,10 @@ def test_one_sample_and_no_seed():
         ({"tile": (4, 4, 4)}, r"tile=\(4, 4, 4\) is for 3 axes.*\(9, 9\)"),
         ({"tile": 0}, "tile .* 0"),
         ({"tile": 2.5}, "tile .* 2.5"),
+        ({"tile": 100_000}, "10,000,000,000 cells; for .* the limit is 4,194,304"),
+        ({"x": torch.ones(1).expand(1, 1, 10**5, 10**5), "tile": 100_000}, "the limit is 134,217,728"),
+        ({"overlap": 0.999}, "1,000,000 windows on each cell; the limit is 512"),
+        ({"crop": 2}, "crop must be from 0 to 1, got 2"),
         ({"overlap": 1}, "overlap .* 1"),
         ({"overlap": math.nan}, "overlap .* nan"),
         ({"blend": "linear"}, "blend .* 'linear'"),

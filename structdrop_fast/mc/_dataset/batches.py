@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import operator
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import NamedTuple
@@ -119,11 +120,8 @@ class Batches:
         self._loader = in_data_order(loader, ranks) if isinstance(loader, data.DataLoader) else loader
         self._find, self._ranks = find, ranks
 
-    def count(self) -> int | None:
-        try:
-            return len(self._loader) if isinstance(self._loader, Sized) else None
-        except TypeError:  # a DataLoader over a stream
-            return None
+    def __length_hint__(self) -> int:
+        return operator.length_hint(self._loader)
 
     def __iter__(self) -> Iterator[Batch]:
         loader, rank, size = self._loader, self._ranks.rank, self._ranks.size

@@ -31,10 +31,7 @@ class Blend(Store):
         self._added = 0
 
     def append(self, batch: Tree) -> None:
-        predictions: list[Prediction] = []
-        _tree.tree_map(predictions.append, batch, lambda node: isinstance(node, Prediction))
-        heads = [head for head in self._heads() if head and not head.is_noise]
-        found = list(zip(filter(None, predictions), heads, strict=True))
+        found = predictions_in(batch, self._heads())
         if not self._outputs:
             self._start(batch, found)
         for maps, (prediction, _) in zip(self._outputs, found, strict=True):
@@ -67,16 +64,11 @@ class _Maps:
     """The fields of one output. On disk, each is mapped only while one box of it is worked on."""
 
     def __init__(self, grid: Grid, head: Head, shape: tuple[int, ...]) -> None:
-        self._link, self._shape, dims = head.link, shape[1:], len(grid.tile)
-        self._classes = len(self._shape) == dims + 1  # or else it has the spatial axes alone
-        self._axis = (head.class_axis % (len(self._shape) + 1) - 1) if self._classes else 0
-        tile = self._shape[: self._axis] + self._shape[self._axis + 1 :] if self._classes else self._shape
-        if not (grid.scales_to(tile) if self._classes else tile == grid.tile and head.link not in JOINT):
-            raise ValueError(
-                f"for a window of {grid.tile}, {head.path} has the shape {shape}; tiled needs "
-                f"maps of the window's size, or of a whole multiple or fraction of it, beside class_axis="
-                f"{head.class_axis}. task= can leave an output out"
-            )
+        self._link, self._shape, tile = head.link, shape[1:], space_of(head, shape, grid.window)
+        self._axis = head.class_axis % len(shape) - 1 if len(self._shape) > len(tile) else 0
+        scales = all(a and max(a, b) % min(a, b) == 0 for a, b in zip(tile, grid.tile, strict=True))
+        if not (scales if len(self._shape) > len(tile) else tile == grid.tile):
+            raise _no_map(head, shape, grid.window)
         self._grid = grid.scaled(tile)
         self.arrays: dict[str, Callable[[], ndarray]] = {}
 
@@ -115,6 +107,28 @@ class _Maps:
         """A view of (classes, *box) into one example's field."""
         x = torch.from_numpy(field)
         return (x.movedim(self._axis, 0) if x.dim() > len(box) else x[None])[(slice(None), *box)]
+
+
+def predictions_in(result: Tree, heads: Heads) -> list[tuple[Prediction, Head]]:
+    found: list[Prediction | None] = []
+    _tree.tree_map(found.append, result, lambda node: isinstance(node, Prediction))
+    return list(zip(filter(None, found), [head for head in heads if head and not head.is_noise], strict=True))
+
+
+def space_of(head: Head, shape: tuple[int, ...], window: tuple[int, ...]) -> tuple[int, ...]:
+    """An output's spatial sides. It has classes too, or else is a map of one value for each cell."""
+    if len(shape) == len(window) + 2:
+        return tuple(side for axis, side in enumerate(shape) if axis not in (0, head.class_axis % len(shape)))
+    if len(shape) != len(window) + 1 or head.link in JOINT:
+        raise _no_map(head, shape, window)
+    return shape[1:]
+
+
+def _no_map(head: Head, shape: tuple[int, ...], window: tuple[int, ...]) -> ValueError:
+    return ValueError(
+        f"for a window of {window}, {head.path} has the shape {shape}; tiled needs maps of the window's size after any "
+        f"crop=, or a whole multiple or fraction of it, beside class_axis={head.class_axis}. task= can leave one out"
+    )
 
 
 def _fields(prediction: Prediction) -> list[tuple[str, ndarray]]:

@@ -16,9 +16,11 @@ from torch import Tensor
 from ..._keys import check_choice, check_int
 
 Box = tuple[slice, ...]
+Sides = int | Sequence[int]  # for all spatial axes, or for each
 
 _SIGMA = 0.125  # of the Gaussian, in sides of a window
 _LEAST_WEIGHT = 1e-3
+_MOST_COVER = 512  # windows over one cell
 
 
 class Axis(NamedTuple):
@@ -42,35 +44,40 @@ class Axis(NamedTuple):
 
 
 class Grid:
-    """The windows of one example, in row-major order."""
+    """The windows of one example, in row-major order. `tile` is what is left of a window after the network's `crop`."""
 
-    def __init__(self, axes: Sequence[Axis], weights: Tensor) -> None:
-        self.axes, self._weights = axes, weights
+    def __init__(self, axes: Sequence[Axis], weights: Tensor, crop: Sequence[int]) -> None:
+        self.axes, self._weights, self.crop = axes, weights, crop
         self.size, self.tile = tuple(axis.size for axis in axes), tuple(axis.tile for axis in axes)
         self.count = math.prod(len(axis.starts) for axis in axes)
+        self.window = tuple(side + 2 * cut for side, cut in zip(self.tile, crop, strict=True))
 
     @staticmethod
-    def of(size: Sequence[int], tile: int | Sequence[int], overlap: float | Sequence[float], blend: str) -> "Grid":
+    def of(size: Sequence[int], tile: Sides, overlap: float | Sequence[float], blend: str, crop: Sides) -> "Grid":
         sides = [check_int("tile", side, 1) for side in _for_each_axis("tile", tile, size)]
+        filled = math.prod(map(min, sides, size))
+        if math.prod(sides) > (most := min(2**27, max(2**22, 64 * filled))):
+            raise ValueError(f"tile={tile!r} has {math.prod(sides):,} cells; for {tuple(size)} the limit is {most:,}")
         overlaps = _for_each_axis("overlap", overlap, size)
         if not all(isinstance(part, (float, numbers.Real)) and 0 <= part < 1 for part in overlaps):
             raise ValueError(f"overlap must be a share of the tile, at least 0 and less than 1, got {overlap!r}")
+        if (cover := math.prod(1 / (1 - part) for part in overlaps)) > _MOST_COVER:
+            raise ValueError(f"overlap={overlap!r} puts {cover:,.0f} windows on each cell; the limit is {_MOST_COVER}")
+        cuts = _for_each_axis("crop", crop, size)
+        crop = [check_int("crop", cut, 0, (side - 1) // 2) for cut, side in zip(cuts, sides, strict=True)]
+        sides = [side - 2 * cut for side, cut in zip(sides, crop, strict=True)]
         gaussian = check_choice("blend", blend, ("gaussian", "constant")) == "gaussian"
         weights = _gaussian(sides) if gaussian else torch.ones(sides, dtype=torch.float32, device="cpu")
-        return Grid(list(map(Axis.of, size, sides, overlaps)), weights)
-
-    def scales_to(self, tile: Sequence[int]) -> bool:
-        """Whether each side is a whole multiple or fraction of a window's. Any other is more likely a crop."""
-        pairs = zip(tile, self.tile, strict=False)
-        return len(tile) == len(self.tile) and all(a > 0 and max(a, b) % min(a, b) == 0 for a, b in pairs)
+        return Grid(list(map(Axis.of, size, sides, overlaps)), weights, crop)
 
     def scaled(self, tile: Sequence[int]) -> "Grid":
         weights = F.interpolate(self._weights[None, None], tuple(tile), mode="nearest-exact")[0, 0]
-        return Grid(list(map(Axis.scaled, self.axes, tile)), weights)
+        return Grid(list(map(Axis.scaled, self.axes, tile)), weights, [0] * len(tile))
 
     def boxes(self, window: int) -> tuple[Box, Box]:
         """What the window and the whole have in common, as an index into the whole and one into the window."""
-        return _common([0] * len(self.axes), self.size, self._corner(window), self.tile)
+        corner = [at - cut for at, cut in zip(self._corner(window), self.crop, strict=True)]
+        return _common([0] * len(corner), self.size, corner, self.window)
 
     def shares(self, window: int) -> Tensor:
         """At each of the window's cells, its weight over that of all the windows there."""

@@ -10,7 +10,6 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..._tree import Tree
 from .._dataset.batches import Batch
 from .._dataset.ranks import Ranks, checksum
 from .grid import Grid
@@ -22,16 +21,7 @@ class Array(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
 
-    def __getitem__(self, index: Tree, /) -> Tree: ...
-
-
-def check_shape(x: Array) -> tuple[int, ...]:
-    if not hasattr(x, "shape") or not hasattr(x, "__getitem__"):
-        raise TypeError(f"tiled takes a tensor or an array, got {type(x).__name__}")
-    shape = tuple(map(int, x.shape))
-    if not 3 <= len(shape) <= 5 or 0 in shape:
-        raise ValueError(f"tiled takes (batch, channels, *space) with 1 to 3 spatial axes and none empty, got {shape}")
-    return shape
+    def __getitem__(self, index: tuple[slice, ...], /) -> object: ...
 
 
 class Windows:
@@ -40,18 +30,18 @@ class Windows:
     def __init__(self, x: Array, grid: Grid, ranks: Ranks) -> None:
         self._x, self._grid, self._ranks = x, grid, ranks
 
-    def count(self) -> int:
+    def __length_hint__(self) -> int:
         return self._x.shape[0] * self._grid.count
 
     def __iter__(self) -> Iterator[Batch]:
-        rank, size, count = self._ranks.rank, self._ranks.size, self.count()
-        mark = checksum(map(self._read, (0, count // 2, count - 1))) if size > 1 else 0
+        rank, size, count = self._ranks.rank, self._ranks.size, self.__length_hint__()
+        total = checksum(map(self._read, (0, count // 2, count - 1))) if size > 1 else 0
         with ThreadPoolExecutor(1) as reader:
             reads = (reader.submit(self._read, number) for number in range(rank, count, size))
             own = itertools.pairwise(itertools.chain(reads, [None]))  # which starts each read a turn early
             for number in range(count):
                 read = next(own)[0] if number % size == rank else None
-                yield Batch(1, mark, None, None if read is None else ((self._padded(number, read.result()),), {}))
+                yield Batch(1, total, None, None if read is None else ((self._padded(number, read.result()),), {}))
 
     def _read(self, number: int) -> Tensor:
         example, window = divmod(number, self._grid.count)
@@ -59,14 +49,14 @@ class Windows:
         if isinstance(part, Tensor):  # only this thread's caller knows a device's stream
             part = part.detach().as_subclass(Tensor)
             return part.contiguous() if part.is_cpu else part
-        part = numpy.asarray(part)
-        values = torch.from_numpy(part.astype(part.dtype.newbyteorder("="), order="C"))
+        array = numpy.asarray(part)
+        values = torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
         _release_pages(self._x)
         return values
 
     def _padded(self, number: int, part: Tensor) -> Tensor:
         """In memory of its own, so that all windows have the same strides, and one plan."""
-        window = part.new_zeros(*part.shape[:2], *self._grid.tile)
+        window = part.new_zeros(*part.shape[:2], *self._grid.window)
         window[(slice(None), slice(None), *self._grid.boxes(number % self._grid.count)[1])] = part
         return window
 
