@@ -1,7 +1,8 @@
 """Active learning's choice: the examples of a pool that are most worth a label."""
 
 import tempfile
-from collections.abc import Callable, Iterable, MappingView, Set, Sized
+from collections.abc import Callable, Iterable, MappingView, Set
+from typing import Any
 
 import numpy
 import torch
@@ -12,7 +13,7 @@ from torch.utils import data
 from .. import _tree
 from .._keys import check_choice, check_int
 from .._tree import Tree
-from ._batch_bald import Candidates, stream_samples
+from ._batch_bald import Candidates, sampling_job
 from ._dataset.batches import Batches, InputFinder, Inputs, Selector
 from ._dataset.ranks import Ranks
 from ._deep_ensemble import DeepEnsemble
@@ -44,30 +45,19 @@ def acquire(
 ) -> Tensor:
     """The places in `pool` of the k examples that score highest, best first, as int64 on the CPU.
 
-    Of equal scores the earlier example wins. The pool is streamed, and only the best k so far are kept.
+        chosen = sd.acquire(mc, pool, 100, exclude=labelled)
 
-    Fewer than k to choose from is an error, and so is a score of disagreement with one member. Excluded examples still
-    pass through the model, so that with a seed the others' scores do not change.
-
-    "batch_bald" needs one label for each example, and no `extra_layers`. Its probabilities take 4 bytes for each
-    example, sample and class, and go to the file beyond 64 MiB. It reads them k times on the CPU, with up to 512
-    multiply-adds for each. It is exact while the batch so far has at most 512 possible labellings, and then rests on an
-    importance sample of 512. T samples hold only log T nats, so large batches gain from more samples; once the labels
-    would tell all samples apart, the rest is chosen as a new batch. Unlike in the published method, an example with the
-    same probabilities as a chosen one, to 1e-5, waits until no other is left.
+    The pool is streamed. Of equal scores the earlier example wins. With a seed, `exclude` changes no other's score.
 
     Args:
         predictor: a `MonteCarlo` or a `DeepEnsemble` around your model.
         pool: a tensor, an array, a `Dataset`, or a loader as for `predict`; not a list, which could be either.
         k: how many to choose.
         score: "entropy", "bald" (the mutual information), "variation_ratio", "variance", which serves regression too,
-            or "random", which runs no model. An example with several values, such as pixels, scores their mean.
-            Two scores avoid a batch of near copies: "power_bald" draws examples in proportion to their BALD, and
-            "batch_bald" adds the one that says most beyond those before it. That one gives all examples the same
-            masks and all the samples, and keeps their probabilities, in a temporary file if they are many.
+            or "random", which runs no model. Pixels or tokens score their mean, without padding. "power_bald" and
+            "batch_bald" avoid a batch of near copies; the second draws all the samples, with shared masks.
         exclude: the places of examples that are labelled already, or a boolean mask of them.
-        seed: for "random", "power_bald" and "batch_bald". By default that of the `MonteCarlo`, or else one drawn from
-            torch's generator.
+        seed: for "random", "power_bald" and "batch_bald". By default the `MonteCarlo`'s, or else a random one.
         batch_size: for a pool that is not a loader.
         inputs, progress, shard: as for `predict`. In a process group every rank makes this call, and gets the result.
     """
@@ -94,18 +84,14 @@ def acquire(
     if score == "batch_bald":
         with tempfile.SpooledTemporaryFile(_IN_MEMORY) as file:
             candidates = Candidates(file)
-
-            def store(probs: Tensor, _: object, first_example: int) -> None:
-                candidates.add(*best.free(probs, first_example))
-
-            stream_samples(predictor, model, loader, find, store, progress, shard)
+            job, settings = sampling_job(predictor, model, find, lambda p, _, at: candidates.add(*best.free(p, at)))
+            job.run(loader, lambda: settings, progress, shard)
             best.check(max(ranks.exchange(best.seen)))
             return candidates.choose(int(k), members, drawn, ranks, progress)
     if score == "random":
         with ranks.attempt():
             size = sum(batch.rows for batch in Batches(loader, find, ranks)) if size is None else size
-        examples = ranks.exchange(size)[0]
-        generator = torch.Generator().manual_seed(drawn)
+        examples, generator = ranks.exchange(size)[0], torch.Generator().manual_seed(drawn)
         best.add(torch.rand(examples, dtype=torch.float64, generator=generator, device="cpu"), 0)
     else:
         means = _Means(predictor, score, device)
@@ -124,11 +110,10 @@ class _Best:
     """The k highest scores so far, and their places in the pool."""
 
     def __init__(self, k: int, exclude: object) -> None:
-        self._k = k
+        self._k, self.seen = k, 0
         self._excluded, self._mask_size = _read_exclude(exclude)
         self._scores = torch.empty(0, dtype=torch.float64, device="cpu")
         self.places = torch.empty(0, dtype=torch.int64, device="cpu")
-        self.seen = 0
 
     def add(self, scores: Tensor, first: int) -> None:
         scores, places = self.free(scores, first)
@@ -167,11 +152,10 @@ class _Best:
 
 def _read_exclude(exclude: object) -> tuple[numpy.ndarray, int | None]:
     """The sorted places and, if they came as a mask, its length."""
-    if isinstance(exclude, Tensor):
-        exclude = exclude.detach().cpu().numpy()
-    if exclude is not None and not isinstance(exclude, Iterable):
+    exclude = exclude.numpy(force=True) if isinstance(exclude, Tensor) else () if exclude is None else exclude
+    if not isinstance(exclude, Iterable):
         raise TypeError(f"exclude must be a list of places or a boolean mask, got {exclude!r}")
-    values = exclude if isinstance(exclude, numpy.ndarray) else numpy.array([] if exclude is None else list(exclude))
+    values = exclude if isinstance(exclude, numpy.ndarray) else numpy.array(list(exclude))
     if values.ndim != 1 or (values.size and values.dtype.kind not in "biu"):
         raise TypeError(f"exclude must hold integers or booleans on one axis, got {values.dtype} of {values.shape}")
     if values.dtype.kind == "b":
@@ -183,7 +167,7 @@ def _read_exclude(exclude: object) -> tuple[numpy.ndarray, int | None]:
     return numpy.unique(values).astype(numpy.int64), None
 
 
-def _as_loader(pool: Tree, batch_size: int) -> tuple[Iterable[object], int | None]:
+def _as_loader(pool: Any, batch_size: int) -> tuple[Iterable[object], int | None]:
     """The pool's batches, and its size if that is known without reading it."""
     if isinstance(pool, (Tensor, numpy.ndarray)):
         if not pool.ndim:
@@ -196,14 +180,11 @@ def _as_loader(pool: Tree, batch_size: int) -> tuple[Iterable[object], int | Non
             f"pool is a {type(pool).__name__}, which may hold examples or batches; "
             "pass DataLoader(pool, batch_size) for examples, or iter(pool) for batches"
         )
-    if isinstance(pool, data.IterableDataset):
-        return data.DataLoader(pool, batch_size), None
-    if own_iterator:
-        return pool, None
-    dataset: data.Dataset = pool
-    if not isinstance(pool, Sized) or not hasattr(pool, "__getitem__"):
+    if own_iterator or isinstance(pool, data.IterableDataset):
+        return pool if own_iterator else data.DataLoader(pool, batch_size), None
+    if not hasattr(pool, "__len__") or not hasattr(pool, "__getitem__"):
         raise TypeError(f"pool must be a tensor, a Dataset with a length, or a loader, got {type(pool).__name__}")
-    return data.DataLoader(dataset, batch_size), len(pool)
+    return data.DataLoader(pool, batch_size), len(pool)
 
 
 def _raced(scores: Tensor, seed: int, first: int) -> Tensor:

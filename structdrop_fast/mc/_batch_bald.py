@@ -12,7 +12,6 @@ copy of a chosen example waits until no other is left.
 
 import copy
 import math
-from collections.abc import Iterable
 from typing import IO
 
 import numpy
@@ -36,16 +35,10 @@ _ROUNDING = 1e-5  # examples whose probabilities all agree so closely are copies
 _BLOCK = 1 << 18  # values that a thread works on at once
 
 
-def stream_samples(
-    predictor: MonteCarlo | DeepEnsemble,
-    model: nn.Module,
-    loader: Iterable[object],
-    selector: Selector,
-    callback: Callback,
-    progress: bool,
-    shard: bool,
-) -> None:
-    """As `predict`, but the callback gets probabilities (examples, T, classes), and a sample is one subnetwork."""
+def sampling_job(
+    predictor: MonteCarlo | DeepEnsemble, model: nn.Module, selector: Selector, callback: Callback
+) -> tuple[Job, Settings]:
+    """A `predict` whose callback gets probabilities (examples, T, classes), and whose samples are subnetworks."""
     if isinstance(predictor, MonteCarlo):
         if predictor.extra_layers:
             raise ValueError(
@@ -67,16 +60,14 @@ def stream_samples(
 
     drawn = new_seed() if seed is None else seed
     settings: Settings = {"samples": samples, "seed": seed, "drawn_seed": drawn, **task.as_json()}
-    Job(model, reduce, selector, callback, None, predictor._heads).run(loader, lambda: settings, progress, shard)
+    return Job(model, reduce, selector, callback, None, predictor._heads), settings
 
 
 def _distributions(task: tasks.Task, output: Tree, found: tasks.Heads) -> Tensor:
     pairs = zip(found, _tree.leaves(output, Tensor), strict=True)
     heads = [(head, y) for head, y in pairs if head and head.link != "identity"]
     if not heads:
-        raise ValueError(
-            f"score='batch_bald' needs probabilities, and task={task.task!r} gives none; use score='variance'"
-        )
+        raise ValueError("score='batch_bald' needs probabilities, and a regression gives none; use score='variance'")
     if len(heads) > 1:
         raise ValueError(f"the model has {len(heads)} outputs that could be scored; choose one with task=")
     ((head, chunk),) = heads
@@ -168,8 +159,8 @@ def extended(joint: Tensor, probs: Tensor, generator: torch.Generator) -> Tensor
     """
     joint = (joint[:, None] * probs.T).flatten(0, 1)
     chance = joint.sum(1)
-    doubt = entropy_of(joint / chance[:, None])
-    joint, size = joint[doubt > _RESOLVED], (chance * doubt)[doubt > _RESOLVED]  # NaN, of an impossible y, fails too
+    entropy = entropy_of(joint / chance[:, None])  # NaN for an impossible y, which is then dropped too
+    joint, size = joint[entropy > _RESOLVED], (chance * entropy)[entropy > _RESOLVED]
     if len(joint) > _LABELLINGS:
         priority, order = (size / (1 - torch.empty_like(size).uniform_(generator=generator))).topk(_LABELLINGS + 1)
         joint = joint[order[:-1]] * (priority[-1] / size[order[:-1], None]).clamp_min(1)

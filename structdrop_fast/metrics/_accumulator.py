@@ -62,7 +62,8 @@ class Accumulator:
     def all_reduce(self: _Self, *, group: "dist.ProcessGroup | None" = None) -> _Self:
         """Merge the accumulators of all ranks, in place. Returns this one.
 
-        Every rank calls it once, even one with no examples. Without a process group it changes nothing.
+        Every rank calls it once, even one with no examples. Without a process group it changes nothing. The examples
+        that a `DistributedSampler` repeats to even out the ranks count twice; `predict` repeats none.
         """
         if dist.is_available() and dist.is_initialized():
             states: list[object] = [None] * dist.get_world_size(group)

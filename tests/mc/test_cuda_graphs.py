@@ -13,7 +13,7 @@ from structdrop_fast import _tree
 from structdrop_fast._compiler.plan import Plan
 from structdrop_fast._compiler.program import Run
 from structdrop_fast.mc import _engine
-from structdrop_fast.mc._dataset.stores import MemoryStore
+from structdrop_fast.mc._dataset.stores import Store
 from structdrop_fast.mc._dataset.upload import Uploader
 from structdrop_fast.mc._runtime import graphs as _graphs
 
@@ -107,9 +107,7 @@ def test_predict_loads_the_next_batch_before_it_waits_for_this_one(monkeypatch):
             yield torch.full((2, 4), 1 / (2 - number) if fails else 1.0)
 
     monkeypatch.setattr(Uploader, "__init__", uploader)
-    monkeypatch.setattr(
-        MemoryStore, "append", lambda *args, add=MemoryStore.append: events.append("keep") or add(*args)
-    )
+    monkeypatch.setattr(Store, "append", lambda *args, add=Store.append: events.append("keep") or add(*args))
     mc, events = sd.MonteCarlo(sd.Dropout(), 2, seed=0), []
     assert_same(vars(mc.predict(loader(), progress=False)), vars(mc(torch.ones(6, 4))))
     assert events == ["load", "load", "keep", "load", "keep", "keep"]

@@ -88,7 +88,7 @@ def scans(count, pixels=200):
 
 @pytest.mark.parametrize("method", ["lac", "aps"])
 def test_each_class_of_a_segmentation_is_covered(method):
-    """With 10 images, a quantile of the pooled pixels would cover about 85% of a new image's organ."""
+    """With 10 images, a quantile of the pooled pixels would cover 88% of a new image's organ."""
     shares = []
     for _ in range(150):
         conformal, (probs, labels) = Conformal.fit(*scans(10), method=method), scans(30)

@@ -18,7 +18,7 @@ from ..._tree import Tree
 from .._reduce.tasks import Heads, heads_as_json
 from .batches import Batch, Batches, InputFinder, Inputs, Selector
 from .ranks import Ranks
-from .stores import DiskStore, MemoryStore, Store
+from .stores import DiskStore, Store
 from .upload import Uploader
 
 Callback = Callable[[Tree, Tree, int], object]
@@ -82,7 +82,7 @@ class Job:
         return Batches(loader, find, ranks)
 
     def _store(self, settings: Settings, /) -> Store:
-        return MemoryStore() if self.directory is None else DiskStore(self.directory, settings)
+        return Store() if self.directory is None else DiskStore(self.directory, settings)
 
     def _agree(self, ranks: Ranks, settings: Settings) -> Settings:
         """Rank 0's settings and seed, once the others are known to match."""

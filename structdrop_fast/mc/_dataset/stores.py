@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import mmap
 import os
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -31,58 +32,41 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 
 
 class Store:
-    """Joins batches, which are trees of arrays, along their first axis."""
+    """Joins batches, which are trees of arrays, along axis 0. Buffers grow in place, so nothing is held twice."""
 
     def __init__(self) -> None:
         self.examples = 0
         self._template: Tree = None  # the first batch, with no rows
-        self._outline: tuple[Json, list[tuple[str, tuple[int, ...]]]] | None = None
+        self._columns: list[ndarray] = []  # its arrays
 
     def append(self, batch: Tree) -> None:
         arrays = _tree.leaves(batch, ndarray)
-        outline = _outline(batch), [(array.dtype.name, array.shape[1:]) for array in arrays]
-        if self._outline is None:
-            self._outline = outline
-            self._template = _tree.replace(batch, ndarray, [array[:0].copy() for array in arrays])
-            self._open(_tree.leaves(self._template, ndarray))
-        if outline != self._outline:
-            part = int(outline[1] != self._outline[1])
+        if not self._columns:
+            self._columns = [array[:0].copy() for array in arrays]
+            self._template = _tree.replace(batch, ndarray, self._columns)
+            self._open()
+        if (layout := _layout(batch)) != _layout(self._template):
             raise ValueError(
-                f"results cannot be joined: from example {self.examples} on they are {outline[part]}, "
-                f"and before that {self._outline[part]}; a callback takes results of any shape"
+                f"results cannot be joined: from example {self.examples} on they are {layout}, "
+                f"and before that {_layout(self._template)}; a callback takes results of any shape"
             )
         for column, array in enumerate(arrays):
             self._write(column, numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8).data)
         self.examples += len(arrays[0])
 
     def finish(self) -> Tree:
-        raise NotImplementedError
+        pairs = zip(self._buffers, self._columns, strict=True)
+        arrays = [numpy.frombuffer(buffer, x.dtype).reshape(self.examples, *x.shape[1:]) for buffer, x in pairs]
+        return _tree.replace(self._template, ndarray, map(torch.from_numpy, arrays))
 
     def close(self) -> None:
         """Release what an unfinished store holds."""
 
-    def _open(self, columns: list[ndarray]) -> None:
-        raise NotImplementedError
-
-    def _write(self, column: int, values: memoryview) -> None:
-        raise NotImplementedError
-
-
-class MemoryStore(Store):
-    """Buffers that grow in place: joining the batches at the end would hold everything twice."""
-
-    def _open(self, columns: list[ndarray]) -> None:
-        self._buffers = [bytearray() for _ in columns]
+    def _open(self) -> None:
+        self._buffers = [bytearray() for _ in self._columns]
 
     def _write(self, column: int, values: memoryview) -> None:
         self._buffers[column] += values
-
-    def finish(self) -> Tree:
-        tensors = [
-            torch.from_numpy(numpy.frombuffer(buffer, column.dtype).reshape(self.examples, *column.shape[1:]))
-            for buffer, column in zip(self._buffers, _tree.leaves(self._template, ndarray), strict=True)
-        ]
-        return _tree.replace(self._template, ndarray, tensors)
 
 
 class DiskStore(Store):
@@ -101,17 +85,17 @@ class DiskStore(Store):
         self._partial = _files.partial_of(self._target)
         self._partial.mkdir(parents=True)
 
-    def _open(self, columns: list[ndarray]) -> None:
-        self._names: list[str] = []
-        self._output = _outline(self._template, self._names)
-        for name, column in zip(self._names, columns, strict=True):
-            self._files.append((self._partial / name).open("xb"))
+    def _open(self) -> None:
+        names: dict[int, str] = {}
+        self._output = _outline(self._template, names, itertools.count())
+        for column in self._columns:
+            self._files.append((self._partial / names[id(column)]).open("xb"))
             _write_header(self._files[-1], column, 0)
 
     def _write(self, column: int, values: memoryview) -> None:
         self._files[column].write(values)
 
-    def reserve(self, whole: _tree.Tree) -> list[Callable[[], ndarray]]:
+    def reserve(self, whole: Tree) -> list[Callable[[], ndarray]]:
         """In place of `append`: zeros in the shapes of all the results, and for each array a function that maps it."""
         arrays = _tree.leaves(whole, ndarray)
         self.append(_tree.replace(whole, ndarray, [array[:0] for array in arrays]))
@@ -124,7 +108,7 @@ class DiskStore(Store):
         return list(maps)
 
     def finish(self) -> None:
-        for file, column in zip(self._files, _tree.leaves(self._template, ndarray), strict=True):
+        for file, column in zip(self._files, self._columns, strict=True):
             file.seek(0)
             _write_header(file, column, self.examples)
             file.close()
@@ -147,10 +131,10 @@ class DiskStore(Store):
 def load_prediction(directory: str | os.PathLike[str]) -> Tree:
     """What `predict(loader, directory=directory)` wrote, memory-mapped. Changing a tensor does not change its file.
 
-    A dataclass or named tuple in the model's output comes back as a dict.
+        entropy = sd.load_prediction("results")[:100].entropy
 
-    The directory holds one NumPy array for each field, with the examples on axis 0: `0.mean.npy`, `0.variance.npy` and
-    so on, where the number counts the model's outputs. Nothing is pickled. `manifest.json` has:
+    Each field is a file with the examples on axis 0: `0.mean.npy`, `0.variance.npy` and so on, where the number counts
+    the model's outputs. Nothing is pickled, so dataclasses and named tuples come back as dicts. `manifest.json` has:
 
     - `format` ("structdrop_fast.prediction") and `version` (1); another version is refused;
     - `examples`, `samples` (the most), `tolerance` (or null), `seed` (also a drawn one), `masks`, `stratified` and
@@ -158,7 +142,7 @@ def load_prediction(directory: str | os.PathLike[str]) -> Tree:
     - `functional` and `temperature`, and as text `class_axis` and `outputs`; if absent, False, 1, 1 and "logits";
     - `output`, the structure: `{"prediction": {field: file}}`, `{"dict": [[key, node], ...]}`, `{"list": [...]}`,
       `{"tuple": [...]}` or null;
-    - from `tiled`, also `shape`, `tile`, `blend` and `starts`, the windows' positions on each axis.
+    - from `tiled`, also `shape`, `tile`, `blend`, any `crop`, and `starts`, the cropped windows' places on each axis.
     """
     root = Path(directory)
     if not (root / MANIFEST).is_file():
@@ -186,32 +170,24 @@ def load_prediction(directory: str | os.PathLike[str]) -> Tree:
         raise ValueError(f"cannot read the prediction in {root}: {error}") from error
 
 
-def _outline(tree: Tree, names: list[str] | None = None) -> Json:
-    """The tree as JSON, with a file name for each array. `names` gets them in the order of the leaves."""
-    files: dict[int, str] = {}
-    predictions = 0
+def _layout(batch: Tree) -> str:
+    return repr(_tree.tree_map(lambda x: f"{x.dtype} {x.shape[1:]}" if isinstance(x, ndarray) else None, batch))
 
-    def visit(node: object) -> Json:
-        nonlocal predictions
-        parts = children(node)
-        if isinstance(node, Prediction):
-            arrays = {str(field): array for field, array in parts.items() if array is not None}
-            files.update({id(array): f"{predictions}.{field}.npy" for field, array in arrays.items()})
-            predictions += 1
-            return {"prediction": {field: files[id(array)] for field, array in arrays.items()}}
-        if isinstance(node, (list, tuple)) and not hasattr(node, "_fields"):
-            return {"list" if isinstance(node, list) else "tuple": [visit(part) for part in node]}
-        if parts or isinstance(node, Mapping):
-            return {"dict": [[key if isinstance(key, int) else str(key), visit(part)] for key, part in parts.items()]}
-        others = [] if node is None else _tree.leaves(node, ndarray)
-        if others and names is not None:
-            raise TypeError(f"a {type(node).__name__} in the model's output cannot be written to disk")
-        return None
 
-    outline = visit(tree)
-    if names is not None:
-        names += [files[id(array)] for array in _tree.leaves(tree, ndarray)]
-    return outline
+def _outline(node: object, names: dict[int, str], numbers: Iterator[int]) -> Json:
+    """The manifest's `output`. `names` gets each array's file, by the array's id."""
+    if isinstance(node, Prediction):
+        number, arrays = next(numbers), {field: x for field, x in vars(node).items() if x is not None}
+        names |= {id(x): f"{number}.{field}.npy" for field, x in arrays.items()}
+        return {"prediction": {field: names[id(x)] for field, x in arrays.items()}}
+    parts = {key: _outline(part, names, numbers) for key, part in children(node).items()}
+    if isinstance(node, (list, tuple)) and not hasattr(node, "_fields"):
+        return {"list" if isinstance(node, list) else "tuple": list(parts.values())}
+    if parts or isinstance(node, Mapping):
+        return {"dict": [[key if isinstance(key, int) else str(key), part] for key, part in parts.items()]}
+    if _tree.leaves(node, ndarray):
+        raise TypeError(f"a {type(node).__name__} in the model's output cannot be written to disk")
+    return None
 
 
 def _write_header(file: BinaryIO, column: ndarray, rows: int) -> None:

@@ -25,15 +25,10 @@ _BATCH_ROWS, _BATCH_VALUES = 64, 2**20
 _PIXELS = 2**16  # of all the examples together. Every sample of these is kept, to fit the temperature on.
 
 
-class Example(NamedTuple):
-    inputs: Inputs  # a batch of one
-    labels: Tensor
-
-
 class Batch(NamedTuple):
     inputs: Inputs
     labels: Tensor
-    first: int  # the number of its first example
+    first: int = 0  # the number of its first example
 
 
 class Reader(NamedTuple):
@@ -47,11 +42,6 @@ class Reader(NamedTuple):
     def positions(self, batch: Batch, output: Tree) -> tuple[Tensor, Tensor]:
         """Indices into the flattened labels of `batch`, and those labels. `output` is that of a plain pass."""
         scores = scores_of(output)
-        if not 0 < abs(self.class_axis) < scores.dim() or scores.shape[self.class_axis] < 2:
-            raise ValueError(
-                f"tune needs two classes or more on class_axis={self.class_axis}, but the model's output has shape "
-                f"{tuple(scores.shape)}; for a single logit z, let the model return (0, z)"
-            )
         labels = _fitted(batch.labels, scores, self.class_axis).reshape(len(scores), -1)
         valid = (labels != _PADDING) & (labels != (_PADDING if self.ignore_index is None else self.ignore_index))
         if (outside := labels[valid & ((labels < 0) | (labels >= scores.shape[self.class_axis]))]).numel():
@@ -124,9 +114,9 @@ def split(
     return list(_batches(choose, 0)), list(_batches(report, len(choose)))
 
 
-def _examples(loader: Iterable[object], model: nn.Module, inputs: Selector, labels: Selector) -> Iterator[Example]:
-    if isinstance(loader, torch.utils.data.DataLoader):
-        loader = iter(loader)  # so it may shuffle: the order does not matter here
+def _examples(loader: Iterable[object], model: nn.Module, inputs: Selector, labels: Selector) -> Iterator[Batch]:
+    """Each example as a batch of one."""
+    loader = iter(loader) if isinstance(loader, torch.utils.data.DataLoader) else loader  # so that it may shuffle
     find = InputFinder(model, inputs)
     for batch in Batches(loader, find, Ranks(False, None)):
         assert batch.inputs is not None
@@ -143,7 +133,7 @@ def _examples(loader: Iterable[object], model: nn.Module, inputs: Selector, labe
             shapes = [tuple(x.shape) for x in tensors]
             raise ValueError(f"tune shuffles the examples, so every input must have them on axis 0; got {shapes}")
         for row in range(batch.rows):
-            yield Example(_tree.replace(given, Tensor, [x[row : row + 1] for x in tensors]), targets[row])
+            yield Batch(_tree.replace(given, Tensor, [x[row, None] for x in tensors]), targets[row, None])
 
 
 def _labels(batch: Tree, inputs: Inputs, selector: Selector) -> tuple[object, Tensor]:
@@ -162,9 +152,7 @@ def _labels(batch: Tree, inputs: Inputs, selector: Selector) -> tuple[object, Te
                 f"say which, as in labels={key}"
             )
     if key is None:
-        raise ValueError(
-            "tune finds no labels in the batch; yield (inputs, labels), or say where they are with labels="
-        )
+        raise ValueError("tune finds no labels in the batch; yield (inputs, labels), or point to them with labels=")
     try:
         found = key(batch) if callable(key) else batch[key]
         labels = torch.as_tensor(found).detach().as_subclass(Tensor).cpu()
@@ -175,11 +163,11 @@ def _labels(batch: Tree, inputs: Inputs, selector: Selector) -> tuple[object, Te
     return key, labels.to(torch.int64, copy=True)
 
 
-def _batches(examples: list[Example], first: int) -> Iterator[Batch]:
+def _batches(examples: list[Batch], first: int) -> Iterator[Batch]:
     """Examples of one shape go together. The shapes take turns, so that the first batches are a fair sample."""
-    groups: dict[Hashable, list[Example]] = {}
+    groups: dict[Hashable, list[Batch]] = {}
     for example in examples:
-        leaves: list[Tree] = []
+        leaves: list[object] = []
         structure = _tree.flatten(example, leaves)
         kinds = [(x.shape, x.dtype) if isinstance(x, Tensor) else repr(x) for x in leaves]
         groups.setdefault((structure, *kinds), []).append(example)
@@ -191,7 +179,7 @@ def _batches(examples: list[Example], first: int) -> Iterator[Batch]:
     for piece in filter(None, itertools.chain.from_iterable(itertools.zip_longest(*pieces))):
         columns = zip(*(_tree.leaves(example.inputs, Tensor) for example in piece), strict=True)
         inputs = _tree.replace(piece[0].inputs, Tensor, map(torch.cat, columns))
-        yield Batch(inputs, torch.stack([example.labels for example in piece]), first)
+        yield Batch(inputs, torch.cat([example.labels for example in piece]), first)
         first += len(piece)
 
 
