@@ -56,7 +56,7 @@ def tune(
         seed: fixes the halves and the masks.
         task, class_axis, outputs: what the model returns, as for `MonteCarlo`: "classification" or "segmentation".
         inputs: where the model's input is in a batch, as for `MonteCarlo.predict`.
-        labels: where the labels are: an index, a key or a function. By default the last item, or a usual key.
+        labels: where the labels are: an index, a key or a function. By default the other item, or a usual key.
         ignore_index: a label whose pixels or examples are left out.
         progress: show a progress bar.
     """
