@@ -15,7 +15,7 @@ import structdrop_fast as sd
 from structdrop_fast.study.training import _checkpoint
 
 SAMPLES = 30
-TOLERANCES = (None, 0.02, 0.05)
+MOST_SAMPLES, TOLERANCES = 200, (None, 0.02, 0.05)
 
 
 def variance_of_the_mean(model: nn.Module, x: Tensor, repeats: int, stratified: bool) -> float:
@@ -31,7 +31,8 @@ def stratifying(name: str, model: nn.Module, x: Tensor, repeats: int) -> None:
 
 def stopping(name: str, model: nn.Module, x: Tensor, labels: Tensor) -> None:
     for tolerance in TOLERANCES:
-        prediction = sd.MonteCarlo(model, SAMPLES, seed=0, tolerance=tolerance).predict(x.split(100), progress=False)
+        mc = sd.MonteCarlo(model, MOST_SAMPLES, seed=0, tolerance=tolerance)
+        prediction = mc.predict(x.split(100), progress=False)
         accuracy, nll, ece = (f(prediction.mean, labels) for f in (sd.metrics.accuracy, sd.metrics.nll, sd.metrics.ece))
         used = prediction.samples.double().mean()
         print(f"{name}, {tolerance=}: {used:.1f} samples, accuracy {accuracy:.1%}, NLL {nll:.3f}, ECE {ece:.1%}")
@@ -43,7 +44,7 @@ def main() -> None:
     parser.add_argument("checkpoints", type=Path, nargs="+")
     parser.add_argument("--variance-images", type=int, default=200, help="0 leaves stratified masks out")
     parser.add_argument("--repeats", type=int, default=6, help="seeds for each variance")
-    parser.add_argument("--stopping-images", type=int, default=2000, help="0 leaves early stopping out")
+    parser.add_argument("--stopping-images", type=int, default=1000, help="0 leaves early stopping out")
     args = parser.parse_args()
     with np.load(args.data) as arrays:
         pixels, labels = torch.from_numpy(arrays["images"]).movedim(3, 1), torch.from_numpy(arrays["labels"])

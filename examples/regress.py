@@ -3,11 +3,10 @@
     python examples/regress.py
 
 The network predicts a mean and a log-variance. Dropout says how unsure it is of the mean; an interval for a new
-observation needs the predicted noise too. Neither is a guarantee: far from the data, all samples can be wrong alike.
+observation needs the noise too, predicted or fitted on held-out data. Far from the data, all samples can err alike.
 """
 
 import argparse
-import dataclasses
 
 import torch
 import torch.nn.functional as F
@@ -27,12 +26,12 @@ def observe(count: int) -> tuple[Tensor, Tensor]:
     return x, x.sin() + (0.3 + 0.05 * x) * torch.randn(count, 1)
 
 
-def coverage(prediction: sd.Prediction, y: Tensor) -> float:
-    low, high = prediction.interval(0.95)
+def coverage(prediction: sd.Prediction, y: Tensor, noise: Tensor | float | None = None) -> float:
+    low, high = prediction.interval(0.95, noise)
     return float(((low <= y) & (y <= high)).float().mean())
 
 
-def main(argv: list[str] | None = None) -> tuple[float, float]:
+def main(argv: list[str] | None = None) -> dict[str, float]:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--steps", type=int, default=1000, help="of training")
     parser.add_argument("--samples", type=int, default=100)
@@ -56,11 +55,14 @@ def main(argv: list[str] | None = None) -> tuple[float, float]:
     for row in torch.cat([grid, grid.sin(), prediction.mean, *spreads, *prediction.interval(0.95)], 1):
         print("".join(f"{value:9.2f}" for value in row))
 
-    x, y = observe(1000)
-    prediction = mc(x)
-    alone, with_noise = coverage(dataclasses.replace(prediction, aleatoric_variance=None), y), coverage(prediction, y)
-    print(f"new observations in the 95% interval: {alone:.0%} from dropout alone, {with_noise:.0%} with the noise")
-    return alone, with_noise
+    (x, y), (held_out_x, held_out_y) = observe(1000), observe(500)
+    plain = sd.MonteCarlo(model, samples=args.samples, seed=0, task=("regression", None))  # as if it had no variance
+    noise = plain(held_out_x)[0].fit_noise(held_out_y)
+    covered = {"no": coverage(plain(x)[0], y, 0), "fitted": coverage(plain(x)[0], y, noise)}
+    covered["predicted"] = coverage(mc(x), y)
+    for name, share in covered.items():
+        print(f"new observations in the 95% interval, with {name} noise: {share:.0%}")
+    return covered
 
 
 if __name__ == "__main__":

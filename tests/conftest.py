@@ -55,6 +55,12 @@ def instruction_set(request):
 
 
 @pytest.fixture
+def stops_from_eight(monkeypatch):
+    """Early stopping tests from 8 samples on, whatever the tolerance, so that few samples show every path."""
+    monkeypatch.setattr("structdrop_fast.mc._runtime.stopping.least_samples", lambda tolerance, link: 8)
+
+
+@pytest.fixture
 def threads():
     """Sets torch's thread count until the test ends."""
     before = torch.get_num_threads()

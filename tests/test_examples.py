@@ -65,9 +65,10 @@ def test_volume(tmp_path):
 
 
 def test_regress():
-    alone, with_noise = run("regress", "--steps", 150, "--samples", 30)
-    assert alone < 0.8
-    assert with_noise == pytest.approx(0.95, abs=0.03)  # three standard errors, of the count and of the noise
+    covered = run("regress", "--steps", 150, "--samples", 30)
+    assert covered["no"] < 0.8
+    for noise in ("fitted", "predicted"):
+        assert covered[noise] == pytest.approx(0.95, abs=0.03)  # three standard errors, of the count and of the noise
 
 
 def test_ensembles(tmp_path, capsys):

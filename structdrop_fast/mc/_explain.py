@@ -5,14 +5,13 @@ from torch import Tensor
 from .. import _tree
 from .._compiler import explain as account
 from .._compiler.capture.sandbox import autocast_state
-from .._compiler.passes.narrow import Watched
 from .._kernels import backends
 from .._tree import Tree
 from ..nn._sites import unknown_layers
 from ._reduce import tasks
 from ._runtime.read import ResolvingEngine
 from ._runtime.settings import Options, Settings
-from ._runtime.stopping import FIRST_TEST, watched_of
+from ._runtime.stopping import Stopping
 
 
 def explain(engine: ResolvingEngine, options: Options, inputs: Tree) -> str:
@@ -34,9 +33,11 @@ def explain(engine: ResolvingEngine, options: Options, inputs: Tree) -> str:
     else:
         lines.append(f"{settings.samples} samples, {size} in each pass")
     if settings.tolerance is not None:
-        moments = tasks.reducers(engine.heads(task, inputs, output), output, 1) if len(settings.rounds) > 1 else None
-        watched = Watched(0, ()) if moments is None else watched_of(moments)
-        lines.append(_stopping(settings, plan.why_whole(watched) if watched.examples > 1 else None))
+        stopping = Stopping(settings.samples, settings.tolerance)
+        if stopping.tests:
+            stopping.watch(tasks.reducers(engine.heads(task, inputs, output), output, 1))
+        why_whole = plan.why_whole(stopping.watched) if stopping.watched.examples > 1 else None
+        lines.append(f"tolerance {settings.tolerance:g}: {_stopping(stopping.tests, why_whole)}")
     if settings.cuda_graphs and (graph := engine.graphs.call_of(plan, lambda: settings.chunks(plan))) is not None:
         lines.append(f"CUDA graph: {'replayed' if engine.graphs.has(graph) else 'captured once this shape repeats'}")
     elif settings.cuda_graphs and any(device.type == "cuda" for device in devices):
@@ -44,11 +45,10 @@ def explain(engine: ResolvingEngine, options: Options, inputs: Tree) -> str:
     return "\n".join([*lines, *account.steps(plan, size), *account.not_sampled(plan)])
 
 
-def _stopping(settings: Settings, why_all_rows: str | None) -> str:
-    title, tests = f"tolerance {settings.tolerance:g}", [str(part.stop) for part in settings.rounds[:-1]]
+def _stopping(tests: list[int], why_whole: str | None) -> str:
     if not tests:
-        return f"{title}: no effect, since no example stops before {FIRST_TEST} samples"
+        return "no effect, since probabilities take at least 3 / tolerance samples, and a regression 64"
     rows = "stopped examples leave the batch"
-    if why_all_rows is not None:
-        rows = f"all rows run until the last example stops, because {why_all_rows}"
-    return f"{title}: tested after {', '.join(tests)} samples; {rows}"
+    if why_whole is not None:
+        rows = f"all rows run until the last example stops, because {why_whole}"
+    return f"tested after {', '.join(map(str, tests))} samples; {rows}"

@@ -14,16 +14,13 @@ from .. import _tree
 
 @dataclasses.dataclass(unsafe_hash=True)  # not frozen: Lightning maps over a dataclass by setting a copy's fields
 class Prediction:
-    """Measures over T samples. Entropies are in nats.
+    """The mean of T samples, and measures of their spread. Indexing gives the `Prediction` of those examples.
 
-    `mean` and `variance` have the shape of the model's output. The next three lack its class axis for classification
-    and segmentation, have one value for each label for "multilabel", and are None for regression. `samples` and
-    `standard_error` have one value for each example. "gaussian" counts as a regression of the predicted mean.
+        prediction = mc(images)
+        labels, unsure = prediction.mean.argmax(1), prediction[prediction.entropy > 1]
 
-    Indexing gives the `Prediction` of those examples, and an integer drops the axis. Measures are float32, or float64
-    if the output is. They are summed in float64, as deviations from the running mean, so a regression far from 0 keeps
-    its variance. An infinite regression output gives NaN. In float32, a mutual information under about 1e-7 times the
-    entropy is rounding.
+    `mean` and `variance` have the shape of the model's output. The next three lack the axis of a softmax's classes,
+    and are None for regression. Entropies are in nats. Measures are float32, or float64 if the output is.
 
     Attributes:
         mean: of the samples' probabilities or, for regression, of the samples.
@@ -31,9 +28,9 @@ class Prediction:
         entropy: of the mean.
         mutual_information: that entropy minus the samples' mean entropy (BALD).
         variation_ratio: one minus the mean probability of the likeliest outcome.
-        samples: T, in int64. With a tolerance it differs between examples.
+        samples: T for each example, in int64. With a tolerance it differs between examples.
         standard_error: of `mean`, the largest over the example's values: sqrt(variance / (T - 1)). Infinite if T is 1.
-            This is the formula for independent samples, so it is conservative for stratified masks.
+            It overstates the error of stratified masks.
         aleatoric_variance: for "gaussian", the mean of the variances that the samples predict; otherwise None.
     """
 
@@ -59,16 +56,43 @@ class Prediction:
         """The same measures on `device`."""
         return _tree.tree_map(lambda x: x if x is None else x.to(device=device), self)
 
-    def interval(self, level: float = 0.95) -> tuple[Tensor, Tensor]:
-        """For regression, the ends of the central interval that holds `level` of a normal with this mean and variance.
+    def interval(self, level: float = 0.95, noise: float | Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """For regression, the ends of the central normal interval that holds `level` of new targets.
 
-        For "gaussian" the variance is `variance + aleatoric_variance`. For "regression" it holds no observation noise:
-        it shows how far dropout moves the model's output, and usually covers fewer targets than `level` says.
+            low, high = mc(x).interval(0.9, noise=mc(held_out_x).fit_noise(held_out_y))
+
+        `noise` is the targets' standard deviation around the samples. A "gaussian" task predicts it, and needs none.
+        With `noise=0`, the interval shows only how far dropout moves the output.
         """
-        if self.entropy is not None:
-            raise ValueError("interval() is for task='regression' and 'gaussian': probabilities are far from normal")
+        variance = self._total_variance()
         if not isinstance(level, (float, numbers.Real)) or not 0 < level < 1:
             raise ValueError(f"level must be a number between 0 and 1, got {level!r}")
-        variance = self.variance if self.aleatoric_variance is None else self.variance + self.aleatoric_variance
-        radius = variance.sqrt() * -statistics.NormalDist().inv_cdf((1 - float(level)) / 2)
+        if noise is None and self.aleatoric_variance is None:
+            raise ValueError(
+                "dropout's spread leaves out the targets' noise, so this interval would cover too few of them. Pass "
+                "noise=held_out_prediction.fit_noise(held_out_targets), or predict a variance with task='gaussian'"
+            )
+        std = torch.as_tensor(0 if noise is None else noise, dtype=variance.dtype, device=variance.device)
+        sizes = zip(reversed(std.shape), reversed(variance.shape), strict=False)
+        if std.dim() > variance.dim() or any(own not in (1, size) for own, size in sizes) or not (std >= 0).all():
+            raise ValueError(f"noise must be at least 0, and broadcast to {tuple(variance.shape)}, got {noise!r}")
+        radius = (variance + std.square()).sqrt() * -statistics.NormalDist().inv_cdf((1 - float(level)) / 2)
         return self.mean - radius, self.mean + radius
+
+    def fit_noise(self, targets: Tensor | numpy.ndarray, dim: int | tuple[int, ...] = 0) -> Tensor:
+        """The `noise` for `interval`: the part of the error on these held-out targets that the variance leaves out.
+
+        There is one for each output value. For maps of (batch, channels, H, W), `dim=(0, 2, 3)` pools the pixels too.
+        """
+        variance, y = self._total_variance(), torch.as_tensor(targets, device=self.mean.device)
+        if y.squeeze().shape != variance.squeeze().shape or not y.numel():  # (N,) beside (N, 1) must not broadcast
+            raise ValueError(f"targets must have the mean's shape {tuple(variance.shape)}, got {tuple(y.shape)}")
+        excess = (y.reshape(variance.shape).double() - self.mean).square() - variance
+        if not excess.isfinite().all():
+            raise ValueError("the targets or their predictions hold NaN or infinity; leave those examples out")
+        return excess.mean(dim, keepdim=True).clamp_min(0).sqrt().to(variance.dtype)
+
+    def _total_variance(self) -> Tensor:
+        if self.entropy is not None:
+            raise ValueError("intervals are for task='regression' and 'gaussian': probabilities are far from normal")
+        return self.variance if self.aleatoric_variance is None else self.variance + self.aleatoric_variance

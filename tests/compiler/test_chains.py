@@ -147,6 +147,7 @@ def test_a_changed_norm_is_folded_again():
         assert relative_error(mc.sample(x)[0], plain_pass(model, x, sample=0)) < 1e-4
 
 
+@pytest.mark.usefixtures("stops_from_eight")
 def test_stopped_examples_leave_a_chain():
     model = Model(lambda m, x: m.channels(m.conv(m.channels(x)) * x.mean((2, 3), keepdim=True) + x).mean((2, 3)))
     x = torch.randn(4, 8, 2, 2, device=DEVICE) * torch.tensor([1e-3, 30, 1e-3, 30], device=DEVICE).view(-1, 1, 1, 1)

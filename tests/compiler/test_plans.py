@@ -244,6 +244,7 @@ class Recurrent(nn.Module):
         lambda: nn.RNN(4, 6, nonlinearity="relu", batch_first=True),
     ],
 )
+@pytest.mark.usefixtures("stops_from_eight")
 def test_a_recurrent_layer_is_one_step_that_keeps_examples_apart(make):
     explanation = assert_matches_plain_passes(Recurrent(make()), torch.randn(3, 7, 4), samples=9, tolerance=0.1)
     assert explanation.count("  recurrent\n") == 2

@@ -89,7 +89,7 @@ def a_drawn_seed_is_that_of_rank_0(rank, folder):
 
 @case
 def examples_stop_as_in_one_process(rank, folder):
-    mc = sd.MonteCarlo(sd.Dropout(), 30, seed=0, task="regression", tolerance=0.3)
+    mc = sd.MonteCarlo(sd.Dropout(), 250, seed=0, task="regression", tolerance=0.1)
     assert len(mc(X).samples.unique()) > 2
     torch.testing.assert_close(vars(mc.predict(DataLoader(X, 3))), vars(mc(X)))
     with pytest.raises(ValueError, match="agree on tolerance"):

@@ -187,6 +187,7 @@ def test_the_graph_is_free_again_after_an_error():
     assert StandIn.replayed == replayed + 2
 
 
+@pytest.mark.usefixtures("stops_from_eight")
 def test_with_a_tolerance_only_chunks_of_the_whole_batch_are_graphs():
     model = torch.nn.Sequential(torch.nn.Linear(3, 3, bias=False), sd.Dropout())
     mc, plain = (sd.MonteCarlo(model, 30, task="regression", tolerance=0.1, cuda_graphs=on) for on in (True, False))

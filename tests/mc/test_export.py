@@ -18,10 +18,11 @@ def in_torch(program):
 
 def in_onnx_runtime(program):
     onnxruntime = pytest.importorskip("onnxruntime")
-    model = torch.onnx.export(program, verbose=False).model_proto
+    names = program.call_spec.out_spec.context
+    model = torch.onnx.export(program, output_names=names, verbose=False).model_proto
     assert {node.domain for node in model.graph.node} == {""}
     session = onnxruntime.InferenceSession(model.SerializeToString())
-    names = program.call_spec.out_spec.context
+    assert [y.name for y in session.get_outputs()] == names
 
     def run(*args, **kwargs):
         feed = dict(zip([x.name for x in session.get_inputs()], args, strict=False)) | kwargs
@@ -146,6 +147,36 @@ def test_tasks_and_several_outputs():
     parts = {"a.": p["a"], "b.0.": p["b"][0], "b.1.": p["b"][1], "c.": p["c"], "d.": p["d"]}
     expected = {name: y for prefix, part in parts.items() for name, y in fields(part, prefix).items()}
     assert_same(in_torch(mc.export(x))(x), expected)
+
+
+def test_no_value_or_input_takes_the_name_of_an_output():
+    class Pooling(nn.Sequential):
+        def forward(self, samples):
+            return super().forward(samples - samples.mean())
+
+    model = Pooling(nn.Conv2d(3, 4, 1), nn.Dropout(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    mc, x = sd.MonteCarlo(model, 3, seed=0), torch.randn(2, 3, 4, 4)
+    program = mc.export(x, dynamic_shapes={"samples": BATCH[0]})
+    for run in (in_torch(program), in_onnx_runtime(program)):
+        assert_same(run(x), mc(x))
+
+
+def test_any_key_names_its_output():
+    keys, x = ["size[mm]", "size[mm] x2", "it's", 3], torch.randn(2, 3)
+    mc = sd.MonteCarlo(Forward(lambda m, x: {key: m.drop(x) for key in keys}), 3, seed=0, task="regression")
+    expected = {name: y for key, part in mc(x).items() for name, y in fields(part, f"{key}.").items()}
+    assert_same(in_torch(mc.export(x))(x), expected)
+    keys.append("3")
+    with pytest.raises(ValueError, match=r"both named 3\.mean"):
+        mc.export(x)
+
+
+def test_a_dropped_infinity_gives_zero():
+    x = torch.tensor([torch.inf, -torch.inf, torch.nan]).repeat(4, 5)
+    mc = sd.MonteCarlo(Forward(lambda m, x: m.drop(x).nan_to_num(1, 2, 3)), 4, seed=0, task="regression")
+    program = mc.export(x)
+    for run in (in_torch(program), in_onnx_runtime(program)):
+        assert_same(run(x), mc(x))
 
 
 def test_a_transformer_with_keywords_and_any_length():

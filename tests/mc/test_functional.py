@@ -204,6 +204,7 @@ def test_plans_stay_whole(options):
     assert explanation.count("element mask") == 8
 
 
+@pytest.mark.usefixtures("stops_from_eight")
 def test_an_examples_masks_follow_its_number():
     mc, x = sd.MonteCarlo(encoder(), 12, seed=0, functional=True, task="regression"), torch.randn(4, 5, 8)
     torch.testing.assert_close(mc.sample(x[2:], first_example=2), mc.sample(x)[:, 2:])

@@ -80,9 +80,9 @@ def test_a_noise_that_could_be_either_is_refused(head):
 
 def test_a_tolerance_watches_the_mean_alone():
     model = Net(lambda mean, log_variance: (mean, log_variance + 9))
-    mc = sd.MonteCarlo(model, 48, seed=0, task="gaussian", tolerance=0.07)
+    mc = sd.MonteCarlo(model, 192, seed=0, task="gaussian", tolerance=0.03)
     prediction = mc(X)
-    alone = sd.MonteCarlo(model, 48, seed=0, task=("regression", None), tolerance=0.07)(X)[0]
+    alone = sd.MonteCarlo(model, 192, seed=0, task=("regression", None), tolerance=0.03)(X)[0]
     assert prediction.samples.equal(alone.samples)
     assert len(prediction.samples.unique()) > 2
     variances = mc.sample(X)[1].exp()
@@ -102,6 +102,31 @@ def test_among_other_outputs_through_predict_and_the_disk(tmp_path):
     assert expected[2:5].to("cpu").aleatoric_variance.equal(expected.aleatoric_variance[2:5])
 
 
+def test_a_plain_regression_needs_noise_for_an_interval():
+    model = nn.Sequential(sd.Dropout(0.02), nn.Linear(8, 2))
+    mc, x = sd.MonteCarlo(model, seed=0, task="regression"), torch.randn(6000, 8)
+    y = model[1](x).detach() + torch.randn(6000, 2) * torch.tensor([0.3, 20])
+    held_out, prediction = mc(x[:3000]), mc(x[3000:])
+    with pytest.raises(ValueError, match=r"noise=.*fit_noise.*task='gaussian'"):
+        prediction.interval(0.9)
+    low, high = prediction.interval(0.9, held_out.fit_noise(y[:3000].numpy()))
+    covered = ((low <= y[3000:]) & (y[3000:] <= high)).float().mean(0)
+    torch.testing.assert_close(covered, torch.full((2,), 0.9), rtol=0, atol=0.022)  # three standard errors
+
+
+def test_the_noise_and_the_targets_must_fit():
+    prediction = sd.Prediction(torch.zeros(4, 1), torch.full((4, 1), 9.0))
+    assert prediction.fit_noise(torch.full((4,), 5)).tolist() == [[4]]
+    assert prediction.fit_noise(torch.ones(4)).tolist() == [[0]]
+    assert prediction.interval(0.95, 4)[1][0].item() == pytest.approx(5 * 1.959964)
+    for noise in (-1, torch.nan, torch.ones(4), torch.ones(1, 4, 1)):
+        with pytest.raises(ValueError, match=r"noise must be at least 0, and broadcast to \(4, 1\)"):
+            prediction.interval(noise=noise)
+    for targets, message in [(torch.ones(3), r"shape \(4, 1\), got \(3,\)"), (torch.full((4,), torch.nan), "NaN")]:
+        with pytest.raises(ValueError, match=message):
+            prediction.fit_noise(targets)
+
+
 def test_half_precision_does_not_overflow():
     model = Net(lambda mean, log_variance: (mean.half(), torch.full_like(log_variance, 20).half()))
     variance = sd.MonteCarlo(model, 3, task="gaussian", outputs="log_variance")(X).aleatoric_variance
@@ -112,7 +137,7 @@ def test_a_pickle_without_the_field():
     old = sd.Prediction(torch.zeros(3), torch.ones(3))
     del old.aleatoric_variance
     loaded = pickle.loads(pickle.dumps(old))
-    assert loaded[:1].interval(0.95)[1].item() == pytest.approx(1.959964)
+    assert loaded[:1].interval(0.95, noise=0)[1].item() == pytest.approx(1.959964)
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,7 @@ def test_the_classes_may_lie_on_any_axis(shape, axis):
 
 
 @pytest.mark.parametrize("outputs", ["logits", "probabilities"])
+@pytest.mark.usefixtures("stops_from_eight")
 def test_the_options_hold_in_stopping_predict_and_acquire(outputs, tmp_path):
     model, x = tokens(), torch.randn(9, 5, 6) * torch.logspace(-1, 1, 9)[:, None, None]
     options = {"seed": 0, "tolerance": 0.03}
@@ -145,6 +146,7 @@ BERT = {"vocab_size": 20, "hidden_size": 8, "num_hidden_layers": 1, "num_attenti
 
 @pytest.mark.parametrize("tolerance", [None, 1e-9])
 @pytest.mark.parametrize(("head", "classes"), [("Token", 4), ("Sequence", 4), ("Sequence", 1)])
+@pytest.mark.usefixtures("stops_from_eight")
 def test_a_hugging_face_batch_with_labels(head, classes, tolerance):
     config = transformers.BertConfig(num_labels=classes, initializer_range=0.5, attention_probs_dropout_prob=0, **BERT)
     model = getattr(transformers, f"BertFor{head}Classification")(config)

@@ -135,10 +135,10 @@ def test_an_interval_holds_its_share_of_normal_samples():
     )
     samples, prediction = mc.sample(x), mc(x)
     for level in (0.5, 0.95):
-        low, high = prediction.interval(level)
+        low, high = prediction.interval(level, noise=0)
         share = ((low < samples) & (samples < high)).double().mean()
         assert abs(share - level) < 3 * math.sqrt(level * (1 - level) / samples.numel())
-    assert_same(prediction.interval(), prediction.interval(0.95))
+    assert_same(prediction.interval(noise=0), prediction.interval(0.95, 0))
 
 
 def test_bad_intervals():

@@ -130,6 +130,7 @@ def test_the_aleatoric_variance_is_a_weighted_mean():
     assert_fields(mc.tiled(x, 6, progress=False), by_monai(mc, x, 6, names=("mean", "aleatoric_variance"))[0])
 
 
+@pytest.mark.usefixtures("stops_from_eight")
 def test_empty_background_stops_early():
     mc, x = predictor(samples=16, tolerance=1e-4), torch.zeros(2, 1, 8, 20)
     x[0, ..., :6], x[1] = torch.randn(8, 6), torch.randn(8, 20)

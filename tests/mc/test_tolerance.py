@@ -15,10 +15,10 @@ from structdrop_fast._compiler.plan import Plan
 from structdrop_fast._keys import Mask, MaskSpec
 from structdrop_fast.mc._reduce import moments as _moments
 from structdrop_fast.mc._reduce import tasks as _tasks
-from structdrop_fast.mc._runtime import stopping as _stopping
 
 TESTS = (8, 12, 16, 24)
 SAMPLES = 30
+pytestmark = pytest.mark.usefixtures("stops_from_eight")
 
 
 def errors_after(count, samples, task):
@@ -90,12 +90,6 @@ def passes(monkeypatch):
 
     monkeypatch.setattr(Plan, "chunks", counted)
     return seen
-
-
-def test_the_schedule():
-    assert [part.stop for part in _stopping.rounds(100, 0.1)] == [8, 12, 16, 24, 32, 48, 64, 96, 100]
-    assert _stopping.rounds(12, 0.1) == [range(8), range(8, 12)]
-    assert _stopping.rounds(8, 0.1) == _stopping.rounds(8, None) == [range(8)]
 
 
 @pytest.mark.parametrize("masks", ["independent", "shared"])

@@ -128,7 +128,7 @@ def read_predictor(path):
 def read_prediction(path):
     prediction = sd.load_prediction(path) if path.is_dir() else unpickle(path)
     if isinstance(prediction, sd.Prediction) and prediction.entropy is None:
-        return {"fields": prediction, "interval": prediction.interval(0.9)}
+        return {"fields": prediction, "interval": prediction.interval(0.9, noise=0)}
     return {"fields": prediction}
 
 

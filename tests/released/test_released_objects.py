@@ -42,10 +42,19 @@ def values(unpacked, release, name):
 
 
 @pytest.mark.parametrize(("release", "name"), cases())
-def test_it_gives_the_values_that_it_gave(release, name, path, values):
+def test_it_gives_the_values_that_it_gave(release, name, path, values, request):
     if name.startswith("programs/") and torch.__version__ < read_json(release / "objects.json")["torch"]:
         pytest.skip("torch does not promise to read the programs of a later torch")
+    if name == "predictors/tolerance.pt":  # its stored examples stopped too early; the next test has today's count
+        request.getfixturevalue("stops_from_eight")
     assert_holds(read(path), values)
+
+
+@pytest.mark.parametrize(("release", "name"), cases("predictors/tolerance"))
+def test_a_stored_tolerance_sets_the_least_number_of_samples_too(path, values):
+    predictor, x = unpickle(path)
+    assert values["call"]["samples"].min() < predictor.samples < 3 / predictor.tolerance
+    torch.testing.assert_close(predictor(x).mean, values["sample"].sigmoid().mean(0))
 
 
 @pytest.mark.parametrize(("release", "name"), cases("models/"))

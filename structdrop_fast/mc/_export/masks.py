@@ -88,9 +88,9 @@ class Masks:
             factors = _normalised(factors, samples, channels // drawn, mask.eps)
         if mask.shared:
             factors = factors.unsqueeze(1).expand(-1, rows, *factors.shape[1:]).reshape(-1, *factors.shape[1:])
-        if len(shape) == factors.dim():
-            return (x * factors).to(x.dtype)
-        return (x.reshape(samples * rows, channels, *space) * factors).reshape(x.shape).to(x.dtype)
+        batch = x if len(shape) == factors.dim() else x.reshape(samples * rows, channels, *space)
+        y = torch.where(factors == 0, 0, batch * factors).to(x.dtype)  # a dropped infinity gives 0, not NaN
+        return y if batch is x else y.reshape(x.shape)
 
     def _from_stream(self, node: fx.Node, examples: int, channels: int, origins: int, device: torch.device) -> Tensor:
         """Which origins fire, as (samples, examples, channels * origins)."""

@@ -46,6 +46,9 @@ def export(
         values = {node: module.get_buffer(name) for node, name in names.items()}
         values |= dict(zip(captured.inputs, _pytree.tree_leaves((args, kwargs)), strict=True))
         _assume_the_same(captured.inputs, values)
+        # ONNX names a value after its op, and cannot give an output the name of another value. So the first op called
+        # "mean" is one that only an assertion reads, which ONNX leaves out.
+        torch.ops.aten._assert_tensor_metadata(torch.zeros(1, dtype=torch.float32).mean(), dtype=torch.float32)
         stacks = _run(captured, values, Masks(sites, key, seeded, settings.samples), settings.samples)
         return _as_dict(list(found.values()), stacks, task.temperature)
 
@@ -55,6 +58,10 @@ def export(
     with torch._C._DisableAutocast():  # the graph has its casts
         program = torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes, strict=False)
     program.graph.eliminate_dead_code()  # ops that were only there to give a shape
+    # ONNX would also refuse an input that is named as an output, as in DETR's `forward(samples)`.
+    signature, count = program.module_call_graph[0].signature, len(inputs[0])
+    if signature and (given := signature.forward_arg_names):
+        given[:count] = [f"{name}_input" if name in Prediction.__annotations__ else name for name in given[:count]]
     program.graph_module.recompile()
     return program
 

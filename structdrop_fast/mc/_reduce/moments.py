@@ -50,7 +50,7 @@ class Moments:
     """Reduces chunks of (samples, *shape). In `shape` the rows lie before the classes' `axis`, the cells after it."""
 
     def __init__(self, chunk: Tensor, link: str, axis: int = 1, temperature: float = 1.0) -> None:
-        self._link, self._axis, self._temperature = link, axis, float(temperature)
+        self.link, self._axis, self._temperature = link, axis, float(temperature)
         self.shape = chunk.shape[1:]
         self._dtype = torch.promote_types(chunk.dtype, torch.float32)
         self.count = 0
@@ -59,15 +59,15 @@ class Moments:
 
     def add(self, chunk: Tensor) -> None:
         if chunk.numel():
-            chunk = tempered(chunk, self._link, self._axis + 1, self._temperature)
-            fuses = self._link not in ("categorical", "bernoulli") and _fuses(chunk.device)
+            chunk = tempered(chunk, self.link, self._axis + 1, self._temperature)
+            fuses = self.link not in ("categorical", "bernoulli") and _fuses(chunk.device)
             add = add_fused if fuses else add_native if self._is_native(chunk) else add_in_blocks
-            add(self._sums, self.count, chunk.reshape(len(chunk), *self._sums.mean.shape), self._link)
+            add(self._sums, self.count, chunk.reshape(len(chunk), *self._sums.mean.shape), self.link)
         self.count += len(chunk)
 
     def _is_native(self, chunk: Tensor) -> bool:
         """The C++ kernel's vectors run over cells, so it serves maps."""
-        suits = self._link == "softmax" and chunk.dtype == torch.float32 and self._sums.mean.shape[2] >= 8
+        suits = self.link == "softmax" and chunk.dtype == torch.float32 and self._sums.mean.shape[2] >= 8
         return suits and type(chunk) is Tensor and backends.choose(chunk.device).NAME == "cpu"
 
     def of_rows(self, rows: Tensor) -> "Moments":
@@ -92,8 +92,8 @@ class Moments:
         shapes = [sums.mean.shape] * 2 + ([] if sums.entropies is None else [sums.entropies.shape] * 3)
         measures = [sums.mean.new_empty(shape, dtype=self._dtype) for shape in shapes]
         write = write_fused if sums.mean.numel() and _fuses(sums.mean.device) else write_in_blocks
-        by_example = write(measures, sums, self.count, self._link, math.prod(self.shape[:1]))
-        rest = self.shape[: self._axis] + self.shape[self._axis + 1 :] if self._link in JOINT else self.shape
+        by_example = write(measures, sums, self.count, self.link, math.prod(self.shape[:1]))
+        rest = self.shape[: self._axis] + self.shape[self._axis + 1 :] if self.link in JOINT else self.shape
         fields = [x.view(self.shape) for x in measures[:2]] + [x.view(rest) for x in measures[2:]]
         if by_example is None:
             error = self.standard_error().to(self._dtype)

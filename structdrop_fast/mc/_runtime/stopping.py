@@ -12,7 +12,8 @@ from ..._compiler.passes.narrow import Watched
 from .._prediction import Prediction
 from .._reduce.moments import Moments
 
-FIRST_TEST = 8
+_LEAST = 8
+_LEAST_FOR_REGRESSION = 64  # they show an outcome of probability 0.05 in 96% of runs
 
 
 def check_tolerance(tolerance: object) -> float | None:
@@ -25,12 +26,22 @@ def check_tolerance(tolerance: object) -> float | None:
     return float(tolerance)
 
 
+def least_samples(tolerance: float, link: str) -> int:
+    """Samples that all agree have a standard error of 0, however much an outcome that they missed would move the mean.
+
+    An outcome of probability q moves a mean of probabilities by at most q. By the rule of three, 3 / tolerance samples
+    miss one with q = tolerance in under 5% of runs. A quantity has no such bound, and its unit must not set the count.
+    """
+    return _LEAST_FOR_REGRESSION if link == "identity" else max(_LEAST, math.ceil(min(3 / tolerance, 2**62)))
+
+
 def rounds(samples: int, tolerance: float | None) -> list[range]:
-    """The samples between one test and the next. Tests come after 8, 12, 16, 24, 32, 48, ... samples."""
-    ends, power = [], FIRST_TEST
-    while tolerance is not None and power < samples:
-        ends += [end for end in (power, power * 3 // 2) if end < samples]
-        power *= 2
+    """The samples between one test and the next: at the least count, and from there at 12, 16, 24, 32, 48, ..."""
+    ends = []
+    if tolerance is not None:
+        firsts = [least_samples(tolerance, link) for link in ("identity", "softmax")]
+        ladder = [factor << power for power in range(samples.bit_length()) for factor in (2, 3)]
+        ends = sorted({end for end in (*firsts, *ladder) if min(firsts) <= end < samples})
     return [range(first, end) for first, end in zip([0, *ends], [*ends, samples], strict=True)]
 
 
@@ -46,14 +57,14 @@ def watched_of(moments: Sequence[Moments | None]) -> Watched:
 
 
 class Stopping:
-    """One call's progress. The reader of the samples tests them, and the engine looks here for what is still wanted."""
+    """One call's progress. `advance` tests the examples, and the engine reads `rows` and `finished`."""
 
     def __init__(self, samples: int, tolerance: float) -> None:
         self._tolerance = tolerance
-        self._tests = {part.stop for part in rounds(samples, tolerance)[:-1]}
+        self.tests = [part.stop for part in rounds(samples, tolerance)[:-1]]
         self._outputs: list[Output] = []
         self.watched = Watched(0, ())
-        self.rows: Tensor | None = None  # those still sampled, once any has stopped
+        self.rows: Tensor | None = None  # the examples still sampled, once any has stopped
         self.finished = False
 
     def watch(self, moments: Sequence[Moments | None]) -> list["Output | None"]:
@@ -61,11 +72,13 @@ class Stopping:
         self.watched = watched_of(moments)
         outputs = [None if part is None else Output(part) for part in moments]
         self._outputs = [output for output in outputs if output is not None]
+        least = max(least_samples(self._tolerance, output.moments.link) for output in self._outputs)
+        self.tests = [count for count in self.tests if count >= least]
         return outputs
 
     def advance(self) -> None:
         """After each chunk. If it ends a round, stop the examples that are within the tolerance in every output."""
-        if self._outputs[0].moments.count not in self._tests:
+        if self._outputs[0].moments.count not in self.tests:
             return
         errors = torch.stack([output.moments.standard_error().cpu() for output in self._outputs])
         stops = (errors < self._tolerance).all(0)  # never true of NaN
@@ -92,7 +105,7 @@ class Output:
         self.moments.add(chunk if chunk.shape[1:] == self.moments.shape else chunk[:, self.rows])
 
     def settle(self, stopped: Tensor, going: Tensor) -> None:
-        """Both count among the rows sampled so far."""
+        """`stopped` and `going` index the rows that were still sampled, not the whole batch."""
         rows = torch.arange(self._examples, device="cpu") if self.rows is None else self.rows
         self._write(rows[stopped], self.moments.of_rows(stopped).result())
         self.moments, self.rows = self.moments.of_rows(going), rows[going]
