@@ -70,7 +70,7 @@ LOGITS = {
     "weights across tokens": (SQUARE, lambda y: WEIGHTS @ y, 1),
     "fixed prototypes": (SQUARE, lambda y: F.normalize(y, dim=-1) @ BUFFER, -1),
     "attention pooling": (SQUARE, lambda y: (y @ y.mT).softmax(-1) @ y, -1),
-    "similarities": (ROWS, lambda y: y @ y.T, 1),
+    "similarities": (ROWS, lambda y: (z := F.normalize(y.abs())) @ z.T, 1),
     "hidden sigmoid": (ROWS, lambda y: F.linear(y.sigmoid(), BUFFER / 9, BUFFER[0] / 9), 1),
 }
 SOFTMAX = {

@@ -222,9 +222,21 @@ def test_boxes_are_averaged_only_in_fixed_places():
         scores, order = y[..., 4].topk(10)
         return y[..., :4].take_along_dim(order[..., None], 1), scores
 
+    def table(y):
+        return 2 * y[0, y[0, :, 4].argsort(descending=True)[:3]][None]
+
+    def experts(y):
+        gates, best = y[..., 4].topk(2)
+        return (y.take_along_dim(best[..., None], 1) * gates.softmax(1)[..., None]).sum(1)
+
     x = torch.randn(2, 30, 5)
-    with pytest.raises(ValueError, match=r"detections.*iter_samples"):
-        sd.MonteCarlo(Then(ranked), task="regression")(x)
+    detectors = [Then(ranked), Then(lambda y: torch.cat([ranked(y)[0], y[:, :10, 4:]], 2)), Then(table)]
+    for predictor in (*[sd.MonteCarlo(m, task="regression") for m in detectors], sd.DeepEnsemble(detectors[:1])):
+        with pytest.raises(ValueError, match=r"detections.*iter_samples"):
+            predictor(x)
+    for model in (Then(experts), nn.Sequential(Then(table, nn.Identity()), sd.Dropout())):
+        mc = sd.MonteCarlo(model, seed=0, task="regression")
+        torch.testing.assert_close(mc(x).mean, mc.sample(x).mean(0))
     fixed = Then(lambda y: {"boxes": y[..., :4], "scores": y[..., 4]}, sd.Dropout(1e-9))
     for inputs in (x, x[0].sort(0, descending=True).values):  # anchors; one box for each example
         torch.testing.assert_close(sd.MonteCarlo(fixed, task="regression")(inputs)["boxes"].mean, inputs[..., :4])

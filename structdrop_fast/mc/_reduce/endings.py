@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 
 from ... import _tree
 from ..._compiler.functions import OnCopies
-from ..._compiler.graph import Node, Trace, Value
+from ..._compiler.graph import Node, Site, Trace, Value
 from ..._compiler.traits import name_of, named_arguments
 
 # RECTIFIED: logits after a ReLU or a square. POSITIVE: after softplus or exp. MASK: floats made of integers alone.
@@ -26,6 +26,7 @@ Span = tuple[int, int]
 class Ending(NamedTuple):
     kind: Kind = UNKNOWN
     axes: tuple[int, ...] = ()  # those that the last softmax ran over, or that the last layer wrote its features on
+    ranked: bool = False  # its entries were picked by a ranking that varies with the sample, as a detector's boxes are
 
 
 def _table(**rows: str) -> dict[str, Kind]:
@@ -58,7 +59,7 @@ def endings(trace: Trace) -> tuple[Ending, ...]:
     flow, found = _Flow(trace), []
     for y in _tree.leaves(trace.root.result):
         if isinstance(y, Value):
-            found.append(Ending(flow.kind(y), tuple(axis for axis in flow.axes(y) if axis)))
+            found.append(Ending(flow.kind(y), tuple(axis for axis in flow.axes(y) if axis), y in flow.ranked))
         elif isinstance(y, Tensor):  # sparse or quantised
             found.append(Ending())
     return tuple(found)
@@ -72,6 +73,8 @@ class _Flow:
         self._spans: dict[Value, set[Span]] = {}
         self._producers: dict[Value, Node] = {}
         self._data = set(trace.inputs)  # the values that depend on an input, as weights do not
+        self._sampled: set[Value] = set()  # those that depend on a mask
+        self.ranked: set[Value] = set()  # indices from a ranking of sampled values, and the entries that they pick
         for node in trace.nodes:
             data = [x for x in node.inputs if x in self._data]
             # Weights and padding masks leave a kind as it is: `0.3 * softmax * mask` is still a softmax.
@@ -82,6 +85,9 @@ class _Flow:
             for y in node.outputs if operands else ():
                 self._kinds[y], self._spans[y] = self._follow(node, name, operands, y)
                 self._producers[y] = node
+                self.ranked.update([y] if self._is_ranked(node, name, operands, y) else ())
+            if isinstance(node.op, Site) or not self._sampled.isdisjoint(node.inputs):
+                self._sampled.update(node.outputs)
             self._data.update(node.outputs if data else ())
 
     def kind(self, x: Value) -> Kind:
@@ -125,7 +131,8 @@ class _Flow:
         sides = {-2: left, -1: right}  # the axis of the result that each operand gives
         if left in self._data and right in self._data:
             kept = [axis for axis, side in sides.items() if axis % len(side.shape) in self.axes(side)]
-            return _merged(map(self.kind, (left, right))), {_span(y, axis) for axis in kept}
+            kinds = {self.kind(left), self.kind(right)}
+            return _merged(kinds) if kinds & {SOFTMAX, SIGMOID} else LOGITS, {_span(y, axis) for axis in kept}
         axis, x, inner = (-2, right, -2) if right in self._data else (-1, left, -1)
         resizes = self.kind(sides[axis]) is UNKNOWN and self._spans.get(x) and inner % len(x.shape) not in self.axes(x)
         return kind, set() if resizes else {_span(y, axis)}  # a fixed matrix across space, not across features
@@ -168,6 +175,16 @@ class _Flow:
         whole = broadcasts or self.kind(x) is SOFTMAX
         moved = [(axis, places[axis]) for axis in self.axes(x) if axis in places]
         return {_span(y, new) for old, new in moved if not whole or x.shape[old] == y.shape[new]}
+
+    def _is_ranked(self, node: Node, name: str, operands: list[Value], y: Value) -> bool:
+        """A layer, a sum or a product with other values ends it, so a mixture of the best experts is not ranked."""
+        if name in ("topk", "sort", "nms") and self.kind(y) is MASK and not self._sampled.isdisjoint(node.inputs):
+            return name == "nms" or (
+                node.args[1] > 1 if name == "topk" else True in (*node.args[2:], node.kwargs.get("descending"))
+            )
+        if self.kind(y) is MASK or name in ("gather", "index", "index_select", "cat"):
+            return not self.ranked.isdisjoint(node.inputs)
+        return self.ranked.issuperset(operands) and name not in (*_LAYERS, *_PRODUCTS, "sum", "mean", "amax", "max")
 
     def _source(self, x: Value, name: str, *numbers: float) -> Node | None:
         """The node that made `x`, if it is this op with these numbers after its first argument."""

@@ -19,6 +19,11 @@ from .endings import LOGIT_KINDS, Ending, Kind, endings
 from .gaussian import NOISES
 from .tasks import Head, Heads, Task, check_head, children, given_heads
 
+_DETECTIONS = (
+    "the model returns detections or another ranked list, whose number and order vary between samples, so they cannot "
+    "be averaged; MonteCarlo.iter_samples() yields each sample's"
+)
+
 
 class Resolver:
     """Serves one model. Reading values waits for the device, so each kind of output is looked at once."""
@@ -38,7 +43,7 @@ class Resolver:
         leaves: list[object] = []
         structure, name = _tree.flatten(chunk, leaves), repr(task)
         tensors = [y for y in leaves if isinstance(y, Tensor)]
-        ends = self._endings(source, inputs) if task.is_open else ()
+        ends = self._endings(source, inputs) if isinstance(source, Trace) or task.is_open else ()
         kind = name, ends, structure, *[(y.dim(), y.is_floating_point()) for y in tensors]
         if (found := self._heads.get(kind)) is None:
             ends = ends if len(ends) == len(tensors) else (Ending(),) * len(tensors)
@@ -48,6 +53,8 @@ class Resolver:
                 examples = next((x.shape[:1] for x in _tree.leaves(inputs, Tensor)), None)
                 _refuse_detections(chunk, {id(y) for y, head in zip(tensors, given, strict=True) if head}, examples)
             parts = list(zip(given, ends, tensors, strict=True))
+            if any(head and end.ranked for head, end, _ in parts):
+                raise ValueError(_DETECTIONS)
             found = [head and _resolved(head, end, y, readable) for head, end, y in parts]
             if readable and all(y.numel() and not y.isnan().all() for head, _, y in parts if head):
                 self._heads[kind] = found
@@ -141,7 +148,7 @@ def _class_axis(head: Head, task: str, axes: tuple[int, ...], chunk: Tensor) -> 
 
 
 def _refuse_detections(node: object, reduced: set[int], examples: torch.Size | None, listed: bool = False) -> None:
-    """Boxes that are ranked by score have no fixed places, even where a cap fixes their number."""
+    """Boxes beside descending scores, where no recorded op shows the ranking, as in an ensemble or through NumPy."""
     parts = children(node)
     named = {"boxes", "scores"} <= parts.keys()
     floats = [part for part in parts.values() if isinstance(part, Tensor) and part.is_floating_point()]
@@ -150,9 +157,6 @@ def _refuse_detections(node: object, reduced: set[int], examples: torch.Size | N
             continue
         ranked = scores.shape[1:] != examples and scores.shape[-1] >= (2 if named else 8)
         if (named and listed) or (ranked and (scores.diff() <= 0).all() and scores.diff().any()):
-            raise ValueError(
-                "the model returns detections, whose number and order vary between samples, so they cannot be "
-                "averaged; MonteCarlo.iter_samples() yields each sample's"
-            )
+            raise ValueError(_DETECTIONS)
     for part in parts.values():
         _refuse_detections(part, reduced, examples, isinstance(node, list))
