@@ -24,7 +24,10 @@ from ._reduce.resolve import Resolver
 class DeepEnsemble:
     """Runs each of several models once, in eval mode, and treats their outputs as `MonteCarlo` treats its samples.
 
-    The models are left as they were, training flags and BatchNorm statistics included.
+        prediction = sd.DeepEnsemble([model_1, model_2, model_3])(images)
+
+    The models are left as they were. To read their last ops, the first call runs each once more, unless `class_axis`
+    and `outputs` are both given.
 
     Args:
         models: modules that take the same inputs, and return the same structure and shapes. They may be on different
@@ -125,7 +128,7 @@ class DeepEnsemble:
         return [unwrap(model) for model in self.models]
 
     def _as_one(self) -> nn.Module:
-        """All the weights, for ranks to compare, behind the signature from which a batch's inputs are found."""
+        """One module with all the weights, for ranks to compare, and with the first model's `forward` signature."""
         members = self._members()
         together = nn.ModuleList(members)
         vars(together)["forward"] = members[0].forward

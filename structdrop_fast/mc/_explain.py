@@ -1,4 +1,4 @@
-"""`MonteCarlo.explain`: a plan's own account, and what one call adds to it."""
+"""`MonteCarlo.explain`: the plan's description, with the backends, chunks, stopping and CUDA graph of one call."""
 
 from torch import Tensor
 

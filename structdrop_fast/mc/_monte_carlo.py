@@ -20,7 +20,7 @@ from ._dataset.predict import Callback, Job
 from ._explain import explain
 from ._export.program import export
 from ._reduce import tasks
-from ._runtime.read import Chunks, ResolvingEngine, one_by_one, predictions, stacks
+from ._runtime.read import ResolvingEngine, one_by_one, predictions, stacks
 from ._runtime.settings import Options, Settings
 from ._runtime.stopping import check_tolerance
 from ._tiled.job import Tiled
@@ -28,26 +28,14 @@ from ._tiled.windows import Array
 
 
 class MonteCarlo:
-    """Draws many dropout samples of a model at once, with BatchNorm in eval mode. The model is never changed.
+    """Runs a model many times with its dropout on, and gives the samples' mean and spread as a `Prediction`.
 
-    `mc(*args, first_example=0, **kwargs)` gives the `Prediction` for `model(*args, **kwargs)`. Inputs and outputs may
-    be nested tuples, lists, dicts and dataclasses. An output without a task, or that is not floating-point, comes back
-    as None. So does a scalar beside other outputs, such as a loss; "regression" keeps it, except with a tolerance or in
-    `predict`. No gradient is kept. If no stochastic layer runs, a warning says so.
+        mc = sd.MonteCarlo(model, samples=30, seed=0)
+        prediction = mc(images)  # arguments and keywords go to the model
+        print(prediction.mean.argmax(1), prediction.entropy)
 
-    Under a tolerance, an example that stops at n has the statistics of its column of `sample(x)[:n]`. So its batch
-    changes its result only by rounding, though right at the tolerance that can change n. One with NaN never stops
-    early. Examples lie along axis 0 of every output. They leave the batch as they stop, unless the plan has an opaque
-    part, a mask's rows are not examples, or an op is not known to keep examples apart; `explain` then says why. On a
-    GPU each test waits for the device, and each new number of rows is a new shape for `cudnn.benchmark`.
-
-    On a GPU, a call is one CUDA graph from the input to the `Prediction`. With a tolerance, with over 64 chunks and for
-    `sample` and `iter_samples`, the shared part and each size of chunk over the whole batch are graphs of their own. A
-    plan with an opaque part or a read into Python, or whose capture fails, runs without. Inside a capture of your own,
-    `seed=None` and `tolerance` are refused.
-
-    It can be called from several threads, copied and pickled. While a model is traced or runs an opaque part, it is in
-    eval mode for other threads too. A part of an FSDP model whose weights only the whole would gather is refused.
+    Everything but dropout is in eval mode, the model is never changed, and no gradient is kept. A predictor can be
+    called from several threads, copied and pickled. The arguments are attributes too, and may be set at any time.
 
     Args:
         model: any module. Its weights and attributes may change between calls.
@@ -57,7 +45,7 @@ class MonteCarlo:
         stratified: across the samples, drop each unit as near to its expected number of times as can be. Each sample
             keeps its distribution, and their mean usually varies less. Not with `tolerance` or `extra_layers`.
         task: "classification" or "segmentation" for one class among several, "multilabel" for labels that each stand
-            alone, "regression", or "gaussian" for a tuple (mean, log-variance). For a model with several outputs, also
+            alone, "regression", or "gaussian" for a tuple (mean, variance). For a model with several outputs, also
             a dict or tuple of these.
         class_axis: where the classes are in the output. By default, where the last softmax or layer put them.
         outputs: "logits" or "probabilities"; for "gaussian", "log_variance", "variance" or "std". By default it is read
@@ -65,7 +53,7 @@ class MonteCarlo:
         temperature: divides each sample's logits, or those behind its probabilities, before they are averaged.
             `sample` and `iter_samples` return the model's own outputs.
         tolerance: stop sampling an example once the standard error of its mean, the largest over its outputs, is under
-            this. It is tested after 8, 12, 16, 24, 32, 48, ... samples. `sample` ignores it.
+            this. Probabilities take at least 3 / tolerance samples, and a regression 64. `sample` ignores it.
         chunk_size: samples in one pass. By default, as many as `memory_budget` allows.
         memory_budget: bytes for a chunk's activations; a chunk has at least one sample. By default 256 MiB on the
             CPU, and an eighth of a GPU's memory.
@@ -128,7 +116,8 @@ class MonteCarlo:
         settings = dataclasses.replace(self._options().settings, tolerance=None)
         with torch.no_grad():
             inputs = copied((args, kwargs))  # the caller may overwrite its input between two samples
-        return one_by_one(self._chunks(inputs, self.seed, first_example, settings), settings.samples)
+        call = self._call(inputs, self.seed, first_example, settings)
+        return one_by_one(functools.partial(self._engine.chunks, *call), settings.samples)
 
     def predict(
         self,
@@ -215,23 +204,11 @@ class MonteCarlo:
     def export(self, *args: object, dynamic_shapes: Tree = None, **kwargs: object) -> torch.export.ExportedProgram:
         """This predictor as one graph of ATen ops, for inputs like these. It returns a dict of `Prediction`'s fields.
 
-        `dynamic_shapes` is as for `torch.export.export` of the model. `torch.onnx.export` takes the result.
+            program = mc.export(images, dynamic_shapes=({0: torch.export.Dim("batch")},))
+            mean = program.module()(images)["mean"]
 
-        A dynamic axis needs an example of size 2 or more. The program holds copies of the weights, numbers its rows
-        from 0, and ignores `chunk_size` and `memory_budget`. The dict starts with "mean", and lacks the fields that are
-        None. With several outputs, each name starts with its place: "out.mean", "0.mean".
-
-        Seeded and stratified masks are computed in the graph, in 64-bit integers; others take one of the runtime's
-        random numbers for each unit. A mask multiplies its input, so a dropped infinity or NaN gives NaN, where a call
-        gives 0. An op without a rule for a batch of samples is repeated for each.
-
-        The model must be one that `torch.export` takes. Also refused are:
-
-        - `tolerance`, since a graph has a fixed number of samples;
-        - hooks, an `if` on sampled values, `extra_layers` and other random numbers, which need the model's own Python;
-        - another library's op, `torch.cond`, a mask function with a `key` and `as_strided` of a sampled value, which
-          have no form in ATen ops on a batch of samples;
-        - DropBlock on a map of dynamic size, since its rate depends on the size.
+        `dynamic_shapes` is as for `torch.export.export`, which must take the model. The program holds copies of the
+        weights, and numbers its rows from 0. With several outputs, a name starts with its place: "out.mean", "0.mean".
         """
         return export(self._engine, self._options(), self.seed is not None, (args, kwargs), dynamic_shapes)
 
@@ -239,23 +216,11 @@ class MonteCarlo:
     def explain(self, *args: object, **kwargs: object) -> str:
         """The plan for this input: what is shared, fused and skipped, on which backend, and why not.
 
-        The plans of the 16 latest kinds of input are kept. The model is traced again after a change to a module, a
-        rate, an attribute at any depth, a class attribute, a closure or a global; the insides of the standard library's
-        objects count as constant. Where `forward` reads the input into Python, as in `if mask.all():`, each call checks
-        that value, and each branch gets a plan. An input that holds other objects than tensors, numbers, strings and
-        containers is traced in every call. So is a MONAI `MetaTensor` whose metadata the model reads, or that reaches
-        an opaque part.
+            print(mc.explain(images))
 
-        Each sample starts from the buffers, parameters and attributes that the modules have at the call, lists and
-        dicts included. Only in a model with hooks do attributes stay written, so that a hook can collect features. What
-        `forward` writes to another object, such as a logger, is written only when its Python runs.
-
-        An opaque part grows to take in its caller if its result varies in shape, or holds anything but tensors and
-        constants. The modules that it calls before it first becomes opaque are still planned.
-
-        A new plan must match the traced pass to 1e-4 of the largest value. In half precision and on a GPU it may err
-        four times as much as that pass, both held against one in a higher precision. Where hooks, other random numbers
-        or memory rule that one out, the bound is 3%, or 9% in bfloat16.
+        The plans of 16 kinds of input are kept. A new one must match its traced pass to 1e-4 of the largest value. In
+        half precision and on a GPU it may err four times as much as that pass does against a more precise one; where
+        none can run, by 3%, or 9% in bfloat16. The insides of the standard library's objects count as constant.
         """
         return explain(self._engine, self._options(), (args, kwargs))
 
@@ -283,8 +248,8 @@ class MonteCarlo:
             return known[1]
         check_model(self.model)
         extra_layers = check_extra_layers(self.extra_layers)
-        masks: Tree = {"masks": self.masks, "stratified": self.stratified}
-        key = Key(0 if self.seed is None else self.seed, samples=self.samples if self.stratified else None, **masks)
+        seed, strata = 0 if self.seed is None else self.seed, self.samples if self.stratified else None
+        key = Key(seed, masks=self.masks, stratified=self.stratified, samples=strata)
         if self.stratified:
             check_stratifiable(self.model, extra_layers)
             if self.tolerance is not None:
@@ -314,9 +279,6 @@ class MonteCarlo:
         masks: dict[str, object] = {"masks": self.masks, "stratified": self.stratified}
         masks |= {"functional": True} if self.functional else {}
         return {**counts, "seed": seed, "drawn_seed": drawn, **masks, **task.as_json()}
-
-    def _chunks(self, inputs: Inputs, seed: int | None, first_example: int, settings: Settings) -> Chunks:
-        return functools.partial(self._engine.chunks, *self._call(inputs, seed, first_example, settings))
 
     def _call(
         self, inputs: Inputs, seed: int | None, first_example: int, settings: Settings

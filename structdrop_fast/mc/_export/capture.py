@@ -34,7 +34,7 @@ class Captured(NamedTuple):
 
 
 def capture(info: ModelInfo, key: Key, inputs: Inputs, dynamic_shapes: Tree, wanted: Sequence[int]) -> Captured:
-    """`wanted` counts among the tensors of the model's output."""
+    """`wanted` indexes the tensors of the model's output."""
 
     def one_sample(*args: object, **kwargs: object) -> list[Tensor]:
         tensors = _tree.leaves(info.model(*args, **kwargs), Tensor)
@@ -51,7 +51,9 @@ def capture(info: ModelInfo, key: Key, inputs: Inputs, dynamic_shapes: Tree, wan
         program = torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes, strict=False)
         program = program.run_decompositions(table)
         nodes = dict(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True))
-        tensors: Tree = {**program.state_dict, **program.constants}
+        tensors: dict[object, Tensor] = {
+            name: x for name, x in (program.state_dict | program.constants).items() if isinstance(x, Tensor)
+        }
         own = [node for node, spec in nodes.items() if spec.kind is InputKind.USER_INPUT]
         # Copied here, since leaving eval mode may change a weight.
         stored = {

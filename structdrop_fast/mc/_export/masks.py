@@ -5,7 +5,7 @@ Philox takes about 150 ops whatever it is given, so small masks are drawn togeth
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, fx
@@ -14,7 +14,6 @@ from ..._keys import Key, Mask, MaskSpec
 from ..._keys.key import SAMPLES, SEEDS
 from ..._keys.rates import CERTAIN
 from ..._ops.masks import parse
-from ..._tree import Tree
 from ...reference._philox import WORD, philox
 from ...reference._strata import stratified_numbers
 from .batch import shape_of
@@ -33,9 +32,9 @@ class Site(NamedTuple):
     @staticmethod
     def of(node: fx.Node, stored: Mapping[fx.Node, Tensor]) -> "Site":
         spec, rate, draw = parse(node.args[1:])
-        source: Tree = rate
+        source = cast(fx.Node, rate)
         while source.op != "placeholder":  # a copy of a constant
-            source = source.args[0]
+            source = source.all_input_nodes[0]
         rows, *sizes = spec.as_batch(node.meta["val"]).shape
         counted = [*sizes[: not spec.couple_channels], *(sizes[1:] if spec.kind not in ("channel", "layer") else ())]
         if spec.kind == "block" and not all(isinstance(size, int) for size in sizes[1:]):

@@ -1,4 +1,4 @@
-"""The exported program: what is shared once, the samples as one batch, and then their statistics."""
+"""The exported program: the part before the first mask once, the samples as one batch, and then their statistics."""
 
 import dataclasses
 from collections.abc import Hashable, Sequence
@@ -72,8 +72,9 @@ def _check_plan(plan: Plan) -> None:
 
 
 def _is_mask(node: fx.Node) -> bool:
-    state: Tree = node.target is torch.ops.structdrop.drop.default and node.args[2]
-    return bool(state) and not state.meta["val"].numel()
+    """Whether this is a mask of the sampled pass, which has an empty state, and not one with a key of its own."""
+    state = node.args[2] if node.target is torch.ops.structdrop.drop.default else None
+    return isinstance(state, fx.Node) and not state.meta["val"].numel()
 
 
 def _check_ops(graph: fx.Graph) -> None:
@@ -84,13 +85,13 @@ def _check_ops(graph: fx.Graph) -> None:
 
 
 def _assume_the_same(inputs: Sequence[fx.Node], values: dict[fx.Node, Tree]) -> None:
-    """The model's Python has run only in the capture. What it assumed of the shapes there must hold here too."""
+    """Carries the capture's shape guards, such as `x.shape[0] > 3`, into this trace, where `forward` does not run."""
     tensors = [node for node in inputs if isinstance(node.meta.get("val"), Tensor)]
     before = [node.meta["val"] for node in tensors]
     if any(isinstance(size, torch.SymInt) for x in before for size in x.shape):
         shapes = before[0].fake_mode.shape_env
         holds = shapes.evaluate_guards_for_args(before, [values[node] for node in tensors], ignore_static=False)
-        torch._check(bool(holds))  # reading it is what adds the guards
+        torch._check(bool(holds))  # `bool` adds the guards
 
 
 def _run(captured: Captured, values: dict[fx.Node, Tree], masks: Masks, samples: int) -> list[Tensor]:

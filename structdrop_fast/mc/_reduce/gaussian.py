@@ -15,7 +15,7 @@ NOISES = {"log_variance": torch.exp, "variance": torch.positive, "std": torch.sq
 
 
 class _Aleatoric(Prediction):
-    """Its `mean` is the aleatoric variance of the `Prediction` before it."""
+    """The second of a pair. Its `mean` becomes the `aleatoric_variance` of the first."""
 
 
 class Noise(Moments):
@@ -34,7 +34,7 @@ class Noise(Moments):
         return _Aleatoric(**vars(super().result()))
 
 
-def is_pair(node: Tree, kind: type = Tensor) -> bool:
+def is_pair(node: object, kind: type = Tensor) -> bool:
     return isinstance(node, (tuple, list)) and len(node) == 2 and isinstance(node[1], kind)
 
 
