@@ -4,6 +4,8 @@ Each function turns what a release stored into what today's code expects. A clas
 its loader, so this module imports nothing from the package.
 """
 
+from collections.abc import Mapping
+
 import torch
 
 
@@ -28,3 +30,11 @@ def score_rows(rows: torch.Tensor, bins: int) -> torch.Tensor:
         return rows
     index = torch.bucketize(rows[:, 0].contiguous(), torch.arange(1, bins, dtype=rows.dtype, device="cpu") / bins)
     return torch.column_stack([torch.ones_like(index), index, torch.ones_like(index), rows])
+
+
+DEFAULT_PRESET = "quick"  # of the commands, for the runs that `is_split_by_row` finds
+
+
+def is_split_by_row(settings: Mapping[str, object] | None) -> bool:
+    """Whether a command's run, with these stored settings, began before splits kept groups and copies together."""
+    return settings is not None and "split" not in settings

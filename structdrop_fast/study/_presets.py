@@ -80,4 +80,5 @@ PRESETS = {
     "cifar10": _paper(50, 250, (125, 190), (0.2, 0.1, 0.15, 0.1)),
     "cifar100": _paper(152, 500, (250, 375), (0.2, 0.15, 0.15, 0.25)),
 }
+DEFAULT_PRESET = "short"
 DEMO_RATES = PRESETS["cifar10"].rates

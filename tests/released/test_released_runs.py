@@ -81,6 +81,18 @@ def test_a_checkpoint_gets_the_same_evaluation(run):
     assert_holds(results("evaluate"), stored)
 
 
+@pytest.mark.filterwarnings("always::UserWarning")
+def test_a_checkpoint_finds_its_training_images_or_says_that_it_cannot(release, capsys):
+    assert structdrop("evaluate", "train", "--test-data", "images.npz", "--samples", 2, "--out", "today") == 0
+    assert "left out 72 of the 90 images" in capsys.readouterr().err
+    assert_holds(results("today")["methods"][0]["nll"], results("evaluate")["methods"][0]["nll"])
+    assert structdrop("tune", "train", "--data", "images.npz", "--samples", 2, "--out", "today.pt") == 0
+    assert "left out 63 of the 90 images" in capsys.readouterr().err
+    save_images("more.npz", 92)
+    assert structdrop("evaluate", "train", "--test-data", "more.npz", "--samples", 2) == 0
+    assert "does not list its training images" in capsys.readouterr().err
+
+
 def test_a_trained_network_is_left_as_it_is(run):
     stored = files("train", "model.pt")
     assert run("train", "train") == []

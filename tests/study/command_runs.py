@@ -11,12 +11,13 @@ from unittest import mock
 
 import numpy as np
 import torch
+from PIL import Image
 
 from structdrop_fast.models import _preact_resnet
 from structdrop_fast.study._cli import main
 
 CLASSES = ("red", "green", "blue")
-TINY = ("--width", 8, "--batch-size", 12, "--device", "cpu")
+TINY = ("--preset", "quick", "--width", 8, "--batch-size", 12, "--device", "cpu")
 
 
 def colours(count, seed=0):
@@ -30,6 +31,14 @@ def save_colours(path, count, seed=0):
     images, labels = colours(count, seed)
     np.savez(path, images=images, labels=labels, classes=CLASSES)
     return path
+
+
+def save_files(folder, images):
+    """`images` has NHWC pixels by their paths within the folder."""
+    for name, pixels in images.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / name)
+    return folder
 
 
 @contextlib.contextmanager

@@ -5,7 +5,17 @@ from pathlib import Path
 
 from ..._keys.key import SAMPLES, SEEDS
 from ...models._preact_resnet import _DEPTHS
-from .._presets import ACQUISITIONS, ALL_ACQUISITIONS, COMMON_RATE, DATA_SETS, DEMO_RATES, KINDS, MAX_ENSEMBLE, PRESETS
+from .._presets import (
+    ACQUISITIONS,
+    ALL_ACQUISITIONS,
+    COMMON_RATE,
+    DATA_SETS,
+    DEFAULT_PRESET,
+    DEMO_RATES,
+    KINDS,
+    MAX_ENSEMBLE,
+    PRESETS,
+)
 from . import _values
 
 _MANY = 10**9
@@ -20,9 +30,8 @@ def demo(parser: ArgumentParser) -> None:
     parser.add_argument("--samples", type=_values.integer(2, SAMPLES), default=30, help=f"per image {shown}")
     parser.add_argument("--epochs", type=_values.integer(1, 10_000), default=12, help=f"of training {shown}")
     parser.add_argument("--seed", type=_values.integer(0, SEEDS - 1), default=0, help=f"of weights and masks {shown}")
-    parser.add_argument(
-        "--picture", type=_values.picture, metavar="FILE", help="draw the results into this .png or .svg"
-    )
+    parser.add_argument("--picture", type=_values.picture, metavar="FILE", help="a .png or .svg of the results")
+    _overwrite(parser)
 
 
 def train(parser: ArgumentParser) -> None:
@@ -41,6 +50,7 @@ def evaluate(parser: ArgumentParser) -> None:
     parser.add_argument("--data", help="what it was trained on, for the validation images and any held-out test images")
     parser.add_argument("--test-data", help=_SOURCE)
     _unfamiliar(parser)
+    _no_groups(parser)
     parser.add_argument("--out", type=Path, help="a folder for results.json and report.html")
     _samples(parser)
     _tune_and_shift(parser, "the first network")
@@ -84,7 +94,9 @@ def tune(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("checkpoint", nargs="?", type=Path, metavar="CHECKPOINT", help="a model.pt, or its folder")
     parser.add_argument("--data", required=True, help=f"labelled images that it was not trained on: {_SOURCE}")
+    _no_groups(parser)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help="the tuned model, for predict")
+    _overwrite(parser)
     _samples(parser, 16)
     _seed_and_device(parser)
     _own_model(parser, source)
@@ -109,6 +121,7 @@ def predict(parser: ArgumentParser) -> None:
     parser.set_defaults(finish=finish)
     about = "the CSV file; the same command resumes it (default: standard output)"
     parser.add_argument("--out", type=Path, metavar="FILE", help=about)
+    _overwrite(parser)
     _samples(parser)
     sampling = parser.add_mutually_exclusive_group()
     about = "spread each unit's drops evenly over the samples (the default for a tuned model)"
@@ -124,8 +137,8 @@ def predict(parser: ArgumentParser) -> None:
 def _own_model(parser: ArgumentParser, source: _ActionsContainer) -> None:
     source.add_argument("--model", help="package.module:factory, which takes no arguments, or timm:NAME")
     group = parser.add_argument_group("with --model", "Preprocessing defaults to timm's config, if the model has one.")
-    about = "a state dict, from torch.save or safetensors (default: the factory's, or timm's pretrained ones)"
-    group.add_argument("--weights", type=Path, metavar="FILE", help=about)
+    about = "a checkpoint, a .safetensors file or a folder of save_pretrained (default: the factory's, or timm's)"
+    group.add_argument("--weights", type=Path, metavar="PATH", help=about)
     group.add_argument("--image-size", type=_values.image_size, metavar="SIZE", help="a side or HEIGHTxWIDTH")
     about = "keep the image's proportions, and this share of its shorter side (default: stretch it)"
     group.add_argument("--crop", type=_values.fraction, metavar="SHARE", help=about)
@@ -133,7 +146,8 @@ def _own_model(parser: ArgumentParser, source: _ActionsContainer) -> None:
     group.add_argument("--mean", type=_values.several(_values.finite), metavar="R,G,B", help=about)
     about = "divides them after that (default: 1)"
     group.add_argument("--std", type=_values.several(_values.positive), metavar="R,G,B", help=about)
-    group.add_argument("--classes", type=Path, metavar="FILE", help="their names, one on each line")
+    group.add_argument("--outputs", choices=("logits", "probabilities"), help="(default: read from its last ops)")
+    group.add_argument("--classes", type=Path, metavar="FILE", help="their names in the outputs' order, one a line")
 
 
 def _tune_and_shift(parser: ArgumentParser, network: str) -> None:
@@ -143,6 +157,14 @@ def _tune_and_shift(parser: ArgumentParser, network: str) -> None:
 
 def _out(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, required=True, help="the run's folder; the same command resumes it")
+
+
+def _overwrite(parser: ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="replace a file that this command did not write")
+
+
+def _no_groups(parser: _ActionsContainer) -> None:
+    parser.add_argument("--no-groups", action="store_true", help="take a subfolder's images as independent")
 
 
 def _samples(parser: ArgumentParser, default: int = 30) -> None:
@@ -172,17 +194,14 @@ def _data(parser: ArgumentParser, *, validation: bool, fewest_tests: int) -> _Ac
         group.add_argument("--validation-size", type=_values.integer(1, _MANY), metavar="N", help=about)
     about = "a side or HEIGHTxWIDTH to stretch images to (default: 32 for a folder, else their own)"
     group.add_argument("--image-size", type=_values.image_size, metavar="SIZE", help=about)
+    _no_groups(group)
     return group
 
 
 def _recipe(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("recipe", "The other flags override the preset.")
-    group.add_argument(
-        "--preset",
-        choices=PRESETS,
-        default="quick",
-        help="short is best on a CPU; the last three are the paper's (default: quick)",
-    )
+    about = f"quick is a smoke test, and the last three are the paper's (default: {DEFAULT_PRESET})"
+    group.add_argument("--preset", choices=PRESETS, help=about)
     group.add_argument("--depth", type=int, choices=_DEPTHS, help="of the PreAct-ResNet")
     group.add_argument("--width", type=_values.integer(1, 1024), metavar="N", help="its first stage's channels")
     group.add_argument("--epochs", type=_values.integer(1, 100_000), metavar="N", help="scales the schedule too")

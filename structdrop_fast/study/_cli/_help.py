@@ -7,14 +7,14 @@ image files:
   Folders are read with their subfolders, in sorted order. Links are followed,
   and no folder is entered twice. Names that start with a dot, and files
   without an image's extension, are left out. PNG, JPEG, BMP, GIF, TIFF, WebP
-  and PNM are read, and AVIF if Pillow has it: the first frame, turned by its
-  EXIF orientation, laid over white, converted to grey or RGB without colour
-  profiles, and resized bilinearly with antialiasing. With 16 or 32 bits,
-  65535 is white. A grey float32 TIFF runs from 0 to 1, or to 255 if any value
-  reaches 2. An image that comes out nearly blank, as 8-bit or 12-bit values
-  do in 16 bits, warns. Unreadable are HEIC, JPEG XL, TIFFs of colour floats,
-  float64 or separate 16-bit planes, and anything over 8192x8192 pixels or 1
-  GiB.
+  and PNM are read, and AVIF if Pillow has it. Each page or frame is an image:
+  turned by its EXIF orientation, laid over white, converted to grey or RGB
+  without colour profiles, and resized bilinearly with antialiasing. With 16
+  or 32 bits, 65535 is white. A page of floats runs from 0 to 1, or to 255 if
+  any value reaches 2. An image that comes out nearly blank, as 8-bit or
+  12-bit values do in 16 bits, warns. Unreadable are HEIC, JPEG XL, TIFFs with
+  other channels than colour and alpha, and anything over 8192x8192 pixels or
+  1 GiB.
 
 arrays:
   An .npz file holds one array, or one called "images", of at most 4 GiB
@@ -29,11 +29,13 @@ arrays:
 
 _OWN_MODEL = """
 your own model:
-  The factory may lie in the working directory, and its model returns logits.
-  The weights may be inside a training checkpoint, or under a prefix such as
-  "module."; they load without running code. Without timm's config,
-  --image-size is needed. --mean and --std also take one value. By default
-  classes are numbers or, for tune, the data's classes in sorted order.
+  The factory may lie in the working directory. The weights may be inside a
+  training checkpoint, under a prefix such as "module."; they load without
+  running code. timm's config gives the preprocessing, as its train.py's flags
+  changed it; otherwise --image-size is needed. --mean and --std also take one
+  value. Classes are named by --classes, else by the checkpoint's or the
+  model's id2label, label_names, class_to_idx, classes or class_names, else by
+  tune's data, else by their numbers.
 """
 
 _TRAINING = """
@@ -62,8 +64,9 @@ data:
   named and skipped. For photos/train/cat and photos/test/cat, use --data
   photos/train --test-data photos/test. Classes are matched by name. Test and
   unfamiliar images get the training images' size and channels, and may not
-  lie inside --data; of a named data set they are its test split. Test images
-  that are also training images warn.
+  lie inside --data; of a named data set they are its test split. Subfolders
+  of one name are one group, in every class and in --test-data. A level with
+  a single name, as in cat/images and dog/images, is passed over.
 """
 
 _SHIFT = """
@@ -94,9 +97,9 @@ needs the same number of ranks.
 _EVALUATE = """
 One checkpoint is measured in one pass with dropout off and, if it has
 dropout, by its samples' mean and agreement. Of several, the first one's pass
-and their ensemble are; train each with its own --seed. --data must be the
-training data. It is split as the checkpoint records, and its validation
-images add temperature scaling.
+and their ensemble are; train each with its own --seed. Images that any of them
+was trained or validated on are not scored. --data is the training data: its
+validation images add temperature scaling, and the rest is the test set.
 """
 
 _STUDY = """

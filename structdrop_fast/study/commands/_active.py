@@ -16,7 +16,7 @@ from torch import Tensor
 from ... import metrics
 from ...mc import MonteCarlo, acquire
 from .._errors import CommandError
-from .._presets import ALL_ACQUISITIONS, PRESETS
+from .._presets import ALL_ACQUISITIONS
 from ..report import _publish
 from ..report._summary import summary
 from ..storage import _folders, _locks
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
         raise CommandError(f"--study must be the folder of a study that has begun, and {args.study} is not")
     study = None if args.study is None else _folders.settings_of(args.study, "study")
     learner = _Learner(args)
-    settings = {**learner.settings, **learner.data.fingerprints("train", "test")}
+    settings = {**learner.settings, **learner.data.settings("train", "test")}
     del settings["repeats"]  # no round depends on their number, so more can be added
     _folders.claim(args.out, "active", settings)
     if learner.folder(learner.schedule.repeats + 1, _START).exists():
@@ -66,12 +66,12 @@ _FORMAT = Format[_Round]("round")
 class _Learner:
     def __init__(self, args: argparse.Namespace) -> None:
         self.ranks = _devices.alone("active", args.device)
+        preset, self.recipe, self.data = _options.training(args, self.ranks)
         names = ("initial_labels", "acquire", "final_labels", "repeats")
-        self.schedule = _options.overridden(PRESETS[args.preset].schedule, args, *names)
+        self.schedule = _options.overridden(preset.schedule, args, *names)
         first, last = self.schedule.initial_labels, self.schedule.final_labels
         if first >= last:
             raise CommandError(f"--final-labels ({last}) must be above --initial-labels ({first})")
-        self.data, self.recipe = _options.data(args), _options.recipe(args)
         if last > len(self.data.train):
             raise CommandError(
                 f"--final-labels ({last}) is more than the pool's {len(self.data.train)} images; "

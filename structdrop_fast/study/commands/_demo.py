@@ -19,6 +19,7 @@ from ..training import _baseline
 from ..training._checkpoint import Architecture
 from . import _options
 
+_MARK = "Drawn by structdrop demo"  # in the picture's metadata
 _DRAWN_IMAGES = 4
 _TIMED_IMAGES = 64
 _TIMED_ROUNDS = 5
@@ -26,7 +27,7 @@ _TIMED_ROUNDS = 5
 
 def run(args: argparse.Namespace) -> None:
     dropout, p = args.dropout, DEMO_RATES[args.dropout] if args.p is None else args.p
-    picture = args.picture and _options.target(args.picture, [])
+    picture = args.picture and _options.target(args.picture, [], args, lambda path: _MARK.encode() in path.read_bytes())
     train, validation, test = map(_digits.load, (_digits.TRAIN, _digits.VALIDATION, _digits.TEST))
     backend = backends.choose(test.inputs.device)
     print(f"Backend: {backend.NAME} ({backend.describe()})")
@@ -63,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
     if picture:
         from ..report._demo_picture import draw  # only this needs matplotlib
 
-        draw(outcomes, picture)
+        draw(outcomes, picture, _MARK)
         print(f"\nPicture: {args.picture}")
 
 

@@ -5,6 +5,9 @@ import itertools
 import warnings
 from pathlib import Path
 
+import torch
+
+from ... import _compat
 from .._errors import CommandError
 from .._presets import DATA_SETS
 from ..data import _splits
@@ -29,18 +32,14 @@ def run(args: argparse.Namespace) -> None:
     for path, checkpoint in checkpoints:
         if (normal(checkpoint.classes), checkpoint.image_shape) != (normal(first.classes), first.image_shape):
             raise CommandError(f"{path} and {paths[0]} have different classes or image shapes")
-    data = _data(args, first)
-    if args.data is not None:
-        fingerprints = data.fingerprints("train", "validation")
-        for path, checkpoint in checkpoints:
-            if any(checkpoint.settings.get(name) != value for name, value in fingerprints.items()):
-                hint = "give only --test-data, with images that it has not seen"
-                raise CommandError(f"{path} was not trained on this split of {args.data}; {hint}")
-    if not len(data.test):
-        raise CommandError(f"no test images were held out of {args.data}, so --test-data is needed")
     if args.tune and args.data is None:
         raise CommandError("--tune needs --data, for the validation images")
-    _warn_if_misleading(checkpoints, data)
+    data = _data(args, checkpoints)
+    for (path, one), (other_path, other) in itertools.combinations(checkpoints, 2):
+        if "seed" in one.settings and one.settings["seed"] == other.settings.get("seed"):
+            hint = "train each member of an ensemble with its own --seed"
+            warnings.warn(f"{path} and {other_path} were trained from the same seed; {hint}", stacklevel=1)
+            break
 
     settings: dict[str, Setting] = {"samples": args.samples, "seed": args.seed}
     if args.out is not None:
@@ -52,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         _outputs.compute(checkpoint, sets, device, samples=samples, seed=args.seed, title=str(path))
         for path, checkpoint in checkpoints
     ]
-    measures = Measures(validation=data.validation.labels, test=data.test.labels)
+    measures = Measures(data.validation.labels, data.test.labels, data.test_groups())
     dropout, p = first.architecture.dropout, first.architecture.p
     measures.add_one_pass("deterministic" if dropout is None else "one pass", outputs[0])
     if args.tune:
@@ -72,34 +71,31 @@ def run(args: argparse.Namespace) -> None:
         _publish.publish(args.out, results)
 
 
-def _warn_if_misleading(checkpoints: list[tuple[Path, Checkpoint]], data: _splits.Splits) -> None:
-    for path, checkpoint in checkpoints:
-        train = _splits.training_part(data.test, sum(checkpoint.held_out))
-        if train.fingerprint(checkpoint.classes) == checkpoint.settings.get("train_data"):
-            hint = "give them as --data, to measure on the part that was held out"
-            warnings.warn(f"{path} was trained on the test images, so its figures are too good; {hint}", stacklevel=1)
-    for (path, one), (other_path, other) in itertools.combinations(checkpoints, 2):
-        if "seed" in one.settings and one.settings["seed"] == other.settings.get("seed"):
-            hint = "train each member of an ensemble with its own --seed"
-            warnings.warn(f"{path} and {other_path} were trained from the same seed; {hint}", stacklevel=1)
-            break
-
-
-def _data(args: argparse.Namespace, checkpoint: Checkpoint) -> _splits.Splits:
-    """With --data, the training data is split again as the checkpoint records."""
-    shape = checkpoint.image_shape
-    if args.data is None:
-        test, none = _splits.load_test(args.test_data, checkpoint.classes, shape), _splits.empty(shape)
-        unfamiliar = _splits.load_unfamiliar(args.unfamiliar, shape)
-        return _splits.Splits(
-            _splits.name_of(args.test_data), checkpoint.classes, none, none, test, unfamiliar, held_out=0
-        )
-    held_out, validation_size = checkpoint.held_out
-    return _splits.load(
-        args.data,
-        test_data=args.test_data,
-        test_size=None if args.data in DATA_SETS and not held_out else held_out,
-        validation_size=validation_size,
-        image_size=shape[1:],
-        unfamiliar=args.unfamiliar,
-    )
+def _data(args: argparse.Namespace, checkpoints: list[tuple[Path, Checkpoint]]) -> _splits.Splits:
+    """The images of --data are told apart by their hashes. The test images are those that no checkpoint has seen."""
+    first_path, first = checkpoints[0]
+    classes, shape, split = first.classes, first.image_shape, _options.split(args)
+    if args.data is not None and _compat.is_split_by_row(first.settings):
+        split = None
+    elif first.settings.get("split") == "images":
+        split = "images"
+    held_out = args.data not in DATA_SETS or first.settings.get("test_size")
+    test_data = args.test_data or (None if held_out else args.data)
+    given = _splits.load_set(args.data, classes, shape, split, train=True)
+    whole, _ = _splits.shuffled(given, split)
+    test = _splits.load_set(test_data, classes, shape, split) if test_data else whole
+    for path, checkpoint in checkpoints if args.data else ():
+        if not any(given.among(hashes).any() for hashes in checkpoint.recognise(given).values()):
+            hint = "give only --test-data, with images that it has not seen"
+            raise CommandError(f"{path} was not trained on this split of {args.data}; {hint}")
+    seen = [_options.seen(path, checkpoint, given if args.data else test) for path, checkpoint in checkpoints]
+    trained, chose = (torch.cat([each[name].flatten() for each in seen]) for name in ("train", "validation"))
+    train, validation = whole[whole.among(trained)], whole[whole.among(chose) & ~whole.among(trained)]
+    if args.tune and not len(validation):
+        raise CommandError(f"--tune needs the validation images of {first_path}, and {args.data} has none")
+    used = torch.cat([trained, chose])
+    if test_data is None and whole.among(used).all():
+        raise CommandError(f"no test images were held out of {args.data}, so --test-data is needed")
+    test = test.unseen(test_data or args.data, used)
+    unfamiliar = _splits.load_set(args.unfamiliar, None, shape, split).unseen(args.unfamiliar, used)
+    return _splits.Splits(_splits.name_of(args.data or args.test_data), classes, train, validation, test, unfamiliar)

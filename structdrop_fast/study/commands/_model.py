@@ -1,27 +1,40 @@
 """The classifier that the arguments of `predict` and `tune` name."""
 
 import argparse
-import dataclasses
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TypedDict, cast
 
 import torch
 from torch import nn
 
-from ..._tree import Tree
 from ...mc._tune.candidate import rates_of
-from .._errors import CommandError
+from .._errors import CommandError, printable
 from ..data._images import Crop
-from ..training import _checkpoint, _classifier, _own_model
+from ..training import _checkpoint, _classifier, _own_model, _weights
 from ..training._classifier import Classifier
+from . import _classes
 
-_OWN_FLAGS = ("weights", "image_size", "mean", "std", "crop", "classes")
+_OWN_FLAGS = ("weights", "image_size", "mean", "std", "crop", "classes", "outputs")
+
+
+class _Config(TypedDict, total=False):
+    """timm's names for a model's preprocessing."""
+
+    input_size: Sequence[int]  # channels, height, width
+    mean: Sequence[float]
+    std: Sequence[float]
+    crop_pct: float
+    crop_mode: str
+    interpolation: str
 
 
 def files(args: argparse.Namespace) -> list[Path]:
     """Those that the classifier is read from."""
     checkpoint = args.checkpoint and _checkpoint.file_of(args.checkpoint)
-    return [path for path in (checkpoint, args.weights, args.classes) if path]
+    weights = _weights.files_of(args.weights) if args.weights else []
+    return [path for path in (checkpoint, *weights, args.classes) if path]
 
 
 def classifier(args: argparse.Namespace) -> Classifier:
@@ -40,38 +53,48 @@ def classifier(args: argparse.Namespace) -> Classifier:
 
 def _own(args: argparse.Namespace) -> Classifier:
     """Flags override timm's config."""
-    model = _own_model.build(args.model, args.weights and _own_model.read_weights(args.weights), args.weights)
-    config: Tree = getattr(model, "pretrained_cfg", None) or {}
+    weights = _weights.read(args.weights) if args.weights else None
+    model = _own_model.build(args.model, weights.state_dict if weights else None, args.weights)
+    notes = weights.notes if weights else {}
+    config = _config(model, notes, args)
     size = args.image_size or config.get("input_size", ())[1:]
     if not size:
         raise CommandError("--image-size is needed, and --mean and --std if the model was trained with them")
     if args.weights is None and not args.model.startswith(_own_model.TIMM):
         print(f"there is no --weights, so the model has those that {args.model} gave it", file=sys.stderr)
+    if weights and weights.choice:
+        print(printable(weights.choice), file=sys.stderr)
     first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
     channels = first.in_channels if first is not None and first.in_channels in (1, 3) else len(args.mean or "RGB")
-    mean, std = (_by_channel(name, args, config.get(name, (one,)), channels) for name, one in (("mean", 0), ("std", 1)))
+    mean = _by_channel("mean", args, config.get("mean", [0]), channels).expand(channels, *size)
+    std = _by_channel("std", args, config.get("std", [1]), channels)
     crop = None
     if fraction := args.crop or config.get("crop_pct"):
         crop = Crop(fraction, config.get("interpolation", "bilinear"), config.get("crop_mode") == "squash")
-    mean = mean.expand(channels, *size)
-    count = _classifier.count_classes(model, (channels, size[0], size[1]))
-    found = Classifier(args.model, model, tuple(map(str, range(count))), mean, std, crop, bool(rates_of(model)))
+    count, outputs = _classifier.read_output(model, mean.shape, args.outputs)
+    places = [notes, vars(model), getattr(getattr(model, "config", None), "__dict__", {}), config]
+    names = _classes.in_file(args.classes, count) if args.classes else _classes.recorded(places, count)
     numbers = [",".join(f"{value:g}" for value in values[:, 0, 0].tolist()) for values in (mean, std)]
     framing = f"cropped to the central {crop.fraction:g}" if crop else "stretched"
     print(f"images are {framing}, {size[0]}x{size[1]}, with mean {numbers[0]} and std {numbers[1]}", file=sys.stderr)
-    return found if args.classes is None else dataclasses.replace(found, classes=_names(args.classes, count))
+    classes, samples = names or tuple(map(str, range(count))), bool(rates_of(model))
+    return Classifier(args.model, model, classes, mean, std, crop, samples, outputs=outputs, named=bool(names))
 
 
-def _by_channel(name: str, args: argparse.Namespace, default: tuple[float, ...], channels: int) -> torch.Tensor:
+def _config(model: nn.Module, notes: _weights.Notes, args: argparse.Namespace) -> _Config:
+    """A timm model's own, overridden by its folder's config.json or by the flags that timm's train.py recorded."""
+    config, saved = dict(getattr(model, "pretrained_cfg", None) or {}), notes.get("pretrained_cfg")
+    flags = getattr(notes.get("args"), "__dict__", {})
+    if config and "crop_pct" in flags:
+        if args.model.startswith(_own_model.TIMM) and (flags.get("gp") or flags.get("model_kwargs")):
+            raise CommandError(f"{args.weights} was trained with --gp or --model-kwargs, so --model must be a factory")
+        config |= {"input_size": [3, side, side]} if (side := flags.get("img_size")) else {}
+        config |= {name: flags[name] for name in _Config.__annotations__ if flags.get(name)}
+    return cast(_Config, config | saved if config and isinstance(saved, dict) else config)
+
+
+def _by_channel(name: str, args: argparse.Namespace, default: Sequence[float], channels: int) -> torch.Tensor:
     values = getattr(args, name) or default
     if len(values) not in (1, channels):
         raise CommandError(f"the model takes {channels} channels, so --{name} needs as many values, or one")
     return torch.tensor(values, dtype=torch.float32).expand(channels)[:, None, None]
-
-
-def _names(path: Path, count: int) -> tuple[str, ...]:
-    lines = path.read_text(encoding="utf-8-sig", errors="backslashreplace").splitlines()
-    names = tuple(filter(None, map(str.strip, lines)))
-    if len(names) != count:
-        raise CommandError(f"{path} names {len(names)} classes, one on each line, and the model has {count}")
-    return names

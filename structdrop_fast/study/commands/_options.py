@@ -3,48 +3,74 @@
 import argparse
 import dataclasses
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from torch import Tensor
+
+from ... import _compat
 from .._errors import CommandError
-from .._presets import DATA_SETS, PRESETS, Recipe, Schedule
+from .._presets import DATA_SETS, DEFAULT_PRESET, PRESETS, Preset, Recipe, Schedule
 from ..data import _shifts, _splits
+from ..data._sets import Images
+from ..storage import _folders
+from ..training._checkpoint import Checkpoint
+from ..training._devices import Ranks
 
+_DATA_FLAGS = ("test_data", "test_size", "validation_size", "image_size", "unfamiliar")
 _Defaults = TypeVar("_Defaults", Recipe, Schedule)
 
 
-def recipe(args: argparse.Namespace) -> Recipe:
-    preset = PRESETS[args.preset].recipe
-    names = ("depth", "width", "batch_size", "learning_rate", "augment")
-    return overridden(preset, args, *names).with_epochs(args.epochs or preset.epochs)
+class Training(NamedTuple):
+    preset: Preset
+    recipe: Recipe
+    data: _splits.Splits
 
 
-def data(args: argparse.Namespace) -> _splits.Splits:
-    if args.data is None and args.preset not in DATA_SETS:
+def training(args: argparse.Namespace, ranks: Ranks) -> Training:
+    """A run that has begun in --out keeps the default preset and the split with which it began."""
+    name, by = args.preset or DEFAULT_PRESET, split(args)
+    if _compat.is_split_by_row(ranks.lead(lambda: _folders.earlier_settings(args.out))):
+        name, by = args.preset or _compat.DEFAULT_PRESET, None
+    if args.data is None and name not in DATA_SETS:
         raise CommandError(f"--data is needed: a folder, an .npz file or one of {', '.join(DATA_SETS)}")
-    return _splits.load(
-        args.preset if args.data is None else args.data,
-        test_data=args.test_data,
-        test_size=args.test_size,
-        validation_size=args.validation_size,
-        image_size=args.image_size,
-        unfamiliar=args.unfamiliar,
-    )
+    flags = {flag: getattr(args, flag) for flag in _DATA_FLAGS}
+    data = _splits.load(name if args.data is None else args.data, split=by, **flags)
+    recipe = overridden(PRESETS[name].recipe, args, "depth", "width", "batch_size", "learning_rate", "augment")
+    return Training(PRESETS[name], recipe.with_epochs(args.epochs or recipe.epochs), data)
 
 
-def measured(data: _splits.Splits, args: argparse.Namespace) -> dict[str, _splits.Images]:
+def split(args: argparse.Namespace) -> _splits.Split:
+    return "images" if args.no_groups else "groups"
+
+
+def seen(path: Path, checkpoint: Checkpoint, images: Images) -> dict[str, Tensor]:
+    """The hashes of the checkpoint's "train" and "validation" images. `images` are about to be scored."""
+    if not (found := checkpoint.recognise(images)):
+        warnings.warn(
+            f"{path} does not list its training images, so any that are among these cannot be left out; "
+            "a network that is trained now lists them",
+            stacklevel=1,
+        )
+    return dict(found) or dict.fromkeys(("train", "validation"), images.hashes[:0])
+
+
+def measured(data: _splits.Splits, args: argparse.Namespace) -> dict[str, Images]:
     return data.measured() | (_shifts.shifted(data.test) if args.shift else {})
 
 
-def target(out: Path, sources: Sequence[Path | str]) -> Path:
-    """The file to replace. It is checked now, so that no work is lost to a mistake in its name."""
+def target(out: Path, sources: Sequence[Path | str], args: argparse.Namespace, ours: Callable[[Path], bool]) -> Path:
+    """The file to replace, checked before any work is done. `ours` says whether this command wrote a file."""
     file = Path(os.path.realpath(out))
     if out.exists():
         if not out.is_file():
-            raise CommandError(f"--out must be a regular file, and {out} is not one")
+            raise CommandError(f"the output must be a regular file, and {out} is not one")
         if any(os.path.exists(source) and out.samefile(source) for source in sources):
             raise CommandError(f"--out would overwrite the input {out}")
+        if out.stat().st_size and not args.overwrite and not ours(out):
+            raise CommandError(f"{out} exists, and this command did not write it; --overwrite replaces it")
     file.parent.mkdir(parents=True, exist_ok=True)
     return file
 

@@ -15,11 +15,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from ... import _tree
 from ..._files import atomic
-from ..._tree import Tree
 from ..._version import __version__
 from ...mc import MonteCarlo, Prediction
-from ...mc._reduce.tasks import children
 from ...mc._tune.data import scores_of, task_for
 from .._errors import SOME_UNREADABLE, CommandError, printable
 from ..data._images import warn_if_dark
@@ -32,7 +31,7 @@ from . import _model, _options
 
 _BATCH_IMAGES = 64
 _BATCH_PIXELS = _BATCH_IMAGES * 32 * 32
-_FLAGS = ("samples", "seed", "stratified", "tolerance", "model", "image_size", "mean", "std", "crop")  # that move a row
+_FLAGS = ("samples", "seed", "stratified", "tolerance", "model", "image_size", "mean", "std", "crop", "outputs")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -40,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     classifier, out = _model.classifier(args), args.out
     inputs = open_inputs(args.images, classifier.image_shape, classifier.crop)
     files = [*_model.files(args), *inputs.listing.images]
-    target = None if out is None else _options.target(out, files)
+    target = None if out is None else _options.target(out, files, args, _csv.is_ours)
     size = args.batch_size or max(1, min(_BATCH_IMAGES, _BATCH_PIXELS // classifier.mean[0].numel()))
     measure = _measure(classifier, device, args)
     if inputs.listing.others:
@@ -82,12 +81,11 @@ def _measure(classifier: Classifier, device: torch.device, args: argparse.Namesp
     """A function from uint8 images to their outcomes, (N, 4)."""
     model, temperature = classifier.model.to(device), classifier.temperature
     stratified = args.stratified or (temperature is not None and args.tolerance is None)  # as it was tuned
-    options: Tree = {"stratified": stratified, "tolerance": args.tolerance, "temperature": temperature or 1.0}
-    if isinstance(classifier.source, str):  # the user's own model may return more than logits
-        with torch.no_grad():
-            options["task"] = task_for(model(torch.zeros(2, *classifier.image_shape, device=device)), "classification")
+    with torch.no_grad():  # the user's own model may return more than its scores
+        task = task_for(model(torch.zeros(2, *classifier.image_shape, device=device)), "classification")
     # Shared masks make an image's row independent of its place, and so of the other files in the folder.
-    mc = MonteCarlo(model, args.samples, seed=args.seed, masks="shared", **options)
+    mc = MonteCarlo(model, args.samples, seed=args.seed, masks="shared", task=task, outputs=classifier.outputs)
+    mc.stratified, mc.tolerance, mc.temperature = stratified, args.tolerance, temperature or 1.0
     if deterministic := not classifier.samples:
         _say("this network is deterministic: it runs once, and mutual information is 0; see structdrop tune")
 
@@ -95,10 +93,13 @@ def _measure(classifier: Classifier, device: torch.device, args: argparse.Namesp
     def measure(images: Tensor) -> Tensor:
         inputs = classifier.preprocess(images.to(device))
         if deterministic:
-            mean = scores_of(model(inputs)).double().softmax(1)
+            scores = scores_of(model(inputs)).double()
+            mean = scores.softmax(1) if classifier.outputs == "logits" else scores
             entropy, information = torch.special.entr(mean).sum(1), mean.new_zeros(len(mean))
         else:
             prediction = _prediction_of(mc(inputs))
+            assert prediction.entropy is not None
+            assert prediction.mutual_information is not None
             mean, entropy, information = prediction.mean, prediction.entropy, prediction.mutual_information
         confidence, index = mean.max(1)
         outcomes = torch.stack([column.double() for column in (index, confidence, entropy, information)], 1)
@@ -109,12 +110,11 @@ def _measure(classifier: Classifier, device: torch.device, args: argparse.Namesp
     return measure
 
 
-def _prediction_of(result: Tree) -> Tree:
-    """The one that `scores_of` means, if the model has several outputs."""
-    if isinstance(result, Prediction):
-        return result
-    parts = {key: part for key, part in children(result).items() if part is not None}
-    return _prediction_of(parts.get("logits") or parts.get("out") or next(iter(parts.values())))
+def _prediction_of(result: object) -> Prediction:
+    """Of a model's several outputs, only the scores have a task, and the others come back as None."""
+    found: list[object] = []
+    _tree.tree_map(found.append, result, lambda part: isinstance(part, Prediction))
+    return next(part for part in found if isinstance(part, Prediction))
 
 
 def _batches(

@@ -7,7 +7,7 @@ import warnings
 
 from ..._keys.key import SEEDS
 from .._errors import CommandError, DivergedError
-from .._presets import COMMON_RATE, KINDS, MAX_ENSEMBLE, PRESETS
+from .._presets import COMMON_RATE, KINDS, MAX_ENSEMBLE
 from ..report import _publish
 from ..report._measures import Measures
 from ..report._summary import summary
@@ -22,7 +22,7 @@ _NETWORKS = "networks"
 
 def run(args: argparse.Namespace) -> None:
     study = _Study(args)
-    settings = {**study.settings, **study.data.fingerprints("train", "validation", "test", "unfamiliar")}
+    settings = {**study.settings, **study.data.settings("train", "validation", "test", "unfamiliar")}
     networks = [*study.sampled.values(), *study.ensemble]
     _folders.check(args.out, "study", settings, adopt=[_NETWORKS])
     for network in networks:  # `structdrop train` may have made some
@@ -40,8 +40,8 @@ def run(args: argparse.Namespace) -> None:
 class _Study:
     def __init__(self, args: argparse.Namespace) -> None:
         self.ranks = _devices.alone("study", args.device)
-        self.data, recipe = _options.data(args), _options.recipe(args)
-        self.grid = sorted(set(args.p or PRESETS[args.preset].grid))
+        preset, recipe, self.data = _options.training(args, self.ranks)
+        self.grid = sorted(set(args.p or preset.grid))
         self.samples, self.seed, self.tune, self.shift = args.samples, args.seed, args.tune, args.shift
         self.sets = _options.measured(self.data, args)
         self.settings: Settings = {
@@ -90,7 +90,7 @@ class _Study:
 
     def measure(self) -> Results:
         """Holds the samples of one network at a time."""
-        measures = Measures(validation=self.data.validation.labels, test=self.data.test.labels)
+        measures = Measures(self.data.validation.labels, self.data.test.labels, self.data.test_groups())
         members = [_outputs.load(network.folder) for network in self.ensemble]
         measures.add_one_pass("deterministic", members[0])
         if self.tune:

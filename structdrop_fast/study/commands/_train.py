@@ -4,7 +4,6 @@ import argparse
 import contextlib
 
 from .._errors import CommandError
-from .._presets import PRESETS
 from ..storage import _folders
 from ..training import _checkpoint, _devices
 from ..training._network import Network
@@ -15,9 +14,10 @@ def run(args: argparse.Namespace) -> None:
     dropout = None if args.dropout == "none" else args.dropout
     if dropout is None and args.p:
         raise CommandError("--p has no meaning with --dropout none")
-    p = 0.0 if dropout is None else args.p or PRESETS[args.preset].rates[dropout]
     with _devices.together(args.device) as ranks, contextlib.ExitStack() as held:
-        network = Network(args.out, _options.data(args), _options.recipe(args), dropout, p, args.seed)
+        preset, recipe, data = _options.training(args, ranks)
+        p = 0.0 if dropout is None else args.p or preset.rates[dropout]
+        network = Network(args.out, data, recipe, dropout, p, args.seed)
         settings = network.settings()
         if not ranks.agree(settings):
             raise CommandError("the ranks have different flags or data")

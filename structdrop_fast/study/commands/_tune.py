@@ -7,11 +7,13 @@ import sys
 import torch
 
 from ...mc import tune
+from ...mc._tune.data import scores_of
 from .._errors import CommandError
 from ..data import _sources, _splits
-from ..training import _classifier, _devices
+from ..data._sets import Images, labels_among
+from ..training import _checkpoint, _classifier, _devices
 from ..training._classifier import Classifier
-from . import _model, _options
+from . import _classes, _model, _options
 
 _BATCH = 64
 
@@ -21,38 +23,59 @@ def run(args: argparse.Namespace) -> None:
     classifier = _model.classifier(args)
     if classifier.temperature is not None:
         raise CommandError(f"{args.checkpoint} is tuned already; tune the model that it was made from")
-    target = _options.target(args.out, [*_model.files(args), args.data])
-    channels, height, width = classifier.image_shape
-    source = _sources.read(args.data, train=False, size=(height, width), channels=channels, crop=classifier.crop)
-    if args.checkpoint is None and args.classes is None:
-        classifier = _named_by(source, classifier, args.data)
-    labels = torch.from_numpy(_splits.labels_among(classifier.classes, source, args.data))
-    batches = zip(
-        map(classifier.preprocess, torch.from_numpy(source.images).split(_BATCH)), labels.split(_BATCH), strict=True
-    )
+    target = _options.target(args.out, [*_model.files(args), args.data], args, _classifier.is_tuned)
+    model = classifier.model.to(device)
+    classifier, images = _labelled(args, classifier, device)
+    images = _halved(images, args)
+    batches = zip(map(classifier.preprocess, images.pixels.split(_BATCH)), images.labels.split(_BATCH), strict=True)
+    outputs, progress = classifier.outputs, sys.stderr.isatty()
     try:
-        model = classifier.model.to(device)
-        result = tune(model, batches, samples=args.samples, seed=args.seed, progress=sys.stderr.isatty())
+        result = tune(model, batches, samples=args.samples, seed=args.seed, outputs=outputs, progress=progress)
     except ValueError as error:
         raise CommandError(str(error)) from None
     assert result.winner.dropout is not None
     _classifier.save(classifier, result.winner.dropout, result.predictor.temperature, target)
     print(result)
     if result.plain.accuracy < 1.5 / len(classifier.classes):
-        print(
-            "warning: the model is hardly above chance; check its weights, classes and preprocessing", file=sys.stderr
-        )
+        hint = "check its weights, classes and preprocessing"
+        print(f"warning: the model is hardly above chance; {hint}", file=sys.stderr)
     factory = f" --model {args.model}" if args.model and not args.model.startswith("timm:") else ""
     print(f"Use it with: structdrop predict {args.out} IMAGES{factory}")
 
 
-def _named_by(source: _sources.Source, classifier: Classifier, data: str) -> Classifier:
-    """Data with all the classes names them, in torchvision's order. Other data must have their numbers for names."""
-    if len(source.classes) == len(classifier.classes):
-        return dataclasses.replace(classifier, classes=source.classes)
-    if not set(source.classes) <= set(classifier.classes):
-        raise CommandError(
-            f"{data} has {len(source.classes)} classes and the model {len(classifier.classes)}; "
-            "name the model's in a file, one on each line, and give that as --classes"
-        )
-    return classifier
+@torch.no_grad()
+def _labelled(args: argparse.Namespace, classifier: Classifier, device: torch.device) -> tuple[Classifier, Images]:
+    """The classifier with its classes named, and the images of --data that it was not trained on."""
+    channels, height, width = classifier.image_shape
+    source = _sources.read(args.data, train=False, size=(height, width), channels=channels, crop=classifier.crop)
+    order = classifier.classes
+    only_numbers = all(name.isdigit() and name not in order for name in source.classes)
+    if not classifier.named or (only_numbers and args.checkpoint is None):
+        inputs = (classifier.preprocess(part.to(device)) for part in torch.from_numpy(source.images).split(_BATCH))
+        predicted = torch.cat([scores_of(classifier.model(part)).argmax(1).cpu() for part in inputs])
+        order = _classes.inferred(source, predicted.numpy(), len(order), args.data)
+        classifier = classifier if classifier.named else dataclasses.replace(classifier, classes=order)
+    hint = "" if args.checkpoint else "; --classes renames the model's"
+    images = Images.of(source, labels_among(order, source, args.data, hint), groups=not args.no_groups)
+    if args.checkpoint is not None:
+        checkpoint = _checkpoint.load(args.checkpoint)
+        images = images.unseen(args.data, _options.seen(args.checkpoint, checkpoint, images)["train"], "training")
+    return classifier, images
+
+
+def _halved(images: Images, args: argparse.Namespace) -> Images:
+    """In an order that keeps each group within one of `tune`'s halves, which are those of its seed's permutation."""
+    whole, ends = _splits.shuffled(images, "groups")
+    if len(ends) == len(images):
+        return images
+    middle = _splits.cut(ends, 0, len(images) // 2)
+    size, hint = min(middle, len(images) - middle), "; --no-groups splits by image" * images.grouped
+    if not size:
+        raise CommandError(f"the images of {args.data} are all in one group, and tune needs two halves{hint}")
+    print(
+        f"each of {len(ends):,} subfolders, stacks or different images stays in one half; "
+        f"the halves have {size:,} of the {len(images):,} images each{hint}",
+        file=sys.stderr,
+    )
+    places = torch.randperm(2 * size, generator=torch.Generator().manual_seed(args.seed))
+    return whole[torch.cat([torch.arange(size), middle + torch.arange(size)])[places.argsort()]]

@@ -1,12 +1,13 @@
 """Images as a worse camera would take them, to see how uncertainty holds up away from the training data."""
 
+import dataclasses
 import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._splits import Images
+from ._sets import Images
 
 SHIFTS = ("noise", "blur")
 _NOISE = 0.08  # its standard deviation, where white is 1
@@ -21,7 +22,7 @@ def shifted(images: Images) -> dict[str, Images]:
     sets = {}
     for name, change in zip(SHIFTS, changes, strict=True):
         parts = [(255 * change(part / 255)).round().clamp(0, 255).byte() for part in images.pixels.split(_ROWS)]
-        sets[name] = Images(torch.cat(parts).contiguous(memory_format=torch.channels_last), images.labels)
+        sets[name] = dataclasses.replace(images, pixels=torch.cat(parts).contiguous(memory_format=torch.channels_last))
     return sets
 
 

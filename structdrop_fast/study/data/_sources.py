@@ -1,10 +1,12 @@
 """Images read into memory from a torchvision data set, a folder or an .npz file."""
 
 import contextlib
+import hashlib
+import re
 import sys
 import unicodedata
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +28,9 @@ class Source(NamedTuple):
     images: np.ndarray  # (N, channels, height, width), uint8
     labels: np.ndarray  # (N,), int64: places in `classes`. Both are empty if labels were not asked for.
     classes: tuple[str, ...]
+    numbered: bool = True  # False if the data has only the classes' names, which are then sorted as text
+    groups: Sequence[str] = ()  # for each image of a folder: a name for its subfolder or its stack, or ""
+    pages: Sequence[int] = ()  # for each image of a folder: its page in its file
 
 
 def read(
@@ -83,27 +88,35 @@ def _folder(
     folder: Path, size: tuple[int, int], channels: int | None, labelled: bool, crop: _images.Crop | None
 ) -> Source:
     listing = list_images(folder)
-    if labelled:
-        _check_layout(folder, listing.images)
-    skipped, images, names, warned = list(listing.unreadable), [], [], _images.Warnings()
-    for path in tqdm(listing.images, desc=f"reading {folder}", unit="image", disable=None, leave=False):
-        for suffix, pixels in _images.read_pages(path, size, channels, warned, crop):
+    places = [path.relative_to(folder).parts for path in listing.images]
+    subfolders = _subfolders(folder, places) if labelled else [""] * len(places)
+    skipped, images, rows, warned = list(listing.unreadable), [], [], _images.Warnings()
+    bar = tqdm(listing.images, desc=f"reading {folder}", unit="image", disable=None, leave=False)
+    for path, parts, group in zip(bar, places, subfolders, strict=True):
+        pages = list(_images.read_pages(path, size, channels, warned, crop))
+        if len(pages) > 1 and not group:
+            group = hashlib.sha256(b"".join(np.asarray(pixels).tobytes() for _, pixels in pages)).hexdigest()
+        for page, (suffix, pixels) in enumerate(pages):
             if isinstance(pixels, str):
                 skipped.append((Path(f"{path}{suffix}"), pixels))
             else:
                 images.append(pixels)
-                names.append(path.relative_to(folder).parts[0])
+                rows.append((parts[0], group, page))
     for path, reason in skipped:
         print(f"skipped {path}: {reason}", file=sys.stderr)
     if not images:
         raise CommandError(f"{folder} holds no readable images")
     shape = (max(len(image) for image in images), *size)  # grey only if every image is
     stacked = np.stack([np.broadcast_to(image, shape) for image in images])
-    return _by_name(stacked, np.array(names if labelled else [], str))
+    names, groups, numbers = zip(*rows, strict=True)
+    return _by_name(stacked, np.array(names if labelled else [], str))._replace(groups=groups, pages=numbers)
 
 
-def _check_layout(folder: Path, images: list[Path]) -> None:
-    places = [path.relative_to(folder).parts for path in images]
+def _subfolders(folder: Path, places: list[tuple[str, ...]]) -> list[str]:
+    """Checks the layout, and gives "p7" for ("cat", "p7", "0.png") and "" for ("cat", "0.png").
+
+    A level that has one name in several classes, as in cat/images/ and dog/images/, is passed over.
+    """
     if loose := [parts[0] for parts in places if len(parts) == 1]:
         raise CommandError(f"{folder / loose[0]} has no class: {folder} needs a subfolder of images for each class")
     names = sorted({parts[0] for parts in places})
@@ -112,15 +125,13 @@ def _check_layout(folder: Path, images: list[Path]) -> None:
             f"the subfolders of {folder} ({', '.join(names)}) are splits, not classes; "
             "give the training split to --data and the test split to --test-data"
         )
-    inner: dict[str, set[str]] = {name: set() for name in names}
-    for parts in places:
-        inner[parts[0]].update(parts[1:-1][:1])
-    if len(names) > 1 and len(shared := set.intersection(*inner.values())) > 1:
-        warnings.warn(
-            f"the classes of {folder} ({', '.join(names)}) each have a subfolder {min(shared)}; "
-            "if they are splits, give the training split to --data",
-            stacklevel=1,
-        )
+    inner = [parts[1:-1] for parts in places]
+    while len({parts[0] for parts in inner if parts}) == 1 < len({p[0] for p in places if len(p) > 2}):
+        inner = [parts[1:] for parts in inner]
+    if any(inner) and any(_SPLIT_NAMES.intersection(re.findall("[a-z]+", name.lower())) for name in names):
+        hint = "if they are splits, give the training split to --data"
+        warnings.warn(f"the classes of {folder} ({', '.join(names)}) have subfolders; {hint}", stacklevel=1)
+    return normal(parts[0] if parts else "" for parts in inner)
 
 
 def _npz(path: Path, labelled: bool) -> Source:
@@ -156,7 +167,7 @@ def _with_labels(images: np.ndarray, labels: np.ndarray, classes: np.ndarray | N
 
 def _by_name(images: np.ndarray, names: np.ndarray) -> Source:
     classes, labels = np.unique(names, return_inverse=True)
-    return _merged(images, labels, [str(name) for name in classes.tolist()])
+    return _merged(images, labels, [str(name) for name in classes.tolist()])._replace(numbered=names.dtype.kind != "U")
 
 
 def _merged(images: np.ndarray, labels: np.ndarray, classes: list[str]) -> Source:

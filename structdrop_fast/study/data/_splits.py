@@ -1,51 +1,31 @@
 """The training, validation, test and unfamiliar images of a run."""
 
-import hashlib
-import json
+import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .._errors import CommandError, printable
 from .._presets import DATA_SETS
 from ..storage import _results
 from . import _sources
+from ._sets import Images, labels_among
+
+# What a split keeps together: groups, or only the copies of an image. None is for runs that recorded no such setting:
+# they keep nothing together, and take only a file's first page.
+Split = Literal["groups", "images"] | None
 
 _SVHN_VALIDATION = 10_000
 _SHOWN_CLASSES = 5
-
-
-@dataclass(frozen=True)
-class Images:
-    pixels: Tensor  # (N, channels, height, width), uint8, channels-last
-    labels: Tensor  # (N,); zeros for unfamiliar images
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, rows: Tensor | slice) -> "Images":
-        return Images(self.pixels.permute(0, 2, 3, 1)[rows].permute(0, 3, 1, 2), self.labels[rows])
-
-    def mean(self) -> Tensor:
-        """Of each pixel, from 0 to 1. The sum is exact, so the thread count does not change it."""
-        total = self.pixels.numpy().sum(0, dtype=np.int64)
-        return torch.from_numpy(total / (255 * len(self))).float().contiguous()
-
-    def digests(self) -> list[bytes]:
-        """Of each image's pixels."""
-        return [hashlib.sha256(image.tobytes()).digest() for image in self.pixels.permute(0, 2, 3, 1).numpy()]
-
-    def fingerprint(self, classes: Sequence[str]) -> str:
-        """Names the content, so that data may move but not change under a run."""
-        digest = hashlib.sha256(json.dumps([list(self.pixels.shape), list(classes)]).encode())
-        digest.update(self.pixels.permute(0, 2, 3, 1).contiguous().numpy().reshape(-1).data)
-        digest.update(self.labels.numpy().astype("<i8").tobytes())
-        return f"{len(self)} images, hash {digest.hexdigest()[:16]}"
+_OLD_SPLIT = (
+    "this run keeps the split by image with which it began, so copies or subfolders lie on both sides and flatter its "
+    "figures; train again in a new --out"
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +36,8 @@ class Splits:
     validation: Images
     test: Images
     unfamiliar: Images
-    held_out: int  # how many test images were taken from the training data
+    held_out: int = 0  # how many test images were taken from the training data
+    split: Split = None
     _fingerprints: dict[str, str] = field(default_factory=dict, init=False)
 
     def fingerprints(self, *splits: str) -> dict[str, str]:
@@ -64,10 +45,18 @@ class Splits:
             self._fingerprints[split] = getattr(self, split).fingerprint(self.classes)
         return {f"{split}_data": self._fingerprints[split] for split in splits}
 
+    def settings(self, *splits: str) -> _results.Settings:
+        """What a run's folder records of its data."""
+        return self.fingerprints(*splits) | ({"split": self.split} if self.split else {})
+
     def measured(self) -> dict[str, Images]:
         """The splits that a network is not trained on, without the empty ones."""
         splits = {"validation": self.validation, "test": self.test, "unfamiliar": self.unfamiliar}
         return {name: images for name, images in splits.items() if len(images)}
+
+    def test_groups(self) -> torch.Tensor | None:
+        """Each test image's group, if the error bars are to resample groups."""
+        return self.test.groups if self.test.grouped else None
 
     def describe(self) -> str:
         """One line, from which a user sees whether the data was read as meant."""
@@ -97,6 +86,7 @@ def load(
     validation_size: int | None,
     image_size: tuple[int, int] | None,
     unfamiliar: str | None = None,
+    split: Split = "groups",
 ) -> Splits:
     """What is held out depends on the data and the sizes alone, so that runs with different seeds can be compared."""
     for flag, other in (("--test-data", test_data), ("--unfamiliar", unfamiliar)):
@@ -105,59 +95,69 @@ def load(
     source = _sources.read(data, train=True, size=image_size)
     if len(np.unique(source.labels)) < 2:
         raise CommandError(f"{data} has images of only one class")
-    count, *shape = source.images.shape
+    whole, ends = shuffled(images_of(source, source.labels, split), split)
+    count, *shape = whole.pixels.shape
     if test_data is None and test_size is None and data in DATA_SETS:
         test_data = data
     if test_size is None:
         test_size = max(1, count // 5) if test_data is None else 0
     if validation_size is None:
         validation_size = _SVHN_VALIDATION if data == "svhn" else max(1, count // 10)
-    if count - test_size - validation_size < 2:
+    first = cut(ends, 0, test_size)
+    second = cut(ends, first, validation_size)
+    test, validation, train = whole[:first], whole[first:second], whole[second:]
+    if len(train) < 2 or (whole.grouped and len(train.labels.unique()) < len(whole.labels.unique())):
+        groups = f" in {len(ends)} groups" if len(ends) < count else ""
         raise CommandError(
-            f"{data} has {count} images: too few to hold out {validation_size} for validation and {test_size} for "
-            "testing, and train on the rest"
+            f"{data} has {count} images{groups}: too few to hold out {validation_size} for validation and {test_size} "
+            f"for testing, and train on the rest{'; --no-groups splits it by image' * whole.grouped}"
         )
-    whole, order = _images(source.images, source.labels), _stratified_order(source.labels)
-    test, validation, train = (whole[rows] for rows in order.tensor_split([test_size, test_size + validation_size]))
+    if whole.grouped:
+        sizes = ", ".join(str(len(part.groups.unique())) for part in (train, validation, test) if len(part))
+        cause = f"each subfolder or stack of {name_of(data)} is a group, and stays in one split ({sizes} groups)"
+        print(printable(f"{cause}; --no-groups splits by image"), file=sys.stderr)
     if test_data is not None:
-        test = load_test(test_data, source.classes, shape)
-    seen = {*train.digests(), *validation.digests()}
-    if copies := sum(digest in seen for digest in test.digests()):
-        message = f"{copies:,} of the {len(test):,} test images are also training or validation images"
-        warnings.warn(f"{message}, which flatters the test figures", stacklevel=1)
-    others = load_unfamiliar(unfamiliar, shape)
-    return Splits(name_of(data), source.classes, train, validation, test, others, held_out=test_size)
+        test = load_set(test_data, source.classes, shape, split)
+    others, seen = load_set(unfamiliar, None, shape, split), torch.cat([train.hashes, validation.hashes])
+    if split:  # an image that is in several groups, such as a blank frame, can still be on both sides
+        validation = validation.unseen("the validation split", train.hashes, "training")
+        test, others = test.unseen(test_data or "the test split", seen), others.unseen(str(unfamiliar), seen)
+    elif test.among(seen).any() or any(source.groups):
+        warnings.warn(_OLD_SPLIT, stacklevel=1)
+    return Splits(name_of(data), source.classes, train, validation, test, others, first, split)
 
 
-def load_test(name: str, classes: Sequence[str], shape: Sequence[int]) -> Images:
-    source = _sources.read(name, train=False, size=(shape[1], shape[2]), channels=shape[0])
-    return _images(source.images, labels_among(classes, source, name))
+def load_set(
+    name: str | None, classes: Sequence[str] | None, shape: Sequence[int], split: Split, *, train: bool = False
+) -> Images:
+    """Images for a network of these `classes` and this `shape`. `classes` None reads no labels."""
+    source = _sources.Source(np.zeros((0, *shape), np.uint8), np.zeros(0), ())
+    if name is not None:
+        source = _sources.read(name, train=train, size=(shape[1], shape[2]), channels=shape[0], labelled=bool(classes))
+    if train and split is None and any(source.groups):
+        warnings.warn(_OLD_SPLIT, stacklevel=1)
+    labels = labels_among(classes, source, name) if name and classes else np.zeros(len(source.images))
+    return images_of(source, labels, split)
 
 
-def labels_among(classes: Sequence[str], source: _sources.Source, name: str) -> np.ndarray:
-    """Classes are matched by name, so a test set may lack some or order them otherwise."""
-    places = {name: place for place, name in enumerate(_sources.normal(classes))}
-    labels = np.array([places.get(name, -1) for name in _sources.normal(source.classes)])[source.labels]
-    if labels.min() < 0:
-        unknown = source.classes[source.labels[labels.argmin()]]
-        raise CommandError(f"{name} has a class {unknown!r}, which the training data lacks")
-    return labels
+def images_of(source: _sources.Source, labels: np.ndarray, split: Split) -> Images:
+    images = Images.of(source, labels, groups=split == "groups")
+    return images[torch.tensor(source.pages) == 0] if split is None and any(source.pages) else images
 
 
-def load_unfamiliar(name: str | None, shape: Sequence[int]) -> Images:
-    if name is None:
-        return empty(shape)
-    images = _sources.read(name, train=False, size=(shape[1], shape[2]), channels=shape[0], labelled=False).images
-    return _images(images, np.zeros(len(images)))
+def shuffled(images: Images, split: Split) -> tuple[Images, np.ndarray]:
+    """The images in a fixed shuffle of their groups, and the row at which each group ends, such as [6, 12, 13]."""
+    groups = images.groups.numpy() if split else np.arange(len(images))
+    _, starts, inverse = np.unique(groups, return_index=True, return_inverse=True)
+    starts, numbers, sizes = np.unique(starts[inverse], return_inverse=True, return_counts=True)  # by first image
+    order = _stratified_order(images.labels.numpy()[starts], sizes)
+    return images[torch.from_numpy(order.argsort()[numbers].argsort(kind="stable"))], sizes[order].cumsum()
 
 
-def training_part(images: Images, held_out: int) -> Images:
-    """What `load` leaves of these images to train on."""
-    return images[_stratified_order(images.labels.numpy())[held_out:]]
-
-
-def empty(shape: Sequence[int]) -> Images:
-    return _images(np.zeros((0, *shape), np.uint8), np.zeros(0))
+def cut(ends: np.ndarray, start: int, size: int) -> int:
+    """The end of a group that is nearest to `start + size`. Unless `size` is 0, at least one group is taken."""
+    later = ends[ends > start]
+    return int(later[np.abs(later - start - size).argmin()]) if size and len(later) else start
 
 
 def name_of(data: str) -> str:
@@ -173,15 +173,12 @@ def _check_apart(flag: str, other: Path, data: Path) -> None:
         raise CommandError(f"{flag} {other} is inside --data {data}, so its images would be trained on")
 
 
-def _images(pixels: np.ndarray, labels: np.ndarray) -> Images:
-    rows = torch.from_numpy(np.ascontiguousarray(pixels.transpose(0, 2, 3, 1)))
-    return Images(rows.permute(0, 3, 1, 2), torch.from_numpy(labels.astype(np.int64)))
-
-
-def _stratified_order(labels: np.ndarray) -> Tensor:
-    """A fixed shuffle in which every stretch has the classes in about their proportions."""
+def _stratified_order(labels: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """A shuffle of groups of these `sizes`, in which every stretch has the classes in about their proportions."""
     order = np.random.RandomState(0).permutation(len(labels))  # NumPy promises never to change this stream
-    shuffled, place = labels[order], np.empty(len(labels))
-    for label, count in zip(*np.unique(labels, return_counts=True), strict=True):
-        place[shuffled == label] = (np.arange(count) + 0.5) / count
-    return torch.from_numpy(order[place.argsort(kind="stable")])
+    place = np.empty(len(labels))
+    for label in np.unique(labels):
+        rows = labels[order] == label
+        size = sizes[order[rows]]
+        place[rows] = (size.cumsum() - size / 2) / size.sum()
+    return order[place.argsort(kind="stable")]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 HEADER = b"file,class,confidence,entropy,mutual_information\n"
 
@@ -12,6 +13,11 @@ _FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[\s"']*[=+\-@\uff1d\uff0b\uff0d
 _NEGATIVE_INTEGER = re.compile(r"-[0-9]+")
 # Python's stand-ins for undecodable bytes; NUL; and a backslash that would pass for the escape of either.
 _NEEDS_ESCAPE = re.compile(r"[\udc80-\udcff\0]|\\(?=x[0-9a-f]{2})")
+
+
+def is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(HEADER)) == HEADER
 
 
 def row(file: str | int, label: str, numbers: Sequence[float]) -> bytes:

@@ -18,7 +18,7 @@ _SHOWN = 16
 _GROUPS = 8  # of equally many images, by confidence
 
 
-def draw(sets: Mapping[str, tuple[Tensor, Tensor, Mapping[str, Tensor]]], path: Path) -> None:
+def draw(sets: Mapping[str, tuple[Tensor, Tensor, Mapping[str, Tensor]]], path: Path, description: str) -> None:
     """By its title, each set has its images (N, H, W), its labels, and the probabilities of four methods."""
     figure = Figure(figsize=(11, 3.5 * len(sets)), layout="constrained")
     rows = figure.subplots(len(sets), 3, width_ratios=(2, 3, 3), squeeze=False)
@@ -45,4 +45,4 @@ def draw(sets: Mapping[str, tuple[Tensor, Tensor, Mapping[str, Tensor]]], path: 
                 axis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.4g}%"))
     figure.legend(*rows[0, 1].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     with atomic(path) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=120)
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=120, metadata={"Description": description})

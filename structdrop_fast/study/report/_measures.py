@@ -23,8 +23,9 @@ _ORDERS = 5  # of the members, over which their curves are averaged
 class Measures:
     """Each `add_` method appends to `results`. Validation labels serve every choice; test labels, none."""
 
-    def __init__(self, *, validation: Tensor, test: Tensor) -> None:
-        self._validation, self._test = validation, test
+    def __init__(self, validation: Tensor, test: Tensor, groups: Tensor | None = None) -> None:
+        """These are the labels and, if the test images are not independent, each one's group."""
+        self._validation, self._test, self._groups = validation, test, groups
         self.results: _results.Results = {}
 
     def add_one_pass(self, method: str, outputs: Outputs) -> None:
@@ -84,24 +85,24 @@ class Measures:
     def _add_method(
         self, method: str, probs: _Sets, *, p: float | None = None, members: int = 1, temperature: float | None = None
     ) -> None:
-        estimates = metrics.bootstrap(probs["test"], self._test)
+        estimates = self._estimates(probs["test"])
         calibration = metrics.calibration_decomposition(probs["test"], self._test)
         row: _results.Method = {
             "method": method,
             "p": p,
             "members": members,
             "temperature": temperature,
-            "accuracy": _estimate(estimates["accuracy"]),
-            "nll": _estimate(estimates["nll"]),
-            "brier": _estimate(estimates["brier"]),
-            "ece": _estimate(estimates["ece"]),
+            "accuracy": estimates["accuracy"],
+            "nll": estimates["nll"],
+            "brier": estimates["brier"],
+            "ece": estimates["ece"],
             "reliability": _bins(metrics.reliability(probs["test"], self._test)),
             "calibration": cast(_results.Calibration, dataclasses.asdict(calibration)),
         }
         self.results.setdefault("methods", []).append(row)
         self.results.setdefault("risk_coverage", []).append(_risk_curve(method, probs["test"], self._test))
         for name in ("test", *SHIFTS) if SHIFTS[0] in probs else ():
-            self.results.setdefault("shifted", []).append(_shifted(name, method, probs[name], self._test))
+            self.results.setdefault("shifted", []).append(self._shifted(name, method, probs[name]))
         if "unfamiliar" in probs:
             test, unfamiliar = metrics.entropy(probs["test"]), metrics.entropy(probs["unfamiliar"])
             both = torch.cat([test, unfamiliar])
@@ -142,6 +143,30 @@ class Measures:
         }
         self.results.setdefault("against_members", []).append(curve)
 
+    def _shifted(self, name: str, method: str, probs: Tensor) -> _results.Shifted:
+        estimates, wrong = self._estimates(probs), probs.argmax(1) != self._test
+        return {
+            "shift": name if name in SHIFTS else "none",
+            "method": method,
+            "accuracy": estimates["accuracy"],
+            "nll": estimates["nll"],
+            "ece": estimates["ece"],
+            "auroc": metrics.auroc(metrics.entropy(probs), wrong) if wrong.any() and not wrong.all() else None,
+        }
+
+    def _estimates(self, probs: Tensor) -> dict[str, _results.Estimate]:
+        """The bootstrap draws whole groups: each goes in as one image, whose pixels are the group's images."""
+        scores, parts = metrics.Scores(keep_examples=True), [(probs, self._test)]
+        if self._groups is not None and len(groups := self._groups.unique()) > 1:
+            parts = [(probs[rows].T[None], self._test[rows][None]) for rows in map(self._groups.eq, groups)]
+        for part in parts:
+            scores.update(*part)
+        alone = self._groups is not None and len(parts) == 1  # one group shows no spread
+        return {
+            name: {"value": _finite(found.value), "standard_error": None if alone else _finite(found.standard_error)}
+            for name, found in scores.bootstrap().items()
+        }
+
 
 def _risk_curve(method: str, probs: Tensor, labels: Tensor) -> _results.RiskCurve:
     curve = metrics.risk_coverage(metrics.variation_ratio(probs), probs.argmax(1) != labels)
@@ -150,28 +175,12 @@ def _risk_curve(method: str, probs: Tensor, labels: Tensor) -> _results.RiskCurv
     return {"method": method, "coverage": coverage, "risk": risk, "area": curve.area}
 
 
-def _shifted(name: str, method: str, probs: Tensor, labels: Tensor) -> _results.Shifted:
-    estimates, wrong = metrics.bootstrap(probs, labels), probs.argmax(1) != labels
-    return {
-        "shift": name if name in SHIFTS else "none",
-        "method": method,
-        "accuracy": _estimate(estimates["accuracy"]),
-        "nll": _estimate(estimates["nll"]),
-        "ece": _estimate(estimates["ece"]),
-        "auroc": metrics.auroc(metrics.entropy(probs), wrong) if wrong.any() and not wrong.all() else None,
-    }
-
-
 def _softmax(logits: _Sets, temperature: float = 1.0) -> dict[str, Tensor]:
     return {name: metrics.apply_temperature(values, temperature) for name, values in logits.items()}
 
 
 def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
-
-
-def _estimate(estimate: metrics.Estimate) -> _results.Estimate:
-    return {"value": _finite(estimate.value), "standard_error": _finite(estimate.standard_error)}
 
 
 def _bins(bins: metrics.Reliability) -> list[_results.Bin]:

@@ -80,6 +80,14 @@ def settings_of(folder: Path, command: str) -> Settings:
         return dict(content["settings"])
 
 
+def earlier_settings(folder: Path) -> Settings | None:
+    """Those of the run that has begun in the folder, or of a network that was copied there."""
+    for path in [*folder.glob(SETTINGS), *sorted(folder.glob(f"networks/*/{SETTINGS}"))]:
+        with _FORMAT.reading(path):
+            return dict(_FORMAT.load(path)["settings"])
+    return None
+
+
 def _entries(folder: Path) -> list[str]:
     return sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
 

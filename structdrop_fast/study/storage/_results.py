@@ -14,7 +14,7 @@ from typing import TypedDict
 
 class Estimate(TypedDict):
     value: float | None
-    standard_error: float | None  # the standard deviation over bootstrap resamples of the test set
+    standard_error: float | None  # the standard deviation over bootstrap resamples of the test set's groups
 
 
 class Bin(TypedDict):

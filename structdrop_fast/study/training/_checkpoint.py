@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from ...models import preact_resnet
 from .._errors import CommandError
+from ..data._sets import Images
+from ..data._splits import shuffled
 from ..storage._formats import Format
 from ..storage._results import Settings
-from ._own_model import holds_weights
+from ._weights import is_foreign
 
 FILE_NAME = "model.pt"  # in a folder of `structdrop train`
 
@@ -24,6 +26,10 @@ class Architecture(NamedTuple):
     width: int
     dropout: str | None
     p: float
+
+    @classmethod
+    def of(cls, saved: Settings) -> "Architecture":
+        return cls._make(saved[name] for name in cls._fields)
 
     def build(self, classes: int, channels: int) -> nn.Module:
         model = preact_resnet(num_classes=classes, in_channels=channels, **self._asdict())
@@ -38,17 +44,22 @@ class Checkpoint:
     state_dict: Mapping[str, Tensor]
     epoch: int = 0  # how many epochs these weights were trained for
     settings: Settings = dataclasses.field(default_factory=dict)  # of the training, as in settings.json
+    seen: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)  # `Images.hashes`, by "train" and "validation"
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
         """Channels, height and width."""
-        channels, height, width = self.mean.shape
-        return channels, height, width
+        return cast(tuple[int, int, int], tuple(self.mean.shape))
 
-    @property
-    def held_out(self) -> tuple[int, int]:
-        """How many images of its training data were kept for testing, and for validation."""
-        return cast(int, self.settings.get("test_size", 0)), cast(int, self.settings.get("validation_size", 0))
+    def recognise(self, images: Images) -> Mapping[str, Tensor]:
+        """`seen`, which an older file lacks. Its settings still give it, if `images` are exactly its data."""
+        if self.seen:
+            return self.seen
+        test, validation = (cast(int, self.settings.get(f"{name}_size", 0)) for name in ("test", "validation"))
+        whole, _ = shuffled(images, None)
+        parts = {"train": whole[test + validation :], "validation": whole[test : test + validation]}
+        same = parts["train"].fingerprint(self.classes) == self.settings.get("train_data")
+        return {name: part.hashes for name, part in parts.items()} if same else {}
 
     def model(self, device: torch.device | str = "cpu") -> nn.Module:
         """The network, channels-last and in eval mode. It takes the result of `preprocess`."""
@@ -68,6 +79,7 @@ class _Saved(TypedDict):
     state_dict: dict[str, Tensor]
     epoch: int
     settings: Settings
+    seen: dict[str, Tensor]
 
 
 _FORMAT = Format[_Saved]("checkpoint", tensors=True)
@@ -86,6 +98,7 @@ def save(checkpoint: Checkpoint, path: Path) -> None:
         "state_dict": {name: value.cpu() for name, value in checkpoint.state_dict.items()},
         "epoch": checkpoint.epoch,
         "settings": dict(checkpoint.settings),
+        "seen": dict(checkpoint.seen),
     }
     _FORMAT.save(path, content)
 
@@ -103,7 +116,7 @@ def load(path: Path) -> Checkpoint:
     try:
         content = _FORMAT.load(path)
     except CommandError:
-        if not holds_weights(path):
+        if not is_foreign(path):
             raise
         raise CommandError(
             f"{path} is not a structdrop checkpoint file, but holds another model's weights; predict and tune take it "
@@ -111,12 +124,13 @@ def load(path: Path) -> Checkpoint:
         ) from None
     with _FORMAT.reading(path):
         checkpoint = Checkpoint(
-            Architecture._make(content["architecture"][name] for name in Architecture._fields),
+            Architecture.of(content["architecture"]),
             tuple(map(str, content["classes"])),
             content["mean"].float(),
             dict(content["state_dict"]),
             int(content["epoch"]),
             dict(content["settings"]),
+            {name: hashes.long() for name, hashes in content.get("seen", {}).items()},
         )
         with torch.device("meta"):  # so that a wrong width allocates nothing
             due = checkpoint.architecture.build(len(checkpoint.classes), checkpoint.image_shape[0]).state_dict()

@@ -1,15 +1,18 @@
 """Any image classifier as the commands use it: a checkpoint of `train`, the user's own model, or a result of `tune`."""
 
 import dataclasses
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..._tree import Tree
+from ..._warn import describe
+from ...mc._reduce.tasks import Task
 from ...mc._tune.candidate import Dropout
-from ...mc._tune.data import scores_of
+from ...mc._tune.data import head_of, scores_of
 from .._errors import CommandError
 from ..data._images import Crop
 from ..storage._formats import Format
@@ -27,16 +30,23 @@ class Classifier:
     crop: Crop | None = None  # without one, images are stretched
     samples: bool = True  # False if it is to run once, with dropout off
     temperature: float | None = None  # if it is tuned
+    outputs: str = "logits"  # or "probabilities"
+    named: bool = True  # False if `classes` are only the outputs' numbers
 
     @property
     def image_shape(self) -> tuple[int, int, int]:
-        channels, height, width = self.mean.shape
-        return channels, height, width
+        return cast(tuple[int, int, int], tuple(self.mean.shape))
 
     def preprocess(self, images: Tensor) -> Tensor:
         """The model's input for uint8 images (N, *image_shape), on their device."""
         inputs = _checkpoint.centre(images, self.mean.to(images.device)) / self.std.to(images.device)
         return inputs.contiguous() if isinstance(self.source, str) else inputs  # its code may `view` a feature map
+
+
+class _SavedDropout(TypedDict):
+    kind: str
+    p: float | None
+    where: tuple[str, ...]
 
 
 class _Saved(TypedDict):
@@ -45,8 +55,8 @@ class _Saved(TypedDict):
     classes: list[str]
     mean: Tensor
     std: Tensor
-    crop: dict[str, Tree] | None
-    dropout: dict[str, Tree]
+    crop: Settings | None
+    dropout: _SavedDropout
     temperature: float
 
 
@@ -62,7 +72,7 @@ def save(classifier: Classifier, dropout: Dropout, temperature: float, path: Pat
         "mean": classifier.mean,
         "std": classifier.std,
         "crop": classifier.crop and classifier.crop._asdict(),
-        "dropout": dataclasses.asdict(dropout),
+        "dropout": {"kind": dropout.kind, "p": dropout.p, "where": dropout.where},
         "temperature": temperature,
     }
     _FORMAT.save(path, content)
@@ -91,28 +101,28 @@ def of_tuned(path: Path, named: str | None) -> Classifier:
         elif named is not None:
             raise CommandError(f"{path} holds a network of structdrop train, so it takes no --model")
         else:
-            model = _checkpoint.Architecture(**cast(Tree, source)).build(len(classes), len(mean))
+            model = _checkpoint.Architecture.of(source).build(len(classes), len(mean))
             model.load_state_dict(saved["state_dict"])
         model = Dropout(**saved["dropout"]).apply(model.eval())
-        crop, temperature = saved["crop"] and Crop(**saved["crop"]), float(saved["temperature"])
-        classifier = Classifier(source, model, classes, mean, saved["std"].float(), crop or None, True, temperature)
-        if count_classes(model, classifier.image_shape) != len(classes):
+        crop = Crop._make(saved["crop"][name] for name in Crop._fields) if saved["crop"] else None
+        std, temperature = saved["std"].float(), float(saved["temperature"])
+        classifier = Classifier(source, model, classes, mean, std, crop, True, temperature)
+        if read_output(model, classifier.image_shape, classifier.outputs)[0] != len(classes):
             raise ValueError("its classes do not fit its model")
     return classifier
 
 
 @torch.no_grad()
-def count_classes(model: nn.Module, shape: tuple[int, int, int]) -> int:
-    """Runs the model on two blank images."""
+def read_output(model: nn.Module, shape: Sequence[int], outputs: str | None) -> tuple[int, str]:
+    """The number of classes, and "logits" or "probabilities". It runs the model on two blank images."""
+    blank = torch.zeros(2, *shape)
     try:
-        scores = scores_of(model(torch.zeros(2, *shape)))
+        scores = scores_of(model(blank.clone()))
     except Exception as error:  # whatever the user's code raises
-        size = "x".join(map(str, shape))
-        raise CommandError(f"the model fails on images of {size}: {type(error).__name__}: {error}") from None
+        raise CommandError(f"the model fails on images of {'x'.join(map(str, shape))}: {describe(error)}") from None
     if scores.dim() != 2 or scores.shape[1] < 2:
-        raise CommandError(
-            f"the model must return a logit for each class, and for 2 images gives {tuple(scores.shape)}"
-        )
-    if scores.min() >= 0 and (scores.sum(1) - 1).abs().max() < 1e-4:
-        raise CommandError("the model returns probabilities; leave out its last softmax, so that it returns logits")
-    return scores.shape[1]
+        raise CommandError(f"the model must score two classes or more, and for 2 images gives {tuple(scores.shape)}")
+    try:
+        return scores.shape[1], head_of(model, ((blank,), {}), Task("classification", 1, outputs)).outputs
+    except ValueError as error:
+        raise CommandError(re.sub(r"outputs='(\w+)'", r"--outputs \1", str(error))) from None

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ...mc import MonteCarlo
-from ..data._splits import Images
+from ..data._sets import Images
 from ._checkpoint import centre
 
 _BATCH_PIXELS = 128 * 32 * 32

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from .._errors import CommandError, DivergedError
 from .._presets import Recipe
-from ..data._splits import Images
+from ..data._sets import Images
 from ..storage._formats import Format
 from . import _checkpoint
 from ._augment import augment

@@ -27,7 +27,7 @@ class Network:
             "seed": self.job.seed,
             "validation_size": len(self.data.validation),
             "test_size": self.data.held_out,
-            **self.data.fingerprints("train", "validation"),
+            **self.data.settings("train", "validation"),
         }
 
     def train(self, ranks: Ranks) -> None:
@@ -35,5 +35,7 @@ class Network:
         state = self.folder / "state.pt"
         if not ranks.lead(self.path.exists):
             checkpoint = _loop.fit(self.job, state, ranks, title=self.folder.absolute().name)
-            ranks.lead(lambda: _checkpoint.save(dataclasses.replace(checkpoint, settings=self.settings()), self.path))
+            seen = {"train": self.data.train.hashes.unique(), "validation": self.data.validation.hashes.unique()}
+            checkpoint = dataclasses.replace(checkpoint, settings=self.settings(), seen=seen)
+            ranks.lead(lambda: _checkpoint.save(checkpoint, self.path))
         ranks.lead(lambda: state.unlink(missing_ok=True))

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...mc import MonteCarlo, tune
 from ...mc._tune.result import Tuning
 from .._errors import CommandError, DivergedError
-from ..data._splits import Images
+from ..data._sets import Images
 from ..storage._formats import Format
 from ..storage._results import Settings
 from . import _inference

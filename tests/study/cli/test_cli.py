@@ -145,6 +145,16 @@ def test_the_demo_prints_what_it_measures(demo, monkeypatch, tmp_path):
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("name", ["demo.png", "demo.svg"])
+def test_the_demo_replaces_only_its_own_picture(name, demo, tmp_path, capsys):
+    (path := tmp_path / name).write_text("a drawing")
+    assert main(["demo", "--picture", str(path)]) == 1
+    assert "--overwrite" in capsys.readouterr().err
+    assert path.read_text() == "a drawing"
+    for flags in (["--overwrite"], []):
+        assert f"Picture: {path}" in demo("--picture", str(path), *flags)
+
+
 def test_the_seed_fixes_all_but_the_times(demo):
     first, again, other = (demo("--seed", seed).split("Time for")[0] for seed in "112")
     assert first == again != other

@@ -205,14 +205,12 @@ def test_evaluate_repeats_the_studys_figures(studied, data, files, tmp_path, cap
 
 
 @pytest.mark.filterwarnings("always::UserWarning")
-def test_evaluate_warns_of_training_images_and_of_members_with_one_seed(studied, files, capsys):
+def test_evaluate_warns_of_members_with_one_seed(studied, files, capsys):
     first, second = (studied / "networks" / f"deterministic-{number}" for number in (1, 2))
     assert run("evaluate", first, second, "--test-data", files / "test.npz", "--device", "cpu") == 0
     assert "warning" not in capsys.readouterr().err
-    assert run("evaluate", first, first, "--test-data", files / "train.npz", "--device", "cpu") == 0
-    warnings = capsys.readouterr().err
-    assert "was trained on the test images" in warnings
-    assert "were trained from the same seed" in warnings
+    assert run("evaluate", first, first, "--test-data", files / "test.npz", "--device", "cpu") == 0
+    assert "were trained from the same seed" in capsys.readouterr().err
 
 
 @pytest.fixture(scope="module")

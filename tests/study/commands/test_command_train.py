@@ -75,6 +75,12 @@ def test_narrow_networks_train_and_keep_their_function(width, train, tmp_path, m
         torch.testing.assert_close(checkpoint.model()(checkpoint.preprocess(images.pixels)), logits)
 
 
+def test_the_default_preset_is_short(train, tmp_path):
+    for name, flags in (("default", ()), ("short", ("--preset", "short"))):
+        assert run(*train[:3], "--width", 8, "--epochs", 1, "--out", tmp_path / name, *flags) == 0
+    assert contents(tmp_path / "default") == contents(tmp_path / "short")
+
+
 def test_the_papers_schedule_and_its_scaling():
     recipe = PRESETS["cifar10"].recipe
     assert [recipe.rate_in(epoch) for epoch in (0, 124, 125, 189, 190)] == [0.01, 0.01, 0.001, 0.001, 0.0001]

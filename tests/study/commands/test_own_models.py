@@ -12,8 +12,7 @@ from PIL import Image
 from study.command_runs import CLASSES, TINY, colours, refusal, run, save_colours
 
 import structdrop_fast as sd
-from structdrop_fast.mc._tune import places, search
-from structdrop_fast.study.data import _shifts, _splits
+from structdrop_fast.study.data import _sets, _shifts
 
 SOURCE = """
 from torch import nn
@@ -29,13 +28,9 @@ class WithScore(nn.Sequential):
 def with_score():
     return WithScore(*make())
 """
+pytestmark = pytest.mark.usefixtures("brief_tuning")
+
 OWN = ("--model", "my_net:make", "--weights", "w.pt", "--image-size", 8, "--mean", "0.5,0.4,0.3", "--std", 0.25)
-
-
-@pytest.fixture(autouse=True)
-def _brief(monkeypatch):
-    monkeypatch.setattr(search, "_RATES", ())
-    monkeypatch.setattr(places, "_DEPTHS", 0)
 
 
 @pytest.fixture
@@ -145,7 +140,7 @@ def test_the_shifts():
     pixels = torch.full((40, 3, 32, 32), 128, dtype=torch.uint8)
     pixels[0] = 0
     pixels[0, :, 16, 16] = 255
-    sets = _shifts.shifted(_splits.Images(pixels, torch.zeros(40)))
+    sets = _shifts.shifted(_sets.Images(pixels, torch.zeros(40), torch.zeros(40, 2)))
     assert sets["noise"].pixels[1:].float().std() == pytest.approx(0.08 * 255, rel=0.01)
     assert sets["blur"].pixels[0, 0, 16, 14:19].tolist() == [5, 25, 41, 25, 5]  # 255 / (2 pi) * exp(-d^2 / 2)
     assert torch.equal(sets["blur"].pixels[1:], pixels[1:])

@@ -162,9 +162,9 @@ def test_a_resumed_run_writes_the_same_bytes(network, folder, tmp_path, monkeypa
     argv = (network, folder, "--out", out, "--batch-size", 3)
     assert predict(*argv) == 3
     whole = out.read_bytes()
-    out.write_text("old")
+    out.write_bytes(old := _csv.HEADER + b"old")
     interrupt(monkeypatch, *argv)
-    assert out.read_text() == "old"
+    assert out.read_bytes() == old
     log.write_bytes(log.read_bytes() + b"[[1.0, 0.5, 0.1, 0.1]]")  # a kill before the newline
     capsys.readouterr()
 

@@ -8,15 +8,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from study.command_runs import CLASSES, colours, save_colours
+from study.command_runs import CLASSES, colours, save_colours, save_files
 
 from structdrop_fast.study._errors import CommandError
 from structdrop_fast.study.data import _splits
 from structdrop_fast.study.training._augment import augment
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(nearly black|nearly blank|also training)"
-)  # of blank or repeated test pictures
+pytestmark = pytest.mark.filterwarnings("ignore:.*(nearly black|nearly blank|by image)")  # of the test pictures
 
 
 def load(data, **options):
@@ -43,7 +41,7 @@ def test_the_splits_are_stratified_and_share_no_image(tmp_path):
     assert counts == [[14] * 3, [2] * 3, [4] * 3]
     torch.testing.assert_close(data.train.mean(), data.train.pixels.float().mean(0) / 255)
     # Pinned, since `evaluate` must find the split that an earlier release trained on.
-    assert _splits._stratified_order(np.arange(9) % 3).tolist() == [7, 2, 6, 1, 8, 3, 4, 0, 5]
+    assert _splits._stratified_order(np.arange(9) % 3, np.ones(9)).tolist() == [7, 2, 6, 1, 8, 3, 4, 0, 5]
 
 
 def test_the_fingerprint_follows_the_content_and_not_the_layout(tmp_path):
@@ -70,16 +68,14 @@ def test_a_folder_has_a_subfolder_for_each_class(tmp_path, capsys):
 
     Image.new("L", (20, 9)).save(tmp_path / "red" / "grey.png")
     assert load(tmp_path).train.pixels.shape[1:] == (3, 32, 32)
-    assert len(_splits.load_unfamiliar(str(tmp_path / "red"), (1, 8, 8))) == 5
+    assert len(_splits.load_set(str(tmp_path / "red"), None, (1, 8, 8), "groups")) == 5
     with pytest.raises(CommandError, match=r"broken\.jpg has no class"):
         load(tmp_path / "red")
 
 
 def test_splits_are_not_taken_for_classes_nor_test_images_trained_on(tmp_path):
-    for name in ("Train/cat", "Train/dog", "test/cat"):
-        (tmp_path / name).mkdir(parents=True)
-        for number in range(2):
-            Image.new("L", (8, 8)).save(tmp_path / name / f"{number}.png")
+    names = [f"{name}/{number}.png" for name in ("Train/cat", "Train/dog", "test/cat") for number in range(2)]
+    save_files(tmp_path, dict(zip(names, colours(6)[0], strict=True)))
     with pytest.raises(CommandError, match=r"\(Train, test\) are splits, not classes"):
         load(tmp_path)
     train = tmp_path / "Train"
@@ -94,8 +90,8 @@ def test_test_classes_are_matched_by_name_and_images_converted(tmp_path):
     np.savez(tmp_path / "test.npz", images=np.zeros((2, 12, 16), np.uint8), labels=["blue", "red"])
     data = load(save_colours(tmp_path / "a.npz", 30), test_data=str(tmp_path / "test.npz"))
     assert (data.test.labels.tolist(), data.test.pixels.shape, len(data.train)) == ([2, 0], (2, 3, 8, 8), 27)
-    with pytest.raises(CommandError, match="class 'blue', which the training data lacks"):
-        _splits.load_test(str(tmp_path / "test.npz"), ("red", "green"), (3, 8, 8))
+    with pytest.raises(CommandError, match="class 'blue', which the model lacks"):
+        _splits.load_set(str(tmp_path / "test.npz"), ("red", "green"), (3, 8, 8), "groups")
 
 
 @pytest.mark.parametrize(
@@ -152,7 +148,7 @@ def test_torchvisions_data_sets(name, datasets, tmp_path, monkeypatch):
             (folder / file).write_bytes(pickle.dumps(batch))
         (folder / kind.meta["filename"]).write_bytes(pickle.dumps({kind.meta["key"]: list(CLASSES)}))
     monkeypatch.setattr(datasets.svhn if name == "svhn" else datasets.cifar, "check_integrity", lambda *_: True)
-    data = load(name, validation_size=1)
+    data = load(name, validation_size=1, split=None)  # or the test images, which are the same four, would be left out
     assert pairs(data.test) == expected(images, labels)
     assert set(pairs(data.train, data.validation)) == set(pairs(data.test))
     assert (len(data.train), data.classes[1]) == (19 if name == "cifar10" else 3, "1" if name == "svhn" else "green")
@@ -170,19 +166,12 @@ def test_augmentation_reaches_every_shift_and_flip_and_nothing_else(kinds):
     assert moved.is_contiguous(memory_format=torch.channels_last)
 
 
-def test_test_images_that_were_trained_on_are_counted(tmp_path):
-    images, labels = (np.concatenate(parts) for parts in zip(colours(4), colours(6, seed=1), strict=True))
-    np.savez(tmp_path / "test.npz", images=images, labels=labels, classes=CLASSES)
-    with pytest.warns(UserWarning, match="^4 of the 10 test images are also training or validation images"):
-        load(save_colours(tmp_path / "train.npz", 30), test_data=str(tmp_path / "test.npz"))
-
-
 def test_classes_that_look_like_splits_warn(tmp_path):
     for number, (image, label) in enumerate(zip(*colours(12), strict=True)):
         folder = tmp_path / ("seg_train", "seg_test")[number % 2] / CLASSES[label]
         folder.mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / f"{number}.png")
-    with pytest.warns(UserWarning, match=r"\(seg_test, seg_train\) each have a subfolder blue"):
+    with pytest.warns(UserWarning, match=r"\(seg_test, seg_train\) have subfolders; if they are splits"):
         load(tmp_path)
 
 
