@@ -71,7 +71,8 @@ def test_flags(stored):
     assert not stored["flags"].keys() - today.keys()
     for flag, old in stored["flags"].items():
         new = today[flag]
-        assert (new["nargs"], new["default"]) == (old["nargs"], old["default"]), flag
+        default = None if flag.endswith(" --preset") else old["default"]  # it now depends on what --out holds
+        assert (new["nargs"], new["default"]) == (old["nargs"], default), flag
         assert new["required"] <= old["required"], flag
         assert new["choices"] is None or set(old["choices"] or ["anything"]) <= set(new["choices"]), flag
     for flag in today.keys() - stored["flags"].keys():
