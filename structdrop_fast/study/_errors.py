@@ -1,5 +1,10 @@
 """The errors that the command shows as one line, with no traceback, and the text that goes into a message."""
 
+import sys
+import warnings
+
+from tqdm import tqdm
+
 SOME_UNREADABLE = 3  # the exit status of a `predict` that finished without some images
 
 
@@ -13,6 +18,15 @@ class BusyError(CommandError):
 
 class DivergedError(CommandError):
     """A network's weights or predictions are not finite."""
+
+
+def say(message: str) -> None:
+    """On standard error, above any progress bar."""
+    tqdm.write(printable(message), file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    warnings.warn(printable(message), stacklevel=2)
 
 
 def reason(error: Exception) -> str:

@@ -4,8 +4,6 @@ import argparse
 import dataclasses
 import functools
 import itertools
-import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict
@@ -15,7 +13,7 @@ from torch import Tensor
 
 from ... import metrics
 from ...mc import MonteCarlo, acquire
-from .._errors import CommandError
+from .._errors import CommandError, say, warn
 from .._presets import ALL_ACQUISITIONS
 from ..report import _publish
 from ..report._summary import summary
@@ -41,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     if learner.folder(learner.schedule.repeats + 1, _START).exists():
         raise CommandError(f"{args.out} has more than {learner.schedule.repeats} repeats; raise --repeats to keep them")
     if study is not None and study.get("test_data") != settings["test_data"]:
-        warnings.warn(f"the study in {args.study} has other test images", stacklevel=1)
+        warn(f"the study in {args.study} has other test images")
     print(learner.data.describe(), flush=True)
     repeats = range(1, learner.schedule.repeats + 1)
     _locks.share({learner.folder(repeat, _START): functools.partial(learner.start, repeat) for repeat in repeats})
@@ -146,7 +144,7 @@ class _Learner:
             if count := self._step_after(len(labelled)):
                 acquired = {name: self._acquire(mc, checkpoint.mean, rows, name, count) for name in acquisitions}
             _FORMAT.save(path, {"accuracy": accuracy, "acquired": acquired})
-            print(f"{title}: test accuracy {accuracy:.1%}", file=sys.stderr)
+            say(f"{title}: test accuracy {accuracy:.1%}")
         state.unlink(missing_ok=True)
 
     def _acquire(self, mc: MonteCarlo, mean: Tensor, labelled: Tensor, name: str, count: int) -> list[int]:

@@ -3,14 +3,13 @@
 import csv
 import math
 import re
-import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from ...nn._checks import some
-from .._errors import CommandError, printable
+from .._errors import CommandError, say
 from ..data._sets import labels_among
 from ..data._sources import Source
 
@@ -67,7 +66,7 @@ def inferred(source: Source, predicted: np.ndarray, count: int, data: str) -> Na
     scores = " and ".join(f"{right[rule].mean():.0%} {rule}" for rule in rules)
     if all(_beats(right[best], right[rule]) for rule in rules if rule != best):
         if len(rules) > 1:
-            print(printable(f"the classes are {some(orders[best])}, {best}: the model gets {scores}"), file=sys.stderr)
+            say(f"the classes are {some(orders[best])}, {best}: the model gets {scores}")
     elif source.numbered:
         best = "as the data numbers them"
     else:

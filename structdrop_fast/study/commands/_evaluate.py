@@ -2,13 +2,12 @@
 
 import argparse
 import itertools
-import warnings
 from pathlib import Path
 
 import torch
 
 from ... import _compat
-from .._errors import CommandError
+from .._errors import CommandError, warn
 from .._presets import DATA_SETS
 from ..data import _splits
 from ..data._sources import normal
@@ -30,7 +29,7 @@ def run(args: argparse.Namespace) -> None:
     checkpoints = [(path, _checkpoint.load(path)) for path in paths]
     first = checkpoints[0][1]
     for path, checkpoint in checkpoints:
-        if (normal(checkpoint.classes), checkpoint.image_shape) != (normal(first.classes), first.image_shape):
+        if (normal(checkpoint.classes), checkpoint.mean.shape) != (normal(first.classes), first.mean.shape):
             raise CommandError(f"{path} and {paths[0]} have different classes or image shapes")
     if args.tune and args.data is None:
         raise CommandError("--tune needs --data, for the validation images")
@@ -38,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     for (path, one), (other_path, other) in itertools.combinations(checkpoints, 2):
         if "seed" in one.settings and one.settings["seed"] == other.settings.get("seed"):
             hint = "train each member of an ensemble with its own --seed"
-            warnings.warn(f"{path} and {other_path} were trained from the same seed; {hint}", stacklevel=1)
+            warn(f"{path} and {other_path} were trained from the same seed; {hint}")
             break
 
     settings: dict[str, Setting] = {"samples": args.samples, "seed": args.seed}
@@ -55,9 +54,9 @@ def run(args: argparse.Namespace) -> None:
     dropout, p = first.architecture.dropout, first.architecture.p
     measures.add_one_pass("deterministic" if dropout is None else "one pass", outputs[0])
     if args.tune:
-        tuned = _outputs.tuned(first, sets, device, samples=args.samples, seed=args.seed)
-        measures.add_tuned(tuned)
-        settings["tuned"] = tuned.result.winner.name
+        tuning, means = _outputs.tuned(first, sets, device, samples=args.samples, seed=args.seed)
+        measures.add_tuned(tuning, means)
+        settings["tuned"] = tuning.winner.name
     if len(outputs) > 1:
         measures.add_ensemble(outputs)
     elif dropout is not None:
@@ -74,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
 def _data(args: argparse.Namespace, checkpoints: list[tuple[Path, Checkpoint]]) -> _splits.Splits:
     """The images of --data are told apart by their hashes. The test images are those that no checkpoint has seen."""
     first_path, first = checkpoints[0]
-    classes, shape, split = first.classes, first.image_shape, _options.split(args)
+    classes, shape, split = first.classes, first.mean.shape, _options.split(args)
     if args.data is not None and _compat.is_split_by_row(first.settings):
         split = None
     elif first.settings.get("split") == "images":
@@ -84,12 +83,15 @@ def _data(args: argparse.Namespace, checkpoints: list[tuple[Path, Checkpoint]]) 
     given = _splits.load_set(args.data, classes, shape, split, train=True)
     whole, _ = _splits.shuffled(given, split)
     test = _splits.load_set(test_data, classes, shape, split) if test_data else whole
-    for path, checkpoint in checkpoints if args.data else ():
-        if not any(given.among(hashes).any() for hashes in checkpoint.recognise(given).values()):
+    seen = [checkpoint.recognise(given if args.data else test) for _, checkpoint in checkpoints]
+    for (path, _), known in zip(checkpoints, seen, strict=True):
+        if args.data and not any(given.among(hashes).any() for hashes in known.values()):
             hint = "give only --test-data, with images that it has not seen"
             raise CommandError(f"{path} was not trained on this split of {args.data}; {hint}")
-    seen = [_options.seen(path, checkpoint, given if args.data else test) for path, checkpoint in checkpoints]
-    trained, chose = (torch.cat([each[name].flatten() for each in seen]) for name in ("train", "validation"))
+        if not known:
+            warn(f"{path} {_checkpoint.UNLISTED}")
+    none = test.hashes[:0]
+    trained, chose = (torch.cat([each.get(name, none).flatten() for each in seen]) for name in ("train", "validation"))
     train, validation = whole[whole.among(trained)], whole[whole.among(chose) & ~whole.among(trained)]
     if args.tune and not len(validation):
         raise CommandError(f"--tune needs the validation images of {first_path}, and {args.data} has none")

@@ -1,7 +1,6 @@
 """The classifier that the arguments of `predict` and `tune` name."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict, cast
@@ -10,7 +9,7 @@ import torch
 from torch import nn
 
 from ...mc._tune.candidate import rates_of
-from .._errors import CommandError, printable
+from .._errors import CommandError, say
 from ..data._images import Crop
 from ..training import _checkpoint, _classifier, _own_model, _weights
 from ..training._classifier import Classifier
@@ -43,7 +42,7 @@ def classifier(args: argparse.Namespace) -> Classifier:
     path = _checkpoint.file_of(args.checkpoint)
     if given := [name for name in _OWN_FLAGS if getattr(args, name) is not None]:
         raise CommandError(f"--{given[0].replace('_', '-')} goes with --model, in place of the checkpoint {path}")
-    if _classifier.is_tuned(path):
+    if _classifier.FORMAT.matches(path):
         return _classifier.of_tuned(path, args.model)
     found = _classifier.of_checkpoint(path)
     if args.model is not None:
@@ -61,9 +60,9 @@ def _own(args: argparse.Namespace) -> Classifier:
     if not size:
         raise CommandError("--image-size is needed, and --mean and --std if the model was trained with them")
     if args.weights is None and not args.model.startswith(_own_model.TIMM):
-        print(f"there is no --weights, so the model has those that {args.model} gave it", file=sys.stderr)
+        say(f"there is no --weights, so the model has those that {args.model} gave it")
     if weights and weights.choice:
-        print(printable(weights.choice), file=sys.stderr)
+        say(weights.choice)
     first = next((module for module in model.modules() if isinstance(module, nn.Conv2d)), None)
     channels = first.in_channels if first is not None and first.in_channels in (1, 3) else len(args.mean or "RGB")
     mean = _by_channel("mean", args, config.get("mean", [0]), channels).expand(channels, *size)
@@ -76,7 +75,7 @@ def _own(args: argparse.Namespace) -> Classifier:
     names = _classes.in_file(args.classes, count) if args.classes else _classes.recorded(places, count)
     numbers = [",".join(f"{value:g}" for value in values[:, 0, 0].tolist()) for values in (mean, std)]
     framing = f"cropped to the central {crop.fraction:g}" if crop else "stretched"
-    print(f"images are {framing}, {size[0]}x{size[1]}, with mean {numbers[0]} and std {numbers[1]}", file=sys.stderr)
+    say(f"images are {framing}, {size[0]}x{size[1]}, with mean {numbers[0]} and std {numbers[1]}")
     classes, samples = names or tuple(map(str, range(count))), bool(rates_of(model))
     return Classifier(args.model, model, classes, mean, std, crop, samples, outputs=outputs, named=bool(names))
 

@@ -3,12 +3,9 @@
 import argparse
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
-
-from torch import Tensor
+from typing import TypeVar
 
 from ... import _compat
 from .._errors import CommandError
@@ -16,20 +13,13 @@ from .._presets import DATA_SETS, DEFAULT_PRESET, PRESETS, Preset, Recipe, Sched
 from ..data import _shifts, _splits
 from ..data._sets import Images
 from ..storage import _folders
-from ..training._checkpoint import Checkpoint
 from ..training._devices import Ranks
 
 _DATA_FLAGS = ("test_data", "test_size", "validation_size", "image_size", "unfamiliar")
 _Defaults = TypeVar("_Defaults", Recipe, Schedule)
 
 
-class Training(NamedTuple):
-    preset: Preset
-    recipe: Recipe
-    data: _splits.Splits
-
-
-def training(args: argparse.Namespace, ranks: Ranks) -> Training:
+def training(args: argparse.Namespace, ranks: Ranks) -> tuple[Preset, Recipe, _splits.Splits]:
     """A run that has begun in --out keeps the default preset and the split with which it began."""
     name, by = args.preset or DEFAULT_PRESET, split(args)
     if _compat.is_split_by_row(ranks.lead(lambda: _folders.earlier_settings(args.out))):
@@ -39,26 +29,18 @@ def training(args: argparse.Namespace, ranks: Ranks) -> Training:
     flags = {flag: getattr(args, flag) for flag in _DATA_FLAGS}
     data = _splits.load(name if args.data is None else args.data, split=by, **flags)
     recipe = overridden(PRESETS[name].recipe, args, "depth", "width", "batch_size", "learning_rate", "augment")
-    return Training(PRESETS[name], recipe.with_epochs(args.epochs or recipe.epochs), data)
+    return PRESETS[name], recipe.with_epochs(args.epochs or recipe.epochs), data
 
 
 def split(args: argparse.Namespace) -> _splits.Split:
     return "images" if args.no_groups else "groups"
 
 
-def seen(path: Path, checkpoint: Checkpoint, images: Images) -> dict[str, Tensor]:
-    """The hashes of the checkpoint's "train" and "validation" images. `images` are about to be scored."""
-    if not (found := checkpoint.recognise(images)):
-        warnings.warn(
-            f"{path} does not list its training images, so any that are among these cannot be left out; "
-            "a network that is trained now lists them",
-            stacklevel=1,
-        )
-    return dict(found) or dict.fromkeys(("train", "validation"), images.hashes[:0])
-
-
 def measured(data: _splits.Splits, args: argparse.Namespace) -> dict[str, Images]:
-    return data.measured() | (_shifts.shifted(data.test) if args.shift else {})
+    """The sets that a network is not trained on, without the empty ones."""
+    shifted = _shifts.shifted(data.test) if args.shift else {}
+    sets = {"validation": data.validation, "test": data.test, "unfamiliar": data.unfamiliar}
+    return {name: images for name, images in sets.items() if len(images)} | shifted
 
 
 def target(out: Path, sources: Sequence[Path | str], args: argparse.Namespace, ours: Callable[[Path], bool]) -> Path:

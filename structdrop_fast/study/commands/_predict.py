@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import hashlib
 import itertools
+import operator
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -20,7 +21,7 @@ from ..._files import atomic
 from ..._version import __version__
 from ...mc import MonteCarlo, Prediction
 from ...mc._tune.data import scores_of, task_for
-from .._errors import SOME_UNREADABLE, CommandError, printable
+from .._errors import SOME_UNREADABLE, CommandError, say
 from ..data._images import warn_if_dark
 from ..data._inputs import Inputs, open_inputs
 from ..report import _csv
@@ -31,21 +32,22 @@ from . import _model, _options
 
 _BATCH_IMAGES = 64
 _BATCH_PIXELS = _BATCH_IMAGES * 32 * 32
+_STATISTICS = operator.attrgetter("mean", "entropy", "mutual_information")
 _FLAGS = ("samples", "seed", "stratified", "tolerance", "model", "image_size", "mean", "std", "crop", "outputs")
 
 
 def run(args: argparse.Namespace) -> None:
     device = _devices.alone("predict", args.device).device
     classifier, out = _model.classifier(args), args.out
-    inputs = open_inputs(args.images, classifier.image_shape, classifier.crop)
+    inputs = open_inputs(args.images, classifier.mean.shape, classifier.crop)
     files = [*_model.files(args), *inputs.listing.images]
     target = None if out is None else _options.target(out, files, args, _csv.is_ours)
     size = args.batch_size or max(1, min(_BATCH_IMAGES, _BATCH_PIXELS // classifier.mean[0].numel()))
     measure = _measure(classifier, device, args)
     if inputs.listing.others:
-        _say(f"files passed over for their extension: {inputs.listing.others}")
+        say(f"files passed over for their extension: {inputs.listing.others}")
     for folder, reason in inputs.listing.unreadable:
-        _say(f"cannot list {folder}: {reason}")
+        say(f"cannot list {folder}: {reason}")
 
     if target is None:
         batches = _batches(inputs, measure, size, done=[], progress=not sys.stdout.isatty())
@@ -54,15 +56,15 @@ def run(args: argparse.Namespace) -> None:
         job = _digest([size, device.type, *(getattr(args, name) for name in _FLAGS)], files)
         with journal(target.with_name(f"{target.name}.resume"), job) as log:
             if log.discarded:
-                _say("starting again: the unfinished run had other images, weights or flags")
+                say("starting again: the unfinished run had other images, weights or flags")
             if done := [index for batch in log.replay() for index, _, _ in _name_unreadable(batch)]:
-                _say(f"resuming after {len(done)} images")
+                say(f"resuming after {len(done)} images")
             for batch in _batches(inputs, measure, size, done=done, progress=True):
                 log.append(batch)
             with atomic(target) as file:
                 count, unreadable = _write(file, classifier, log.replay())
     if out is not None or unreadable:
-        _say(f"predicted {count - unreadable} of {count} images" + ("" if out is None else f"; wrote {out}"))
+        say(f"predicted {count - unreadable} of {count} images" + ("" if out is None else f"; wrote {out}"))
     if unreadable or inputs.listing.unreadable:
         raise SystemExit(SOME_UNREADABLE)
 
@@ -82,12 +84,12 @@ def _measure(classifier: Classifier, device: torch.device, args: argparse.Namesp
     model, temperature = classifier.model.to(device), classifier.temperature
     stratified = args.stratified or (temperature is not None and args.tolerance is None)  # as it was tuned
     with torch.no_grad():  # the user's own model may return more than its scores
-        task = task_for(model(torch.zeros(2, *classifier.image_shape, device=device)), "classification")
+        task = task_for(model(torch.zeros(2, *classifier.mean.shape, device=device)), "classification")
     # Shared masks make an image's row independent of its place, and so of the other files in the folder.
     mc = MonteCarlo(model, args.samples, seed=args.seed, masks="shared", task=task, outputs=classifier.outputs)
     mc.stratified, mc.tolerance, mc.temperature = stratified, args.tolerance, temperature or 1.0
     if deterministic := not classifier.samples:
-        _say("this network is deterministic: it runs once, and mutual information is 0; see structdrop tune")
+        say("this network is deterministic: it runs once, and mutual information is 0; see structdrop tune")
 
     @torch.no_grad()
     def measure(images: Tensor) -> Tensor:
@@ -97,10 +99,10 @@ def _measure(classifier: Classifier, device: torch.device, args: argparse.Namesp
             mean = scores.softmax(1) if classifier.outputs == "logits" else scores
             entropy, information = torch.special.entr(mean).sum(1), mean.new_zeros(len(mean))
         else:
-            prediction = _prediction_of(mc(inputs))
-            assert prediction.entropy is not None
-            assert prediction.mutual_information is not None
-            mean, entropy, information = prediction.mean, prediction.entropy, prediction.mutual_information
+            # Of several outputs, only the scores have a task, and the others come back as None.
+            found: list[Prediction | None] = []
+            _tree.tree_map(found.append, mc(inputs), lambda part: isinstance(part, Prediction))
+            mean, entropy, information = _STATISTICS(next(part for part in found if part is not None))
         confidence, index = mean.max(1)
         outcomes = torch.stack([column.double() for column in (index, confidence, entropy, information)], 1)
         if not outcomes.isfinite().all():
@@ -108,13 +110,6 @@ def _measure(classifier: Classifier, device: torch.device, args: argparse.Namesp
         return outcomes
 
     return measure
-
-
-def _prediction_of(result: object) -> Prediction:
-    """Of a model's several outputs, only the scores have a task, and the others come back as None."""
-    found: list[object] = []
-    _tree.tree_map(found.append, result, lambda part: isinstance(part, Prediction))
-    return next(part for part in found if isinstance(part, Prediction))
 
 
 def _batches(
@@ -138,7 +133,7 @@ def _batches(
 def _name_unreadable(batch: list[Row]) -> list[Row]:
     for _, name, outcome in batch:
         if isinstance(outcome, str):
-            _say(f"cannot read image {name}: {outcome}")
+            say(f"cannot read image {name}: {outcome}")
     return batch
 
 
@@ -156,7 +151,3 @@ def _write(file: IO[bytes], classifier: Classifier, batches: Iterable[list[Row]]
         count += len(batch)
         file.flush()
     return count, empty
-
-
-def _say(message: str) -> None:
-    tqdm.write(printable(message), file=sys.stderr)

@@ -2,34 +2,31 @@
 
 import argparse
 import functools
-import sys
-import warnings
 
 from ..._keys.key import SEEDS
-from .._errors import CommandError, DivergedError
+from .._errors import CommandError, DivergedError, say, warn
 from .._presets import COMMON_RATE, KINDS, MAX_ENSEMBLE
 from ..report import _publish
 from ..report._measures import Measures
 from ..report._summary import summary
 from ..storage import _folders, _formats, _locks
+from ..storage._folders import NETWORKS
 from ..storage._results import Results, Settings
 from ..training import _checkpoint, _devices, _outputs
 from ..training._network import Network
 from . import _options
-
-_NETWORKS = "networks"
 
 
 def run(args: argparse.Namespace) -> None:
     study = _Study(args)
     settings = {**study.settings, **study.data.settings("train", "validation", "test", "unfamiliar")}
     networks = [*study.sampled.values(), *study.ensemble]
-    _folders.check(args.out, "study", settings, adopt=[_NETWORKS])
+    _folders.check(args.out, "study", settings)
     for network in networks:  # `structdrop train` may have made some
         _folders.check(network.folder, "train", network.settings())
-    _folders.claim(args.out, "study", settings, adopt=[_NETWORKS])
+    _folders.claim(args.out, "study", settings)
     print(study.data.describe(), flush=True)
-    print(f"The study has {len(networks)} networks, in {args.out / _NETWORKS}", file=sys.stderr)
+    say(f"The study has {len(networks)} networks, in {args.out / NETWORKS}")
     _locks.share({network.folder: functools.partial(study.finish, network) for network in networks})
     results: Results = {"settings": study.settings, "data": study.data.summary()}
     results.update(study.measure())
@@ -53,7 +50,7 @@ class _Study:
         }
 
         def network(name: str, dropout: str | None, p: float, seed: int) -> Network:
-            return Network(args.out / _NETWORKS / name, self.data, recipe, dropout, p, seed)
+            return Network(args.out / NETWORKS / name, self.data, recipe, dropout, p, seed)
 
         rates = sorted({*self.grid, COMMON_RATE})
         self.sampled = {(kind, p): network(f"{kind}-{p}", kind, p, self.seed) for kind in KINDS for p in rates}
@@ -70,7 +67,7 @@ class _Study:
         except DivergedError:
             if network in self.ensemble or network.job.architecture.p == COMMON_RATE:
                 raise
-            warnings.warn(f"{network.folder.name} diverged, and is left out of the search for p", stacklevel=1)
+            warn(f"{network.folder.name} diverged, and is left out of the search for p")
             self.diverged.add(network)
 
     def _train_and_predict(self, network: Network) -> None:
@@ -83,7 +80,7 @@ class _Study:
         origin |= self.data.fingerprints("test", "unfamiliar") | ({"shift": True} if self.shift else {})
         if not path.exists() or _outputs.FORMAT.load(path).get("origin") != origin:
             title = network.folder.name
-            print(f"{title}: predicting with the weights of epoch {checkpoint.epoch}", file=sys.stderr)
+            say(f"{title}: predicting with the weights of epoch {checkpoint.epoch}")
             sets, device = self.sets, self.ranks.device
             outputs = _outputs.compute(checkpoint, sets, device, samples=self.samples, seed=self.seed, title=title)
             _outputs.FORMAT.save(path, {"origin": origin, **outputs})
@@ -94,16 +91,16 @@ class _Study:
         members = [_outputs.load(network.folder) for network in self.ensemble]
         measures.add_one_pass("deterministic", members[0])
         if self.tune:
-            checkpoint = _checkpoint.load(self.ensemble[0].path)
-            tuned = _outputs.tuned(checkpoint, self.sets, self.ranks.device, samples=self.samples, seed=self.seed)
-            measures.add_tuned(tuned)
-            measures.results["settings"] = {**self.settings, "tuned": tuned.result.winner.name}
+            checkpoint, device = _checkpoint.load(self.ensemble[0].path), self.ranks.device
+            tuning, means = _outputs.tuned(checkpoint, self.sets, device, samples=self.samples, seed=self.seed)
+            measures.add_tuned(tuning, means)
+            measures.results["settings"] = {**self.settings, "tuned": tuning.winner.name}
         for kind in KINDS:
             rates = [p for p in self.grid if self.sampled[kind, p] not in self.diverged]
             if not rates:
                 raise CommandError(
                     f"{kind} dropout diverged at every rate in --p; "
-                    f"copy {_NETWORKS}/ into another --out, and try lower rates"
+                    f"copy {NETWORKS}/ into another --out, and try lower rates"
                 )
             p = measures.add_search(kind, {p: _outputs.load(self.sampled[kind, p].folder)["means"] for p in rates})
             measures.add_samples(kind, p, _outputs.load(self.sampled[kind, p].folder))

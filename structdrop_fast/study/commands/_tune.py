@@ -8,7 +8,7 @@ import torch
 
 from ...mc import tune
 from ...mc._tune.data import scores_of
-from .._errors import CommandError
+from .._errors import CommandError, say, warn
 from ..data import _sources, _splits
 from ..data._sets import Images, labels_among
 from ..training import _checkpoint, _classifier, _devices
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
     classifier = _model.classifier(args)
     if classifier.temperature is not None:
         raise CommandError(f"{args.checkpoint} is tuned already; tune the model that it was made from")
-    target = _options.target(args.out, [*_model.files(args), args.data], args, _classifier.is_tuned)
+    target = _options.target(args.out, [*_model.files(args), args.data], args, _classifier.FORMAT.matches)
     model = classifier.model.to(device)
     classifier, images = _labelled(args, classifier, device)
     images = _halved(images, args)
@@ -37,8 +37,7 @@ def run(args: argparse.Namespace) -> None:
     _classifier.save(classifier, result.winner.dropout, result.predictor.temperature, target)
     print(result)
     if result.plain.accuracy < 1.5 / len(classifier.classes):
-        hint = "check its weights, classes and preprocessing"
-        print(f"warning: the model is hardly above chance; {hint}", file=sys.stderr)
+        warn("the model is hardly above chance; check its weights, classes and preprocessing")
     factory = f" --model {args.model}" if args.model and not args.model.startswith("timm:") else ""
     print(f"Use it with: structdrop predict {args.out} IMAGES{factory}")
 
@@ -46,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
 @torch.no_grad()
 def _labelled(args: argparse.Namespace, classifier: Classifier, device: torch.device) -> tuple[Classifier, Images]:
     """The classifier with its classes named, and the images of --data that it was not trained on."""
-    channels, height, width = classifier.image_shape
+    channels, height, width = classifier.mean.shape
     source = _sources.read(args.data, train=False, size=(height, width), channels=channels, crop=classifier.crop)
     order = classifier.classes
     only_numbers = all(name.isdigit() and name not in order for name in source.classes)
@@ -57,9 +56,10 @@ def _labelled(args: argparse.Namespace, classifier: Classifier, device: torch.de
         classifier = classifier if classifier.named else dataclasses.replace(classifier, classes=order)
     hint = "" if args.checkpoint else "; --classes renames the model's"
     images = Images.of(source, labels_among(order, source, args.data, hint), groups=not args.no_groups)
-    if args.checkpoint is not None:
-        checkpoint = _checkpoint.load(args.checkpoint)
-        images = images.unseen(args.data, _options.seen(args.checkpoint, checkpoint, images)["train"], "training")
+    if args.checkpoint is not None and (seen := _checkpoint.load(args.checkpoint).recognise(images)):
+        images = images.unseen(args.data, seen["train"], "training")
+    elif args.checkpoint is not None:
+        warn(f"{args.checkpoint} {_checkpoint.UNLISTED}")
     return classifier, images
 
 
@@ -72,10 +72,9 @@ def _halved(images: Images, args: argparse.Namespace) -> Images:
     size, hint = min(middle, len(images) - middle), "; --no-groups splits by image" * images.grouped
     if not size:
         raise CommandError(f"the images of {args.data} are all in one group, and tune needs two halves{hint}")
-    print(
+    say(
         f"each of {len(ends):,} subfolders, stacks or different images stays in one half; "
-        f"the halves have {size:,} of the {len(images):,} images each{hint}",
-        file=sys.stderr,
+        f"the halves have {size:,} of the {len(images):,} images each{hint}"
     )
     places = torch.randperm(2 * size, generator=torch.Generator().manual_seed(args.seed))
     return whole[torch.cat([torch.arange(size), middle + torch.arange(size)])[places.argsort()]]

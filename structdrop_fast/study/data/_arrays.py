@@ -3,14 +3,13 @@
 import contextlib
 import math
 import stat
-import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from .._errors import CommandError, reason
+from .._errors import CommandError, reason, warn
 from ._images import FAINT, MAX_PIXELS, NEARLY_BLANK, UnreadableImage, Warnings
 
 MAX_UNPACKED_BYTES = 4 * 2**30
@@ -74,10 +73,9 @@ class ImageArray:
         count, channels, height, width = self._array.shape
         self.shape = (count, min(channels, 3), height, width)
         if channels == 4 and (lowest := _finite_range(self._array[:, 3])[0]) < self._white * (1 - _ROUNDING):
-            warnings.warn(
+            warn(
                 f"the fourth channel of {name} is taken as transparency, over white: it falls to {lowest:g}, "
-                f"and {self._white} is opaque; if it means something else, save only three channels",
-                stacklevel=1,
+                f"and {self._white} is opaque; if it means something else, save only three channels"
             )
 
     def __len__(self) -> int:

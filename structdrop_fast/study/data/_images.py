@@ -16,7 +16,7 @@ import numpy as np
 import tifffile
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from .._errors import CommandError, printable, reason
+from .._errors import CommandError, reason, warn
 
 MAX_PIXELS = 8192 * 8192
 MAX_FILE_BYTES = 2**30
@@ -51,7 +51,7 @@ class Warnings(Counter[str]):
         self[cause] += 1
         if self[cause] <= _MOST_NAMED:
             last = "; more such images are not named" if self[cause] == _MOST_NAMED else ""
-            warnings.warn(printable(f"{name} {cause}{last}"), stacklevel=1)
+            warn(f"{name} {cause}{last}")
 
 
 class Crop(NamedTuple):
@@ -113,10 +113,9 @@ def fit(pixels: np.ndarray, size: tuple[int, int] | None, channels: int | None, 
 def warn_if_dark(name: object, brightest: int) -> None:
     """`brightest` is the largest uint8 value of a whole input."""
     if brightest <= FAINT:
-        warnings.warn(
+        warn(
             f"the images of {name} are nearly black, at most {brightest} of 255: "
-            "white is 65,535 in 16 bits and 255 in other integers, so they may need scaling",
-            stacklevel=1,
+            "white is 65,535 in 16 bits and 255 in other integers, so they may need scaling"
         )
 
 

@@ -1,6 +1,6 @@
 """What `structdrop predict` reads: named images, decoded only when asked for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,8 +17,8 @@ class Inputs(NamedTuple):
     listing: Listing
 
 
-def open_inputs(path: Path, shape: tuple[int, int, int], crop: _images.Crop | None = None) -> Inputs:
-    channels, size = shape[0], shape[1:]
+def open_inputs(path: Path, shape: Sequence[int], crop: _images.Crop | None = None) -> Inputs:
+    channels, size = shape[0], (shape[1], shape[2])
     if not path.exists():
         raise CommandError(f"{path} does not exist")
     folder, listing = path.parent, Listing([path], 0, [])

@@ -7,14 +7,13 @@ dog/patient-7/1.png; otherwise the pages of one file; otherwise the copies of on
 import dataclasses
 import hashlib
 import json
-import sys
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import CommandError, printable
+from .._errors import CommandError, say
 from . import _sources
 from ._sources import Source
 
@@ -63,7 +62,7 @@ class Images:
             cause += ", or share a subfolder's name with one; --no-groups ignores subfolders"
         if seen.all():
             raise CommandError(f"none of the {len(self):,} images of {name} can be scored: {cause}")
-        print(printable(f"left out {seen.sum():,} of the {len(self):,} images of {name}: {cause}"), file=sys.stderr)
+        say(f"left out {seen.sum():,} of the {len(self):,} images of {name}: {cause}")
         return self[~seen]
 
     def mean(self) -> Tensor:

@@ -5,7 +5,6 @@ import hashlib
 import re
 import sys
 import unicodedata
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 from ..._kernels import route_cache
-from .._errors import CommandError
+from .._errors import CommandError, say, warn
 from .._presets import DATA_SETS
 from ..storage._locks import lock
 from . import _arrays, _images
@@ -103,7 +102,7 @@ def _folder(
                 images.append(pixels)
                 rows.append((parts[0], group, page))
     for path, reason in skipped:
-        print(f"skipped {path}: {reason}", file=sys.stderr)
+        say(f"skipped {path}: {reason}")
     if not images:
         raise CommandError(f"{folder} holds no readable images")
     shape = (max(len(image) for image in images), *size)  # grey only if every image is
@@ -130,7 +129,7 @@ def _subfolders(folder: Path, places: list[tuple[str, ...]]) -> list[str]:
         inner = [parts[1:] for parts in inner]
     if any(inner) and any(_SPLIT_NAMES.intersection(re.findall("[a-z]+", name.lower())) for name in names):
         hint = "if they are splits, give the training split to --data"
-        warnings.warn(f"the classes of {folder} ({', '.join(names)}) have subfolders; {hint}", stacklevel=1)
+        warn(f"the classes of {folder} ({', '.join(names)}) have subfolders; {hint}")
     return normal(parts[0] if parts else "" for parts in inner)
 
 

@@ -1,16 +1,14 @@
 """The training, validation, test and unfamiliar images of a run."""
 
-import sys
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 import torch
 
-from .._errors import CommandError, printable
+from .._errors import CommandError, printable, say, warn
 from .._presets import DATA_SETS
 from ..storage import _results
 from . import _sources
@@ -49,11 +47,6 @@ class Splits:
         """What a run's folder records of its data."""
         return self.fingerprints(*splits) | ({"split": self.split} if self.split else {})
 
-    def measured(self) -> dict[str, Images]:
-        """The splits that a network is not trained on, without the empty ones."""
-        splits = {"validation": self.validation, "test": self.test, "unfamiliar": self.unfamiliar}
-        return {name: images for name, images in splits.items() if len(images)}
-
     def test_groups(self) -> torch.Tensor | None:
         """Each test image's group, if the error bars are to resample groups."""
         return self.test.groups if self.test.grouped else None
@@ -67,15 +60,9 @@ class Splits:
         return printable(f"{self.name}: {len(self.classes)} classes ({names}); {counts} images of {shape}")
 
     def summary(self) -> _results.Data:
-        return {
-            "name": self.name,
-            "classes": list(self.classes),
-            "image_shape": list(self.train.pixels.shape[1:]),
-            "train": len(self.train),
-            "validation": len(self.validation),
-            "test": len(self.test),
-            "unfamiliar": len(self.unfamiliar),
-        }
+        sizes = {name: len(getattr(self, name)) for name in ("train", "validation", "test", "unfamiliar")}
+        shape = list(self.train.pixels.shape[1:])
+        return cast(_results.Data, {"name": self.name, "classes": list(self.classes), "image_shape": shape, **sizes})
 
 
 def load(
@@ -115,7 +102,7 @@ def load(
     if whole.grouped:
         sizes = ", ".join(str(len(part.groups.unique())) for part in (train, validation, test) if len(part))
         cause = f"each subfolder or stack of {name_of(data)} is a group, and stays in one split ({sizes} groups)"
-        print(printable(f"{cause}; --no-groups splits by image"), file=sys.stderr)
+        say(f"{cause}; --no-groups splits by image")
     if test_data is not None:
         test = load_set(test_data, source.classes, shape, split)
     others, seen = load_set(unfamiliar, None, shape, split), torch.cat([train.hashes, validation.hashes])
@@ -123,7 +110,7 @@ def load(
         validation = validation.unseen("the validation split", train.hashes, "training")
         test, others = test.unseen(test_data or "the test split", seen), others.unseen(str(unfamiliar), seen)
     elif test.among(seen).any() or any(source.groups):
-        warnings.warn(_OLD_SPLIT, stacklevel=1)
+        warn(_OLD_SPLIT)
     return Splits(name_of(data), source.classes, train, validation, test, others, first, split)
 
 
@@ -135,7 +122,7 @@ def load_set(
     if name is not None:
         source = _sources.read(name, train=train, size=(shape[1], shape[2]), channels=shape[0], labelled=bool(classes))
     if train and split is None and any(source.groups):
-        warnings.warn(_OLD_SPLIT, stacklevel=1)
+        warn(_OLD_SPLIT)
     labels = labels_among(classes, source, name) if name and classes else np.zeros(len(source.images))
     return images_of(source, labels, split)
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ... import metrics
+from ...mc._tune.result import Tuning
 from ..data._shifts import SHIFTS
 from ..storage import _results
-from ..training._outputs import Outputs, Tuned
+from ..training._outputs import Outputs
 
 _Sets = Mapping[str, Tensor]  # by "validation", "test", "unfamiliar" and the names of the shifts
 
@@ -30,25 +31,44 @@ class Measures:
 
     def add_one_pass(self, method: str, outputs: Outputs) -> None:
         """The network with dropout off and, given validation images, that temperature-scaled."""
-        self._add_method(method, _softmax(outputs["logits"]))
+        self._add_method({"method": method, "p": None, "members": 1}, _softmax(outputs["logits"]))
         if len(self._validation):
             logs = outputs["logits"]["validation"].double().log_softmax(1)  # a few logits could pass for probabilities
             temperature = metrics.fit_temperature(logs, self._validation)
-            self._add_method("temperature", _softmax(outputs["logits"], temperature), temperature=temperature)
+            scaled = _softmax(outputs["logits"], temperature)
+            self._add_method({"method": "temperature", "p": None, "members": 1}, scaled, temperature)
 
-    def add_samples(self, method: str, p: float, outputs: Outputs) -> None:
-        self._add_members(method, p, outputs["means"], outputs["members"])
-
-    def add_tuned(self, tuned: Tuned) -> None:
-        mc, dropout = tuned.result.predictor, tuned.result.winner.dropout
-        assert dropout is not None
-        self._add_method("tuned", tuned.means, p=dropout.p, members=mc.samples, temperature=mc.temperature)
+    def add_tuned(self, result: Tuning, means: _Sets) -> None:
+        mc, p = result.predictor, result.winner.dropout.p if result.winner.dropout else None
+        self._add_method({"method": "tuned", "p": p, "members": mc.samples}, means, mc.temperature)
 
     def add_ensemble(self, networks: Sequence[Outputs]) -> None:
         each = [_softmax(outputs["logits"]) for outputs in networks]
         members = {name: torch.stack([probs[name] for probs in each]) for name in each[0]}
-        self._add_members("ensemble", None, {name: probs.mean(0) for name, probs in members.items()}, members["test"])
+        means = {name: probs.mean(0) for name, probs in members.items()}
+        self.add_samples("ensemble", None, {"logits": {}, "means": means, "members": members["test"]})
         self.add_agreement("ensemble", None, members["test"])
+
+    def add_samples(self, method: str, p: float | None, outputs: Outputs) -> None:
+        members = outputs["members"]
+        assert members is not None
+        head: _results.Members = {"method": method, "p": p, "members": len(members)}
+        self._add_method(head, outputs["means"])
+        scores = metrics.EnsembleScores().update(members, self._test)
+        parts, law = scores.ambiguity_decomposition(), scores.member_correlation()
+        row: _results.Ambiguity = {
+            **head,
+            "member_error": parts.member_error,
+            "ambiguity": parts.ambiguity,
+            "ensemble_error": parts.ensemble_error,
+            "correlation": law.correlation,
+            "floor": law.floor,
+            "enough_members": law.members_for(_NEAR_FLOOR * law.floor),
+        }
+        self.results.setdefault("ambiguity", []).append(row)
+        curves = metrics.member_curves(members, self._test, orders=_ORDERS)
+        lists = {name: getattr(curves, name).tolist() for name in ("members", "accuracy", "ece")}
+        self.results.setdefault("against_members", []).append(cast(_results.MembersCurve, {**head, **lists}))
 
     def add_agreement(self, method: str, p: float | None, members: Tensor | None) -> None:
         assert members is not None
@@ -82,66 +102,21 @@ class Measures:
         self.results.setdefault("against_p", []).append(curve)
         return chosen
 
-    def _add_method(
-        self, method: str, probs: _Sets, *, p: float | None = None, members: int = 1, temperature: float | None = None
-    ) -> None:
-        estimates = self._estimates(probs["test"])
-        calibration = metrics.calibration_decomposition(probs["test"], self._test)
-        row: _results.Method = {
-            "method": method,
-            "p": p,
-            "members": members,
-            "temperature": temperature,
-            "accuracy": estimates["accuracy"],
-            "nll": estimates["nll"],
-            "brier": estimates["brier"],
-            "ece": estimates["ece"],
-            "reliability": _bins(metrics.reliability(probs["test"], self._test)),
-            "calibration": cast(_results.Calibration, dataclasses.asdict(calibration)),
-        }
-        self.results.setdefault("methods", []).append(row)
-        self.results.setdefault("risk_coverage", []).append(_risk_curve(method, probs["test"], self._test))
+    def _add_method(self, head: _results.Members, probs: _Sets, temperature: float | None = None) -> None:
+        method, test, labels = head["method"], probs["test"], self._test
+        bins, parts = _bins(metrics.reliability(test, labels)), metrics.calibration_decomposition(test, labels)
+        row = {**head, "temperature": temperature, **self._estimates(test), "reliability": bins}
+        row["calibration"] = dataclasses.asdict(parts)
+        self.results.setdefault("methods", []).append(cast(_results.Method, row))
+        self.results.setdefault("risk_coverage", []).append(_risk_curve(method, test, labels))
         for name in ("test", *SHIFTS) if SHIFTS[0] in probs else ():
             self.results.setdefault("shifted", []).append(self._shifted(name, method, probs[name]))
         if "unfamiliar" in probs:
-            test, unfamiliar = metrics.entropy(probs["test"]), metrics.entropy(probs["unfamiliar"])
-            both = torch.cat([test, unfamiliar])
-            entropies: _results.Unfamiliar = {
-                "method": method,
-                "test_entropy": test.mean().item(),
-                "unfamiliar_entropy": unfamiliar.mean().item(),
-                "auroc": metrics.auroc(both, torch.arange(len(both)) >= len(test)),
-            }
-            self.results.setdefault("unfamiliar", []).append(entropies)
-
-    def _add_members(self, method: str, p: float | None, means: _Sets, members: Tensor | None) -> None:
-        assert members is not None
-        self._add_method(method, means, p=p, members=len(members))
-        scores = metrics.EnsembleScores().update(members, self._test)
-        parts, law = scores.ambiguity_decomposition(), scores.member_correlation()
-        row: _results.Ambiguity = {
-            "method": method,
-            "p": p,
-            "members": len(members),
-            "member_error": parts.member_error,
-            "ambiguity": parts.ambiguity,
-            "ensemble_error": parts.ensemble_error,
-            "correlation": law.correlation,
-            "floor": law.floor,
-            "enough_members": law.members_for(_NEAR_FLOOR * law.floor),
-        }
-        self.results.setdefault("ambiguity", []).append(row)
-        curves = metrics.member_curves(members, self._test, orders=_ORDERS)
-        assert curves.accuracy is not None
-        assert curves.ece is not None
-        curve: _results.MembersCurve = {
-            "method": method,
-            "p": p,
-            "members": curves.members.tolist(),
-            "accuracy": curves.accuracy.tolist(),
-            "ece": curves.ece.tolist(),
-        }
-        self.results.setdefault("against_members", []).append(curve)
+            known, unknown = metrics.entropy(test), metrics.entropy(probs["unfamiliar"])
+            auroc = metrics.auroc(torch.cat([known, unknown]), torch.arange(len(known) + len(unknown)) >= len(known))
+            means = {"test_entropy": known.mean().item(), "unfamiliar_entropy": unknown.mean().item()}
+            row = {"method": method, **means, "auroc": auroc}
+            self.results.setdefault("unfamiliar", []).append(cast(_results.Unfamiliar, row))
 
     def _shifted(self, name: str, method: str, probs: Tensor) -> _results.Shifted:
         estimates, wrong = self._estimates(probs), probs.argmax(1) != self._test

@@ -1,84 +1,68 @@
 """Results as tables of text, for the terminal."""
 
-import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from ..storage._results import ActiveCurve, Estimate, Results
+import numpy as np
+
+from ..data._shifts import SHIFTS
+from ..storage._results import ActiveCurve, Results
+
+# For each key of a row in results.json: its column's heading, the factor, and the format.
+_COLUMNS = {
+    "p": ("p", 1, "g"),
+    "members": ("members", 1, "d"),
+    "accuracy": ("accuracy %", 100, ".2f"),
+    "nll": ("NLL", 1, ".3f"),
+    "brier": ("Brier", 1, ".4f"),
+    "ece": ("ECE %", 100, ".2f"),
+    "auroc": ("AUROC", 1, ".3f"),
+    "kappa": ("kappa", 1, ".3f"),
+    "member_error": ("one member", 1, ".4f"),
+    "ensemble_error": ("all", 1, ".4f"),
+    "floor": ("floor", 1, ".4f"),
+    "enough_members": ("members to 1% of it", 1, "d"),
+    "test_entropy": ("test", 1, ".3f"),
+    "unfamiliar_entropy": ("unfamiliar", 1, ".3f"),
+}
 
 
 def summary(results: Results) -> str:
-    methods = [
-        [
-            row["method"],
-            _number(row["p"], "g"),
-            _estimate(row["accuracy"], 100, ".2f"),
-            _estimate(row["nll"], 1, ".3f"),
-            _estimate(row["brier"], 1, ".4f"),
-            _estimate(row["ece"], 100, ".2f"),
-        ]
-        for row in results.get("methods", [])
-    ]
-    agreement = [
-        [row["method"], _number(row["p"], "g"), str(row["members"]), _number(row["kappa"], ".3f")]
-        for row in results.get("agreement", [])
-    ]
-    ambiguity = [
-        [
-            row["method"],
-            *(f"{error:.4f}" for error in (row["member_error"], row["ensemble_error"], row["floor"])),
-            _number(row["enough_members"], "d"),
-        ]
-        for row in results.get("ambiguity", [])
-    ]
-    unfamiliar = [
-        [row["method"], f"{row['test_entropy']:.3f}", f"{row['unfamiliar_entropy']:.3f}", f"{row['auroc']:.3f}"]
-        for row in results.get("unfamiliar", [])
-    ]
-    shifted: dict[str, list[list[str]]] = {}
-    for row in results.get("shifted", []):
-        cells = [
-            _estimate(row["accuracy"], 100, ".2f"),
-            _estimate(row["nll"], 1, ".3f"),
-            _estimate(row["ece"], 100, ".2f"),
-        ]
-        shifted.setdefault(row["shift"], []).append([row["method"], *cells, _number(row["auroc"], ".3f")])
+    shifted, tuned = results.get("shifted", []), results.get("settings", {}).get("tuned")
+    shifts = {name: [row for row in shifted if row["shift"] == name] for name in ("none", *SHIFTS)}
     tables = [
-        _table(["Test set", "p", "accuracy %", "NLL", "Brier", "ECE %"], methods),
-        *(_table([f"Shift: {name}", "accuracy %", "NLL", "ECE %", "AUROC"], rows) for name, rows in shifted.items()),
-        _table(["Agreement", "p", "members", "kappa"], agreement),
-        _table(["Brier", "one member", "all", "floor", "members to 1% of it"], ambiguity),
-        _table(["Entropy", "test", "unfamiliar", "AUROC"], unfamiliar),
+        _methods("Test set", results.get("methods", []), "p", "accuracy", "nll", "brier", "ece"),
+        f"Tuned: {tuned}\n" if tuned else "",
+        *(_methods(f"Shift: {name}", rows, "accuracy", "nll", "ece", "auroc") for name, rows in shifts.items()),
+        _methods("Agreement", results.get("agreement", []), "p", "members", "kappa"),
+        _methods("Brier", results.get("ambiguity", []), "member_error", "ensemble_error", "floor", "enough_members"),
+        _methods("Entropy", results.get("unfamiliar", []), "test_entropy", "unfamiliar_entropy", "auroc"),
         *(_acquisitions(active["curves"]) for active in results.get("active", [])),
     ]
-    if tuned := results.get("settings", {}).get("tuned"):
-        tables.insert(1, f"Tuned: {tuned}\n")
-    return "\n".join(table for table in tables if table)
+    return "\n".join(filter(None, tables))
+
+
+def _methods(title: str, rows: Sequence[Mapping[str, object]], *keys: str) -> str:
+    cells = [[str(row["method"]), *(_cell(row[key], *_COLUMNS[key][1:]) for key in keys)] for row in rows]
+    return _table([title, *(_COLUMNS[key][0] for key in keys)], cells) if rows else ""
+
+
+def _cell(figure: object, scale: int, style: str) -> str:
+    """A number, None or an `Estimate`."""
+    value, error = (figure["value"], figure["standard_error"]) if isinstance(figure, dict) else (figure, None)
+    text = format(scale * value, style) if isinstance(value, (int, float)) else "-"
+    return text if error is None else f"{text} +- {scale * error:{style}}"
 
 
 def _acquisitions(curves: Sequence[ActiveCurve]) -> str:
-    columns = [
-        [f"{100 * statistics.fmean(repeats):.2f}" for repeats in zip(*curve["accuracy"], strict=True)]
-        for curve in curves
-    ]
+    columns = [[f"{100 * mean:.2f}" for mean in np.mean(curve["accuracy"], 0)] for curve in curves]
     rows = [[f"{count} labels", *cells] for count, *cells in zip(curves[0]["labels"], *columns, strict=True)]
     return _table(["Test accuracy %", *(curve["acquisition"] for curve in curves)], rows)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    if not rows:
-        return ""
     lines = [header, *([f"  {name}", *cells] for name, *cells in rows)]
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     return "".join(
         name.ljust(first) + "".join(cell.rjust(width + 3) for cell, width in zip(cells, widths, strict=True)) + "\n"
         for name, *cells in lines
     )
-
-
-def _number(value: float | None, style: str) -> str:
-    return "-" if value is None else format(value, style)
-
-
-def _estimate(estimate: Estimate, scale: int, style: str) -> str:
-    value, error = (None if x is None else scale * x for x in (estimate["value"], estimate["standard_error"]))
-    return _number(value, style) + ("" if error is None else f" +- {error:{style}}")

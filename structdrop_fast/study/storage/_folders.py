@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypedDict
 
@@ -18,15 +18,16 @@ class _Saved(TypedDict):
 
 
 SETTINGS = "settings.json"
+NETWORKS = "networks"  # in a study. A new study may find some there, copied or trained beforehand.
 _FORMAT = Format[_Saved]("settings")
 
 
-def claim(folder: Path, command: str, settings: Settings, *, adopt: Collection[str] = ()) -> None:
-    """Makes the folder, or checks that it was made in the same way. A new one may hold the entries in `adopt`."""
-    check(folder, command, settings, adopt=adopt)
+def claim(folder: Path, command: str, settings: Settings) -> None:
+    """Makes the folder, or checks that it was made in the same way."""
+    check(folder, command, settings)
     if not (folder / SETTINGS).exists():
         with _locks.lock(folder):
-            record(folder, command, settings, adopt=adopt)
+            record(folder, command, settings)
 
 
 @contextlib.contextmanager
@@ -42,21 +43,21 @@ def hold(folder: Path, command: str, settings: Settings) -> Iterator[None]:
                 (folder / SETTINGS).unlink()
 
 
-def record(folder: Path, command: str, settings: Settings, *, adopt: Collection[str] = ()) -> None:
+def record(folder: Path, command: str, settings: Settings) -> None:
     """`claim`, for a caller that holds the folder's lock."""
-    check(folder, command, settings, adopt=adopt)
+    check(folder, command, settings)
     if not (folder / SETTINGS).exists():
         _FORMAT.save(folder / SETTINGS, {"command": command, "settings": settings})
 
 
-def check(folder: Path, command: str, settings: Settings, *, adopt: Collection[str] = ()) -> None:
+def check(folder: Path, command: str, settings: Settings) -> None:
     """Raises if `claim` would, and writes nothing."""
     if not folder.exists():
         return
     if not folder.is_dir():
         raise CommandError(f"{folder} is not a folder")
     # Listed first: another process writes the settings before anything else.
-    others = [name for name in _entries(folder) if name not in adopt]
+    others = [name for name in _entries(folder) if (command, name) != ("study", NETWORKS)]
     if not (folder / SETTINGS).exists():
         if others:
             raise CommandError(f"{folder} holds {others[0]} but no {SETTINGS}; give --out a new or empty folder")
@@ -68,7 +69,7 @@ def check(folder: Path, command: str, settings: Settings, *, adopt: Collection[s
         if found.get(name) != wanted.get(name)
     ]
     if differences:
-        keep = "".join(f"; to keep what still applies, copy {name}/ there" for name in adopt)
+        keep = f"; to keep what still applies, copy {NETWORKS}/ there" if command == "study" else ""
         raise CommandError(f"{folder} was made with other settings: {'; '.join(differences)}. Use another --out{keep}")
 
 
@@ -82,7 +83,7 @@ def settings_of(folder: Path, command: str) -> Settings:
 
 def earlier_settings(folder: Path) -> Settings | None:
     """Those of the run that has begun in the folder, or of a network that was copied there."""
-    for path in [*folder.glob(SETTINGS), *sorted(folder.glob(f"networks/*/{SETTINGS}"))]:
+    for path in [*folder.glob(SETTINGS), *sorted(folder.glob(f"{NETWORKS}/*/{SETTINGS}"))]:
         with _FORMAT.reading(path):
             return dict(_FORMAT.load(path)["settings"])
     return None

@@ -1,14 +1,13 @@
 """Locks on folders. The system releases one when its process dies, so none is ever stale."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import filelock
 
 from ..._files import PARTIAL_FILES
-from .._errors import BusyError
+from .._errors import BusyError, say
 
 
 @contextlib.contextmanager
@@ -41,6 +40,6 @@ def share(jobs: Mapping[Path, Callable[[], None]]) -> None:
         except BusyError:
             busy.append(folder)
     for folder in busy:
-        print(f"waiting for the process that works on {folder}", file=sys.stderr)
+        say(f"waiting for the process that works on {folder}")
         with lock(folder):
             jobs[folder]()

@@ -37,12 +37,15 @@ class Calibration(TypedDict):
     within_bins: float
 
 
-class Method(TypedDict):
-    """Measures on the test set."""
-
+class Members(TypedDict):
     method: str
-    p: float | None  # the rate with the lowest validation NLL; None without structured dropout
+    p: float | None  # None without structured dropout
     members: int  # samples, networks, or 1
+
+
+class Method(Members):
+    """Measures on the test set, at the rate with the lowest validation NLL."""
+
     temperature: float | None  # fitted on the validation set, for "temperature" and "tuned"
     accuracy: Estimate
     nll: Estimate
@@ -52,23 +55,17 @@ class Method(TypedDict):
     calibration: Calibration
 
 
-class Agreement(TypedDict):
+class Agreement(Members):
     """How alike the first `members` members are on the test set. In a study p is 0.1, and `members` is 5 at most."""
 
-    method: str
-    p: float | None
-    members: int
     kappa: float | None  # inter-rater agreement; lower is more diverse
     member_accuracy: float  # their mean
     correlation: float | None  # of their errors
 
 
-class Ambiguity(TypedDict):
+class Ambiguity(Members):
     """The Brier scores of all the members on the test set, and what their correlation predicts."""
 
-    method: str
-    p: float | None
-    members: int
     member_error: float  # their mean
     ambiguity: float
     ensemble_error: float  # of their mean prediction: `member_error` less `ambiguity`

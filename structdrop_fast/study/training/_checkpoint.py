@@ -17,6 +17,7 @@ from ..storage._results import Settings
 from ._weights import is_foreign
 
 FILE_NAME = "model.pt"  # in a folder of `structdrop train`
+UNLISTED = "does not list its training images, as a network trained now would, so any among these are scored too"
 
 
 class Architecture(NamedTuple):
@@ -46,11 +47,6 @@ class Checkpoint:
     settings: Settings = dataclasses.field(default_factory=dict)  # of the training, as in settings.json
     seen: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)  # `Images.hashes`, by "train" and "validation"
 
-    @property
-    def image_shape(self) -> tuple[int, int, int]:
-        """Channels, height and width."""
-        return cast(tuple[int, int, int], tuple(self.mean.shape))
-
     def recognise(self, images: Images) -> Mapping[str, Tensor]:
         """`seen`, which an older file lacks. Its settings still give it, if `images` are exactly its data."""
         if self.seen:
@@ -68,7 +64,7 @@ class Checkpoint:
         return model.to(device).eval()
 
     def preprocess(self, images: Tensor) -> Tensor:
-        """The network's input for images (N, *image_shape), uint8 or floats from 0 to 1, on their device."""
+        """The network's input for images (N, *mean.shape), uint8 or floats from 0 to 1, on their device."""
         return centre(images, self.mean.to(images.device))
 
 
@@ -91,16 +87,8 @@ def centre(images: Tensor, mean: Tensor) -> Tensor:
 
 
 def save(checkpoint: Checkpoint, path: Path) -> None:
-    content: _Saved = {
-        "architecture": checkpoint.architecture._asdict(),
-        "classes": list(checkpoint.classes),
-        "mean": checkpoint.mean.cpu(),
-        "state_dict": {name: value.cpu() for name, value in checkpoint.state_dict.items()},
-        "epoch": checkpoint.epoch,
-        "settings": dict(checkpoint.settings),
-        "seen": dict(checkpoint.seen),
-    }
-    _FORMAT.save(path, content)
+    plain = {"architecture": checkpoint.architecture._asdict(), "classes": list(checkpoint.classes)}
+    _FORMAT.save(path, cast(_Saved, vars(checkpoint) | plain))
 
 
 def file_of(path: Path) -> Path:
@@ -133,7 +121,7 @@ def load(path: Path) -> Checkpoint:
             {name: hashes.long() for name, hashes in content.get("seen", {}).items()},
         )
         with torch.device("meta"):  # so that a wrong width allocates nothing
-            due = checkpoint.architecture.build(len(checkpoint.classes), checkpoint.image_shape[0]).state_dict()
+            due = checkpoint.architecture.build(len(checkpoint.classes), len(checkpoint.mean)).state_dict()
         shapes = {name: value.shape for name, value in checkpoint.state_dict.items()}
         if shapes != {name: value.shape for name, value in due.items()}:
             raise ValueError("its weights do not fit its architecture")

@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import TypedDict
 
 import torch
 from torch import Tensor, nn
@@ -33,12 +33,8 @@ class Classifier:
     outputs: str = "logits"  # or "probabilities"
     named: bool = True  # False if `classes` are only the outputs' numbers
 
-    @property
-    def image_shape(self) -> tuple[int, int, int]:
-        return cast(tuple[int, int, int], tuple(self.mean.shape))
-
     def preprocess(self, images: Tensor) -> Tensor:
-        """The model's input for uint8 images (N, *image_shape), on their device."""
+        """The model's input for uint8 images (N, *mean.shape), on their device."""
         inputs = _checkpoint.centre(images, self.mean.to(images.device)) / self.std.to(images.device)
         return inputs.contiguous() if isinstance(self.source, str) else inputs  # its code may `view` a feature map
 
@@ -60,7 +56,7 @@ class _Saved(TypedDict):
     temperature: float
 
 
-_FORMAT = Format[_Saved]("tuned", tensors=True)
+FORMAT = Format[_Saved]("tuned", tensors=True)
 
 
 def save(classifier: Classifier, dropout: Dropout, temperature: float, path: Path) -> None:
@@ -75,11 +71,7 @@ def save(classifier: Classifier, dropout: Dropout, temperature: float, path: Pat
         "dropout": {"kind": dropout.kind, "p": dropout.p, "where": dropout.where},
         "temperature": temperature,
     }
-    _FORMAT.save(path, content)
-
-
-def is_tuned(path: Path) -> bool:
-    return _FORMAT.matches(path)
+    FORMAT.save(path, content)
 
 
 def of_checkpoint(path: Path) -> Classifier:
@@ -91,8 +83,8 @@ def of_checkpoint(path: Path) -> Classifier:
 
 def of_tuned(path: Path, named: str | None) -> Classifier:
     """A file never decides which code runs, so a factory must be `named` again."""
-    saved = _FORMAT.load(path)
-    with _FORMAT.reading(path):
+    saved = FORMAT.load(path)
+    with FORMAT.reading(path):
         source, classes, mean = saved["source"], tuple(map(str, saved["classes"])), saved["mean"].float()
         if isinstance(source, str):
             if named is None and not source.startswith(_own_model.TIMM):
@@ -107,7 +99,7 @@ def of_tuned(path: Path, named: str | None) -> Classifier:
         crop = Crop._make(saved["crop"][name] for name in Crop._fields) if saved["crop"] else None
         std, temperature = saved["std"].float(), float(saved["temperature"])
         classifier = Classifier(source, model, classes, mean, std, crop, True, temperature)
-        if read_output(model, classifier.image_shape, classifier.outputs)[0] != len(classes):
+        if read_output(model, mean.shape, classifier.outputs)[0] != len(classes):
             raise ValueError("its classes do not fit its model")
     return classifier
 

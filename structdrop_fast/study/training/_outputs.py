@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
 import torch
 from torch import Tensor
@@ -26,11 +26,6 @@ class Outputs(TypedDict):
     logits: dict[str, Tensor]  # (N, classes), of one pass with dropout off
     means: dict[str, Tensor]  # (N, classes), the mean probabilities of the samples; empty if there are none
     members: Tensor | None  # (T, N, classes), each sample's probabilities on the test set
-
-
-class Tuned(NamedTuple):
-    result: Tuning
-    means: dict[str, Tensor]  # as in `Outputs`, but for the validation images
 
 
 class _Saved(Outputs):
@@ -59,7 +54,8 @@ def compute(
 
 def tuned(
     checkpoint: Checkpoint, sets: Mapping[str, Images], device: torch.device, *, samples: int, seed: int
-) -> Tuned:
+) -> tuple[Tuning, dict[str, Tensor]]:
+    """The tuning on the validation images, and its mean probabilities for the other sets."""
     model, mean, others = checkpoint.model(device), checkpoint.mean, dict(sets)
     validation = others.pop("validation")
     batches = _inference.batches(model, mean, validation, None)
@@ -72,7 +68,7 @@ def tuned(
         name: _inference.sampled(result.predictor, mean, images, title=f"tuned, {name}", members=False)
         for name, images in others.items()
     }
-    return Tuned(result, means)
+    return result, means
 
 
 def load(folder: Path) -> Outputs:

@@ -11,7 +11,7 @@ from torch import nn
 from ..._warn import describe
 from ...mc._monte_carlo import unwrap
 from ...nn._checks import some
-from .._errors import CommandError
+from .._errors import CommandError, say
 from ._weights import StateDict, unprefixed
 
 TIMM = "timm:"
@@ -75,5 +75,5 @@ def _loaded(model: nn.Module, weights: StateDict, failure: str) -> nn.Module:
     if missing or unexpected:
         raise CommandError(f"{failure}: it lacks {some(missing)}, and has {some(unexpected)} too many")
     if len(own) < len(weights):
-        print(f"using the {len(own)} of {len(weights)} tensors that are under {prefix!r}", file=sys.stderr)
+        say(f"using the {len(own)} of {len(weights)} tensors that are under {prefix!r}")
     return model
