@@ -69,7 +69,7 @@ def calibrated(model, *args, **kwargs):
 
 
 def plain_pass(
-    model, *args, sample, seed=0, first_example=0, masks="independent", strata=None, functional=False, **kwargs
+    model, *args, sample, seed=0, first_example=0, masks="independent", strata=None, functional=True, **kwargs
 ):
     key = {"seed": seed, "sample": sample, "first_example": first_example, "masks": masks}
     key |= {"stratified": strata is not None, "samples": strata, "functional": functional}

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ..nn._sites import by_class, masking_of
+from ..nn._sites import masking_of
 from .graph import Guard, Node, Opaque, Site
 from .passes.chain import Chained
 from .passes.fuse import Fused
@@ -46,13 +46,6 @@ def steps(plan: Plan, count: int) -> list[str]:
     return [*_section("shared, computed once", shared), *_section("computed for each sample", sampled)]
 
 
-def left_off(plan: Plan) -> str:
-    """The dropout that is not a module and does not sample; empty if there is none."""
-    where = by_class((plan.info.names[module], module) for module in plan.trace.left_off)
-    hint = "" if plan.info.functional else ". Pass functional=True to sample it"
-    return where and f"F.dropout or attention's dropout, which is off in eval mode, in {where}{hint}"
-
-
 def not_sampled(plan: Plan) -> list[str]:
     called, modules = {site for _, site in plan.trace.draws}, plan.info.names
     layers = [(module, masking) for module in modules if (masking := masking_of(module))]
@@ -61,8 +54,7 @@ def not_sampled(plan: Plan) -> list[str]:
     names = [
         modules[m] for site, (m, masking) in enumerate(layers) if masking.p and site not in called and m not in held
     ]
-    lines = [f"not sampled: {left_off(plan)}"] * bool(plan.trace.left_off)
-    return lines + [f"not sampled, since the model does not call them in eval mode: {', '.join(names)}"] * bool(names)
+    return [f"not sampled, since the model does not call them in eval mode: {', '.join(names)}"] * bool(names)
 
 
 def reason_of(part: Opaque) -> str:

@@ -88,7 +88,6 @@ class Call:
     start: int
     autocast: tuple[tuple[str, torch.dtype], ...] = ()  # where it is on
     stop: int = 0
-    running: tuple[nn.Module, ...] = ()  # the modules that it is made in
     children: list["Call"] = dataclasses.field(default_factory=list)
     arguments: Tree = ()  # (args, kwargs), with values for tensors
     overwritten: dict[Value, Value] = dataclasses.field(default_factory=dict)  # from an argument to what it became
@@ -198,7 +197,6 @@ class Trace:
     writes: bool = False  # to the model's tensors or attributes
     overwritten: dict[Tensor, None] = dataclasses.field(default_factory=dict)  # those tensors, but for buffers
     changed: set[nn.Module] = dataclasses.field(default_factory=set)  # modules whose attributes a pass sets
-    left_off: dict[nn.Module, None] = dataclasses.field(default_factory=dict)  # their functional dropout is off
     # For calls with effects, which sample 0 must not repeat: the result and the overwritten arguments, as tensors.
     first_pass: dict[Call, Tree] = dataclasses.field(default_factory=dict)
     complete: bool = True  # False if the pass could not be recorded

@@ -12,8 +12,9 @@ from .._kernels import TensorType, Workspace
 from .._keys import Key
 from .._keys.key import SAMPLES, check_examples
 from .._tree import Tree
+from .._undo import Undo
 from .capture.opaque import Mismatch, as_chunks
-from .capture.sandbox import ModelInfo, Sandbox, Snapshot, autocast_state
+from .capture.sandbox import ModelInfo, Sandbox, Snapshot, autocast_state, leave_inference_mode
 from .graph import Call, GraphBreak, Guard, Node, Opaque, Trace, Value
 from .lower import lower
 from .passes.chain import Chained, chain
@@ -52,7 +53,7 @@ class Plan:
         masked = [node.outputs[0] for node in nodes if isinstance(node.op, (Fused, Chained, Native)) and node.op.sites]
         self.masked_rows = max((value.shape[0] for value in masked), default=0)
         self.sample_bytes = self._count_bytes()
-        self.most_samples = SAMPLES if trace.complete else 1  # lowered where memory runs out
+        self.most_samples = SAMPLES if trace.complete else 1
 
         self._narrowings: dict[Watched, Narrowing | str] = {}
         self._programs: dict[object, Tree] = {}
@@ -155,11 +156,12 @@ class Plan:
         """The model, for opaque parts that are more than an op."""
         trace, sandbox = self.trace, Sandbox(self.info, start.key)
         if all(part.call.kind == "op" for part in self.opaque):
-            with torch.inference_mode(False), torch.no_grad():
+            with Undo() as undo:
+                leave_inference_mode(undo)
                 yield
             return
         generator = None if trace.complete else torch.get_rng_state()
-        with sandbox.entered(list(trace.overwritten)), sandbox.sampling(None if trace.complete else trace.left_off):
+        with sandbox.entered(list(trace.overwritten)), sandbox.sampling():
             written = Snapshot(self.info, [*trace.overwritten, *sandbox.buffers]) if trace.writes else None
             start.sandbox, start.before_sample = sandbox, written.restore if written else None
             yield

@@ -3,10 +3,12 @@
 import contextvars
 import dataclasses
 from collections import Counter
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from .._undo import Undo
 from .key import Draw, Key, site_word
 from .spec import MaskSpec
 
@@ -18,22 +20,27 @@ class Sampling:
     key: Key | None  # None draws every mask from torch's generator
     shared: bool
     outer: "Sampling | None"
+    bookmark: Callable[["Sampling"], Callable[[Undo], object]]  # gives a function that opens the context as it is now
+    functional: object = None  # its `FunctionalDropout`, unless that is off
+    backward_pass: int = dataclasses.field(default_factory=torch._C._current_graph_task_id)  # that it was opened in
     calls: Counter[int] = dataclasses.field(default_factory=Counter)  # by site, in this pass
     stateless: bool = False  # for `MonteCarlo.export`, which puts other ops in the place of masks with an empty state
 
-    def draw(self, layer: object, spec: MaskSpec, x: Tensor) -> Draw:
-        """The draw for the next call of `layer`."""
-        return self.draw_at(self.sites[id(layer)], spec, x)
+    def is_recomputing(self) -> bool:
+        """Whether a backward pass runs the model again, without having opened the context anew."""
+        return torch._C._current_graph_task_id() not in (-1, self.backward_pass)
 
-    def draw_at(self, site: int, spec: MaskSpec, x: Tensor) -> Draw:
+    def draw(self, module: object, spec: MaskSpec, x: Tensor) -> Draw:
+        """The draw for the next mask of a stochastic layer, or for another module's next functional dropout."""
+        site = self.sites[id(module)] if id(module) in self.sites else len(self.sites) + self.modules[id(module)]
         key = None if self.key is None else dataclasses.replace(self.key, site=site, call=self.calls[site])
         if key is not None and self.stateless:
             self.calls[site] += 1
             return Draw.at(torch.empty(0, dtype=torch.int64, device=x.device), site_word(site, key.call), key)
         if key is not None and is_exporting():
             raise RuntimeError("a model cannot be exported under sampling(seed=...): one mask would be frozen into it")
-        if key is not None and torch._C._current_graph_task_id() != -1:
-            raise RuntimeError("activation checkpointing cannot replay masks under sampling(seed=...); use seed=None")
+        if key is not None and self.is_recomputing():
+            raise RuntimeError("only the activation checkpointing of torch.utils.checkpoint can replay a seed's masks")
         self.calls[site] += 1
         return Draw.of(key, spec.rows(x), x.device)._replace(shared=self.shared)
 
@@ -50,7 +57,7 @@ def sampling_of(layer: object) -> Sampling | None:
         return None
     state = current.get()
     if state is None and open_contexts and torch._C._current_graph_task_id() != -1:
-        # Checkpointing runs the layer again; on a GPU, in autograd's own thread.
+        # Another library's checkpointing runs the layer again; on a GPU, in autograd's own thread.
         return next((state for state in open_contexts[::-1] if id(layer) in state.sites), None)
     while state is not None and id(layer) not in state.sites:
         state = state.outer

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .. import _compat, _tree
 from .._compiler.capture import sandbox
 from .._tree import Tree
+from .._undo import interruptible
 from ..nn._modes import eval_mode
 from ._dataset.batches import Inputs, Selector
 from ._dataset.predict import Callback, Job
@@ -99,6 +100,7 @@ class DeepEnsemble:
     def _task(self, joined: bool = False) -> tasks.Task:
         return tasks.Task(self.task, self.class_axis, self.outputs, joined, self.temperature)
 
+    @interruptible
     @torch.no_grad()
     def _reduce(self, inputs: Inputs, seed: int = 0, first_example: int = 0, joined: bool = False) -> Tree:
         task, reducers = self._task(joined), None
@@ -110,6 +112,7 @@ class DeepEnsemble:
                     reducer.add(tensor)
         return join_pairs(_tree.replace(first, Tensor, [reducer and reducer.result() for reducer in reducers or []]))
 
+    @interruptible
     @torch.no_grad()
     def _stacked(self, inputs: Inputs, task: tasks.Task | None = None) -> Tree:
         outputs = list(self._outputs(inputs, task))
@@ -144,7 +147,7 @@ class DeepEnsemble:
         for number, (member, device) in enumerate(zip(members, devices, strict=True)):
             # Copies, since a model may overwrite its input.
             args, kwargs = _tree.replace(
-                inputs, Tensor, [x.to(device, copy=True) for x in _tree.leaves(inputs, Tensor)]
+                inputs, Tensor, [x.to(device) for x in sandbox.copied(_tree.leaves(inputs, Tensor))]
             )
             with sandbox.lock, eval_mode(member):
                 output = member(*args, **kwargs)

@@ -5,24 +5,22 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
-import torch
 from torch import nn
 
 from .._compiler.capture.cache import PlanCache, Recorded
 from .._compiler.capture.check import disagreement
 from .._compiler.capture.opaque import Mismatch, ModelError
-from .._compiler.explain import left_off, lost_speed
+from .._compiler.explain import lost_speed
 from .._compiler.plan import Plan
 from .._compiler.program import Run
 from .._kernels.workspace import BufferPool, Workspace
 from .._keys import Key
+from .._keys.key import SAMPLES
 from .._tree import Tree
-from .._warn import describe, warn
+from .._warn import describe, is_out_of_memory, warn
 from ._runtime.graphs import MOST_CHUNKS, Chunked, Graphs, Reduce, WholeCall
 from ._runtime.settings import Options, Settings
 from ._runtime.stopping import Stopping
-
-_OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 
 
 class _Rejected(Exception):
@@ -40,7 +38,16 @@ class Request:
     plan: Plan
     start: Run | None  # if the shared nodes have run
     recorded: Recorded | None  # if this call was, and until the plan has been checked against that
-    done: int = 0
+    done: int = 0  # samples
+    latest_chunk: int = 0  # the number of samples in it
+    most_samples: int = SAMPLES  # in a chunk
+
+    def halve_chunks(self, error: Exception) -> bool:
+        """For the rest of this call, if memory has run out and a chunk has several samples."""
+        if self.latest_chunk < 2 or not is_out_of_memory(error):
+            return False
+        self.most_samples, self.latest_chunk = self.latest_chunk // 2, 0
+        return True
 
 
 class Engine:
@@ -49,7 +56,7 @@ class Engine:
         self.options: tuple[list[object], Options] | None = None  # the predictor's attributes, and what they came to
         self._cache = PlanCache()
         self._workspace = Workspace(BufferPool())
-        self._warned = self._named_left_off = False
+        self._warned = False
 
     def __reduce__(self) -> tuple[object, ...]:
         return Engine, ()  # all that it holds is a cache
@@ -80,14 +87,23 @@ class Engine:
             call.stopping = stopping
             return self.run(call)
 
+        def reduce_in_memory() -> Tree:
+            while True:
+                try:
+                    return reduce(chunks)
+                except Exception as error:
+                    if not call.halve_chunks(error):
+                        raise
+                    call.done = 0  # the statistics hold a part of the chunk
+
         if graph is None or len(sizes()) > MOST_CHUNKS:
-            result = reduce(chunks)
+            result = reduce_in_memory()
         else:
             call.settings = dataclasses.replace(settings, cuda_graphs=False)  # so that its chunks get none of their own
             make = functools.partial(WholeCall, plan, inputs, key, self._workspace, reduce)
             with self.graphs.reserved((graph, name), plan, make) as recording:
-                result = reduce(chunks) if recording is None else recording(inputs, key)
-            if recording is None:
+                result = reduce_in_memory() if recording is None else recording(inputs, key)
+            if recording is None and call.most_samples == SAMPLES:
                 self.graphs.note((graph, name), sizes())
         self._warn_about(call)
         return result
@@ -96,11 +112,8 @@ class Engine:
         key, settings = call.key, call.settings
         trace = call.plan.trace
         if not (trace.draws or trace.random):
-            off = f" Not sampled: {left_off(call.plan)}." if trace.left_off else ""
-            warn(f"no stochastic layer with p > 0 ran, so all Monte Carlo samples are identical.{off}")
-        elif trace.left_off and not self._named_left_off:
-            self._named_left_off = True
-            warn(f"the samples vary too little, since some dropout is not sampled: {left_off(call.plan)}.")
+            hint = "" if settings.functional else " functional=False leaves F.dropout and attention's dropout off."
+            warn(f"no stochastic layer with p > 0 ran, so all Monte Carlo samples are identical.{hint}")
         if key.stratified and trace.random:
             warn("the model draws random numbers of its own, which stratified=True does not stratify.")
         elif (
@@ -124,7 +137,7 @@ class Engine:
             except Mismatch as mismatch:
                 call.plan = call.plan.widened(mismatch)
             except Exception as error:
-                if isinstance(error, _OUT_OF_MEMORY) or call.plan.is_plain:
+                if is_out_of_memory(error) or call.plan.is_plain:
                     raise
                 failed = str(error) if isinstance(error, _Rejected) else f"its plan failed ({describe(error)})"
                 call.plan = call.plan.as_plain_passes(failed)
@@ -156,16 +169,17 @@ class Engine:
                     share = len(stopping.rows) / stopping.watched.examples
 
                 while call.done < part.stop:
-                    count = min(settings.chunk(plan, len(part), share), part.stop - call.done)
+                    count = min(settings.chunk(plan, len(part), share), part.stop - call.done, call.most_samples)
+                    call.latest_chunk = count
                     try:
                         if recording is not None and run is start and count in recording.sizes:
                             chunks = recording.chunks(key, call.done, count)
                         else:
                             chunks = plan.chunks(run, call.done, count)
-                    except _OUT_OF_MEMORY:
-                        if count == 1:
+                    except Exception as error:
+                        if not call.halve_chunks(error):
                             raise
-                        plan.most_samples, graph = count // 2, None
+                        graph = None
                         self.graphs.forget()
                         continue
                     if call.recorded is not None:

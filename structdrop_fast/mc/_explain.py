@@ -7,7 +7,6 @@ from .._compiler import explain as account
 from .._compiler.capture.sandbox import autocast_state
 from .._kernels import backends
 from .._tree import Tree
-from ..nn._sites import unknown_layers
 from ._reduce import tasks
 from ._runtime.read import ResolvingEngine
 from ._runtime.settings import Options, Settings
@@ -26,8 +25,6 @@ def explain(engine: ResolvingEngine, options: Options, inputs: Tree) -> str:
     lines += [f"backend: {backend.NAME} ({backend.describe()})" for backend in map(backends.choose, devices)]
     lines += ["autocast is on, and its casts are part of the plan"] if autocast_state() else []
     lines += [f"masks: stratified over {key.samples} samples"] if key.stratified else []
-    if unknown := unknown_layers(model, settings.extra_layers):
-        lines.append(f"not sampled, unless named in extra_layers: {unknown}")
     if plan.is_plain:
         lines.append(f"{settings.samples} plain passes, with nothing shared or fused")
     else:

@@ -14,6 +14,8 @@ from .._compiler.capture.sandbox import copied
 from .._keys import Key, check_int
 from .._keys.key import SAMPLES
 from .._tree import Tree
+from .._undo import interruptible
+from ..nn._functional import VERSION
 from ..nn._sampling import check_extra_layers, check_functional, check_model, check_stratifiable
 from ._dataset.batches import Inputs, Selector
 from ._dataset.predict import Callback, Job
@@ -59,7 +61,7 @@ class MonteCarlo:
             CPU, and an eighth of a GPU's memory.
         extra_layers: other stochastic layers, as classes or modules. They run in training mode, so they draw from
             torch's generator and not from `seed`.
-        functional: also sample dropout that is not a module: `F.dropout` and its kin, and attention's.
+        functional: False leaves off the dropout that is not a known layer: `F.dropout`, attention's, `DropPath`.
         cuda_graphs: replay a CUDA graph when a shape repeats.
     """
 
@@ -79,7 +81,7 @@ class MonteCarlo:
         chunk_size: int | None = None,
         memory_budget: int | None = None,
         extra_layers: Iterable[type[nn.Module] | nn.Module] = (),
-        functional: bool = False,
+        functional: bool = True,
         cuda_graphs: bool = True,
     ) -> None:
         self.model = model
@@ -98,6 +100,7 @@ class MonteCarlo:
         self.functional = functional
         self.cuda_graphs = cuda_graphs
         self._engine = ResolvingEngine()
+        self._functional_version = VERSION
         self._options()
 
     def __call__(self, *args: object, first_example: int = 0, **kwargs: object) -> Tree:
@@ -111,6 +114,7 @@ class MonteCarlo:
         """
         return self._reduce((args, kwargs), self.seed, first_example, raw=True)
 
+    @interruptible
     def iter_samples(self, *args: object, first_example: int = 0, **kwargs: object) -> Iterator[Tree]:
         """Yields the samples of `model(*args, **kwargs)` in turn, whatever their shapes, such as a detector's boxes."""
         settings = dataclasses.replace(self._options().settings, tolerance=None)
@@ -201,6 +205,7 @@ class MonteCarlo:
         job = Tiled(unwrap(self.model), self._reduce, None, None, directory, self._heads, tile, overlap, blend, crop)
         return job.run(x, self._settings, progress, shard)
 
+    @interruptible
     def export(self, *args: object, dynamic_shapes: Tree = None, **kwargs: object) -> torch.export.ExportedProgram:
         """This predictor as one graph of ATen ops, for inputs like these. It returns a dict of `Prediction`'s fields.
 
@@ -212,6 +217,7 @@ class MonteCarlo:
         """
         return export(self._engine, self._options(), self.seed is not None, (args, kwargs), dynamic_shapes)
 
+    @interruptible
     @torch.no_grad()
     def explain(self, *args: object, **kwargs: object) -> str:
         """The plan for this input: what is shared, fused and skipped, on which backend, and why not.
@@ -228,7 +234,7 @@ class MonteCarlo:
         options = f"samples={self.samples}, seed={self.seed}, masks={self.masks!r}"
         options += ", stratified=True" if self.stratified else ""
         options += "" if self.temperature == 1 else f", temperature={self.temperature}"
-        options += ", functional=True" if self.functional else ""
+        options += "" if self.functional else ", functional=False"
         tolerance = "" if self.tolerance is None else f", tolerance={self.tolerance}"
         return f"MonteCarlo({type(self.model).__name__}, {options}{tolerance})"
 
@@ -264,7 +270,7 @@ class MonteCarlo:
             extra_layers,
             bool(self.cuda_graphs),
             check_tolerance(self.tolerance),
-            check_functional(self.functional),
+            check_functional(self.functional) * self._functional_version,
         )
         task = tasks.Task(self.task, self.class_axis, self.outputs, len(settings.rounds) > 1, self.temperature)
         self._engine.options = attributes, (options := Options(unwrap(self.model), key, settings, task))
@@ -290,6 +296,7 @@ class MonteCarlo:
             key = dataclasses.replace(key, seed=new_seed() if seed is None else seed, first_example=first_example)
         return model, inputs, key, settings
 
+    @interruptible
     def _reduce(self, inputs: Inputs, seed: int | None, first: int, joined: bool = False, raw: bool = False) -> Tree:
         _, _, settings, task = self._options()
         settings = dataclasses.replace(settings, tolerance=None) if raw else settings

@@ -11,7 +11,7 @@ from . import _masks
 from ._attach import OUTPUT, attach, base_class, slots, upgrade
 from ._checks import check_model
 from ._masks import MaskLayer
-from ._sites import Foreign, masking_of, unknown_layers
+from ._sites import Foreign, by_class, looks_stochastic, masking_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -88,10 +88,14 @@ def convert(model: Model, *, normalize: str = "expected") -> Model:
     ours = {old: new for old in model.modules() if (new := _replacement(old, normalize)) is not None}
     for parent in list(model.modules()):
         parent._modules.update({name: ours[child] for name, child in parent._modules.items() if child in ours})
-    left = unknown_layers(model, functional=True)
-    if left:
+    if left := by_class((name, m) for name, m in model.named_modules() if _is_unconverted(m)):
         warn(f"convert left these layers as they are, since none of ours has their distribution: {left}")
     return ours.get(model, model)  # type: ignore[return-value]
+
+
+def _is_unconverted(module: nn.Module) -> bool:
+    rate = next((vars(module)[name] for name in ("p", "drop_prob", "drop_rate") if name in vars(module)), True)
+    return looks_stochastic(module) and masking_of(module) is None and rate not in (0, None)
 
 
 def _replacement(old: nn.Module, normalize: str) -> MaskLayer | None:

@@ -7,30 +7,35 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
+from .._undo import Undo
+
 
 @contextlib.contextmanager
-def eval_mode(model: nn.Module, training: Iterable[nn.Module] = ()) -> Iterator[None]:
-    """Every module of `model` but those in `training` is in eval mode. On exit each has its own flag back."""
+def eval_mode(model: nn.Module) -> Iterator[None]:
+    """Every module of `model` is in eval mode. On exit each has its own flag back."""
+    with Undo() as undo:
+        enter_eval_mode(undo, model)
+        yield
+
+
+def enter_eval_mode(undo: Undo, model: nn.Module, training: Iterable[nn.Module] = ()) -> None:
+    """For every module of `model` but those in `training`."""
     flags = {module: module.training for module in model.modules()}
     switches = [module for module in flags if has_own_switch(module)]
-    # Without an override, setting the flags is all that the methods would do.
-    call = bool(switches) and all(map(_takes_mode, switches))
     caches: dict[nn.Module, dict[str, object]] = {}
-    try:
-        if call:
-            _switch(model, False)
-            caches = {module: _empty_caches(module) for module in switches if not flags[module]}
-        _set_flags(dict.fromkeys(flags, False) | dict.fromkeys(training, True))
-        yield
-    finally:
-        try:
-            for module, flag in flags.items() if call else ():  # a parent comes before its children
-                if module is model or module.training != flag:
-                    _switch(module, flag)
-        finally:
-            _set_flags(flags)
-            for module, empty in caches.items():
-                vars(module).update(empty)
+
+    def switch_back() -> None:
+        for module, flag in flags.items():  # a parent comes before its children
+            if module is model or module.training != flag:
+                _switch(module, flag)
+
+    undo.callback(lambda: [vars(module).update(empty) for module, empty in caches.items()])
+    undo.callback(_set_flags, flags)
+    if switches and all(map(_takes_mode, switches)):  # without an override, the methods would only set the flags
+        undo.callback(switch_back)
+        _switch(model, False)
+        caches |= {module: _empty_caches(module) for module in switches if not flags[module]}
+    _set_flags(dict.fromkeys(flags, False) | dict.fromkeys(training, True))
 
 
 def has_own_switch(module: nn.Module) -> bool:

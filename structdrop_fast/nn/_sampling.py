@@ -1,23 +1,24 @@
 """One Monte Carlo sample as one plain pass."""
 
 import contextlib
-import threading
-from collections.abc import Iterable, Iterator
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
-import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .. import _ops
 from .._keys import Key, check_probability
-from .._keys.state import Sampling, current, holder_of, open_contexts, sampling_of
+from .._keys.state import Sampling, current, holder_of, sampling_of
+from .._tree import Tree
+from .._undo import Undo
 from ._checks import check_dropout, check_model
-from ._functional import FunctionalDropout
+from ._functional import VERSION, FunctionalDropout, functional_of
 from ._masks import MaskLayer, drop_nested
-from ._modes import eval_mode
-from ._sites import ExtraLayers, is_named, masking_of, stochastic_layers
-
-_lock = threading.Lock()
-_stance = contextlib.ExitStack()
+from ._modes import enter_eval_mode
+from ._patches import open_context
+from ._sites import ExtraLayers, drop_path_of, is_named, masking_of
 
 
 @contextlib.contextmanager
@@ -31,24 +32,18 @@ def sampling(
     stratified: bool = False,
     samples: int | None = None,
     extra_layers: Iterable[type[nn.Module] | nn.Module] = (),
-    functional: bool = False,
+    functional: bool = True,
 ) -> Iterator[None]:
-    """Within this context, `model` is in eval mode and its stochastic layers sample.
+    """Within this context, `model` is in eval mode and its dropout samples. Unlike `MonteCarlo`, it has gradients.
 
-    With a seed, every call of `model` gives sample number `sample`, as `MonteCarlo(model, seed=seed).sample` does.
-    Without one, every call draws new masks from torch's generator. The model's own `eval` and `train` are
-    called on entry and exit, and every module gets its training flag back.
+    ```python
+    with sd.sampling(model, seed=0, sample=7):
+        y = model(x)  # MonteCarlo(model, seed=0).sample(x)[7]
+    ```
 
-    Layers sample only in the thread that opened the context, and `torch.compile` is held off in all threads meanwhile.
-    With a seed, exporting and activation checkpointing are refused, since they would freeze or change the masks. A
-    layer that is always on, such as baal's `Dropout`, need not be in `extra_layers`.
-
-    With `functional`, these sample: `F.dropout(x, p, self.training)`, also through a helper; `self.p if self.training
-    else 0.0` as a rate; `if self.training:` around nothing but dropout; and dropout that is always on. `F.dropout(x, p,
-    False)`, `F.alpha_dropout` and an RNN's dropout stay off. A test of the flag is judged from the function's source
-    file; without one only the first form samples, and attention warns. While the model's Python runs, `training` is a
-    property of `nn.Module`, which gives other models and threads their plain flags. Activation checkpointing is
-    refused.
+    Without a seed, every call draws new masks from torch's generator. The model's own `eval` and `train` are called on
+    entry and exit, and every module gets its training flag back. Only the thread that opened the context samples, and
+    `torch.compile` is held off in all threads meanwhile. With a seed, exporting is refused: it would freeze one mask.
 
     Args:
         model: the module that will be called.
@@ -60,7 +55,7 @@ def sampling(
         samples: how many samples there are.
         extra_layers: other stochastic layers, as classes or modules. They run in training mode, so they draw from
             torch's generator and not from `seed`.
-        functional: also sample dropout that is not a module: `F.dropout` and its kin, and attention's.
+        functional: False leaves off the dropout that is not a known layer: `F.dropout`, attention's, `DropPath`.
     """
     check_model(model)
     extras = check_extra_layers(extra_layers)
@@ -78,10 +73,31 @@ def sampling(
             raise ValueError("stratified=True needs a seed, the same for all samples, got seed=None")
         check_stratifiable(model, extras)
     check_dropout(model)
-    modules, layers = list(model.modules()), stochastic_layers(model)
+    undo = Undo()
+    try:
+        with undo:
+            enter_sampling(undo, model, None if seed is None else key, masks == "shared", extras, VERSION * functional)
+            yield
+    finally:  # in case Ctrl-C has struck as the block ended
+        undo.close()
+
+
+def enter_sampling(
+    undo: Undo, model: nn.Module, key: Key | None, shared: bool, extras: ExtraLayers, functional: int
+) -> Sampling:
+    """`functional` is the version of functional dropout, or 0 to leave that off."""
+    modules = list(model.modules())
+    layers = [module for module in modules if masking_of(module) is not None]
     sites = {id(layer): site for site, layer in enumerate(layers)}
-    indices = {id(module): index for index, module in enumerate(modules)}
-    state = Sampling(sites, indices, None if seed is None else key, masks == "shared", current.get())
+    named = [module for module in modules if id(module) not in sites and is_named(module, extras)] if extras else []
+    paths = [module for module in modules if drop_path_of(module) and module not in named] if functional > 1 else []
+
+    def bookmark(now: Sampling) -> Callable[[Undo], None]:
+        dropout, key, calls = functional_of(now), now.key, now.calls.copy()
+        owner = None if dropout is None else dropout.owner(sys._getframe())
+        return lambda undo: resume(enter_sampling(undo, model, key, shared, extras, functional), calls, owner)
+
+    state = Sampling(sites, {id(module): at for at, module in enumerate(modules)}, key, shared, current.get(), bookmark)
 
     def start_pass(*_: object) -> None:
         if holder_of(layers[0] if layers else model) is state:
@@ -89,8 +105,9 @@ def sampling(
 
     def mask_output(layer: nn.Module, _: object, output: Tensor) -> Tensor:
         """In eval mode another library's layer returns its input, so mask that."""
-        masking = None if isinstance(layer, MaskLayer) else masking_of(layer)
-        if masking is None or masking.p == 0 or sampling_of(layer) is not state or layer.training:
+        is_site = id(layer) in sites
+        masking = None if isinstance(layer, MaskLayer) else masking_of(layer) if is_site else drop_path_of(layer)
+        if not (masking and masking.p) or (sampling_of if is_site else holder_of)(layer) is not state or layer.training:
             return output
         if isinstance(output, Tensor) and output.is_nested and masking.spec.kind == "element":
             return drop_nested(output, lambda ones: mask_output(layer, _, ones))
@@ -98,22 +115,33 @@ def sampling(
         rate, draw = _ops.rate_tensor(check_probability(masking.p)), state.draw(layer, masking.spec, output)
         return _ops.drop(output, masking.spec, rate, draw, getattr(layer, "inplace", False))
 
-    with contextlib.ExitStack() as stack:
-        named = [module for module in modules if extras and id(module) not in sites and is_named(module, extras)]
-        stack.enter_context(eval_mode(model, training=named))
-        stack.enter_context(_opened(state))
-        stack.callback(current.reset, current.set(state))
-        stack.enter_context(model.register_forward_pre_hook(start_pass, prepend=True))
-        # On our own layers the hook only keeps torch's transformer layers off their fast path, which has no dropout.
-        for layer in layers:
-            stack.enter_context(layer.register_forward_hook(mask_output, prepend=True))
-        for module in modules:
-            if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
-                stack.callback(setattr, module, "use_nested_tensor", True)
-                module.use_nested_tensor = False
-        if functional:
-            stack.enter_context(FunctionalDropout(model, state, extras, on=True).opened())
-        yield
+    enter_eval_mode(undo, model, training=named)
+    open_context(undo, state)
+    undo.callback(current.set, state.outer, thread_local=True)
+    current.set(state)
+    _prepend_hook(undo, model._forward_pre_hooks, start_pass)
+    # On our own layers the hook only keeps torch's transformer layers off their fast path, which has no dropout.
+    for layer in layers + paths:
+        _prepend_hook(undo, layer._forward_hooks, mask_output)
+    for module in modules:
+        if isinstance(module, nn.TransformerEncoder) and getattr(module, "use_nested_tensor", False):
+            undo.set_attribute(module, "use_nested_tensor", False)
+    if functional:
+        FunctionalDropout(modules, state, layers + named + paths, functional).install(undo)
+    return state
+
+
+def resume(state: Sampling, calls: Mapping[int, int], owner: nn.Module | None) -> None:
+    """Go on inside a call of `owner`, from a point of the pass where each site has masked so often."""
+    state.calls = Counter(calls)
+    if (dropout := functional_of(state)) is not None:
+        dropout.outer_owner = owner
+
+
+def _prepend_hook(undo: Undo, hooks: Tree, hook: Callable[..., object]) -> None:
+    number = RemovableHandle(hooks).id
+    undo.set_item(hooks, number, hook)
+    hooks.move_to_end(number, last=False)
 
 
 def check_functional(functional: object) -> bool:
@@ -137,19 +165,3 @@ def check_stratifiable(model: nn.Module, extras: ExtraLayers) -> None:
                 f"stratified=True cannot stratify {type(module).__name__} ({name or 'the model'}): extra_layers draw "
                 "from torch's generator. Leave it out of extra_layers, or use stratified=False"
             )
-
-
-@contextlib.contextmanager
-def _opened(state: Sampling) -> Iterator[None]:
-    """Holds torch.compile off while any thread samples: compiled code would see neither the keys nor the hooks."""
-    with _lock:
-        if not open_contexts:
-            _stance.enter_context(torch.compiler.set_stance("force_eager"))
-        open_contexts.append(state)
-    try:
-        yield
-    finally:
-        with _lock:
-            open_contexts.remove(state)
-            if not open_contexts:
-                _stance.close()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol, cast
 
 from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
 
 from .._keys import MaskSpec
 from ._attach import is_masked
@@ -63,9 +64,8 @@ _FOREIGN: dict[str, Callable[[Foreign], Masking | None]] = {
     "timm.layers.drop.DropPath": _timm_path,
 }
 
-_STOCHASTIC_NAME = re.compile("drop|stochasticdepth|rrelu", re.IGNORECASE)
-_DROPOUT_FUNCTIONS = frozenset(("dropout", "dropout1d", "dropout2d", "dropout3d", "multi_head_attention_forward"))
-_RATE_NAMES = ("p", "drop_prob", "prob", "drop_rate", "rate", "dropout")
+# Dropping patches or tokens changes shapes, which the modules around would have to know.
+_STOCHASTIC_NAME = re.compile("(?!.*(patch|token)).*(drop|stochasticdepth|rrelu)", re.IGNORECASE)
 
 
 def masking_of(module: nn.Module) -> Masking | None:
@@ -90,15 +90,21 @@ def is_named(module: nn.Module, extra_layers: ExtraLayers) -> bool:
     return any(module is extra or (isinstance(extra, type) and isinstance(module, extra)) for extra in extra_layers)
 
 
-def unknown_layers(model: nn.Module, extra_layers: ExtraLayers = (), functional: bool = False) -> str:
-    """The layers that look stochastic but that we have no mask for, as text; empty if there are none.
+def drop_path_of(module: nn.Module) -> Masking | None:
+    """The stochastic depth of Hugging Face and MONAI. It counts as functional dropout, so that other sites stay."""
+    if "drop_prob" not in vars(module):
+        return None
+    owner = _forward_owner(module)
+    if not (owner.__name__.endswith("DropPath") and owner.__module__.startswith(("transformers.", "monai."))):
+        return None
+    spec = MaskSpec.layer("row")._replace(rescale=getattr(module, "scale_by_keep", True))
+    return Masking(spec, vars(module)["drop_prob"] or 0.0)
 
-    Those that drop by PyTorch's functions count only with `functional`.
-    """
-    modules = [(name, m) for name, m in model.named_modules() if masking_of(m) is None and _looks_stochastic(m)]
-    return by_class(
-        (n, m) for n, m in modules if not is_named(m, extra_layers) and (functional or not _calls_dropout(m))
-    )
+
+def looks_stochastic(module: nn.Module) -> bool:
+    """Whether `module` is named like a dropout layer, and holds nothing else that its training flag could switch."""
+    named = isinstance(module, _DropoutNd) or _STOCHASTIC_NAME.match(type(module).__name__) is not None
+    return named and not module._modules and not module._parameters
 
 
 def by_class(modules: Iterable[tuple[str, nn.Module]]) -> str:
@@ -108,22 +114,3 @@ def by_class(modules: Iterable[tuple[str, nn.Module]]) -> str:
     return ", ".join(
         f"{kind} ({names[0]}{f' and {len(names) - 1} more' if names[1:] else ''})" for kind, names in found.items()
     )
-
-
-def _looks_stochastic(module: nn.Module) -> bool:
-    by_name = _STOCHASTIC_NAME.search(type(module).__name__) and not module._modules and not module._parameters
-    if not (by_name or isinstance(module, (nn.MultiheadAttention, nn.RNNBase))):
-        return False
-    # A layer that hands torch's dropout function no training flag, as baal's do, is always on.
-    if "training" not in _names_in_forward(module) and _calls_dropout(module):
-        return False
-    return next((vars(module)[name] for name in _RATE_NAMES if name in vars(module)), True) not in (0, None)
-
-
-def _calls_dropout(module: nn.Module) -> bool:
-    names = _names_in_forward(module)
-    return bool(names & _DROPOUT_FUNCTIONS and names & {"F", "functional"})
-
-
-def _names_in_forward(module: nn.Module) -> set[str]:
-    return set(getattr(getattr(_forward_owner(module).forward, "__code__", None), "co_names", ()))

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from torch import fx, nn
 
 from .._tree import Tree
+from .._undo import fork_safe_lock
 
-_tracing = threading.RLock()
+_tracing = fork_safe_lock()
 
 
 class Tracer(fx.Tracer):

@@ -14,8 +14,6 @@ import structdrop_fast as sd
 from structdrop_fast import _tree
 from structdrop_fast._compiler.capture import cache
 
-pytestmark = pytest.mark.filterwarnings("ignore:these layers look stochastic", "ignore:the samples vary too little")
-
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
 
 

@@ -2,8 +2,10 @@
 
 import contextvars
 import copy
+import gc
 import random
 import threading
+import tracemalloc
 import types
 import weakref
 
@@ -317,11 +319,102 @@ def test_packed_sequences_of_other_lengths(masked_first):
     assert ("opaque:" in mc.explain(x, lengths)) == masked_first
 
 
-def test_the_cache_is_bounded():
+def test_the_cache_is_bounded_and_keeps_what_is_in_use(recordings):
     mc = sd.MonteCarlo(Base(), 2, seed=0)
-    for rows in range(1, 40):
-        mc(torch.randn(rows, 8))
-    assert len(mc._engine._cache._entries) == 16
+    for rows in range(2, 40):
+        mc(torch.randn(1, 8)), mc(torch.randn(rows, 8))
+    assert (len(mc._engine._cache._entries), len(recordings)) == (16, 39)
+
+
+LARGE = 1 << 18
+ARRAY_PLACES = {
+    "attribute": (lambda a: {"table": a}, lambda m: m.table),
+    "list": (lambda a: {"table": [None, {"a": a}]}, lambda m: m.table[1]["a"]),
+    "namespace": (lambda a: {"table": types.SimpleNamespace(a=a)}, lambda m: m.table.a),
+    "object": (lambda a: {"table": (o := Plain(), setattr(o, "a", a))[0]}, lambda m: m.table.a),
+    "computed name": (lambda a: {"table7": a}, lambda m: getattr(m, f"table{len('seventh')}")),
+}
+
+
+@pytest.mark.parametrize("place", ARRAY_PLACES)
+def test_a_large_array_is_compared_only_once_a_pass_reads_it(place, recordings):
+    (attributes, read), array = ARRAY_PLACES[place], numpy.ones(LARGE, numpy.float32)
+    model = Lambda(lambda m, x: m.drop(x) * float(read(m)[-1] if x.sum() > 0 else 1), **attributes(array))
+    mc, x = sd.MonteCarlo(model, 2, seed=0), torch.rand(4, 8)
+    mc.sample(-x)
+    tracemalloc.start()
+    array[-1] = 2
+    mc.sample(-x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (peak < LARGE, len(recordings)) == (True, 1)
+    for array[-1] in (3, 4):
+        assert_fresh(mc, x)
+    assert not {"table", "table7", "a"} & {*vars(Lambda), *vars(Plain)}
+
+
+@pytest.mark.parametrize("read", [lambda m: m.other[0], lambda m: m.table[0], lambda m: vars(m)["table"][0]])
+def test_a_large_array_that_is_read_by_another_way_counts(read):
+    arrays = [numpy.ones(LARGE)]
+    mc = sd.MonteCarlo(Lambda(lambda m, x: m.drop(x) * read(m).max(), table=arrays, other=arrays), 2, seed=0)
+    for arrays[0][5] in (2, 3):
+        assert_fresh(mc, torch.randn(4, 8))
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_tensors_can_be_swapped_after_a_call(hooked):
+    model = Lambda(
+        lambda m, x: m.drop(m.bn(m.linear(m.conv(m.drop(x[..., None, None])).flatten(1))) @ m.linear.weight.T)
+    )
+    model.conv, x = nn.Conv2d(8, 8, 1), torch.randn(4, 8)
+    model.bn.register_forward_hook(lambda *_: None) if hooked else None
+    mc = sd.MonteCarlo(model, 2, seed=0)
+    gc.disable()
+    try:
+        for _ in range(2):
+            assert_fresh(mc, x)
+            for tensor in (x, *model.state_dict(keep_vars=True).values()):
+                other = tensor.detach() + 1
+                torch.utils.swap_tensors(tensor, nn.Parameter(other) if isinstance(tensor, nn.Parameter) else other)
+    finally:
+        gc.enable()
+
+
+def doubling(m, x):
+    x.contiguous().mul_(2)
+    x.reshape(-1).add_(1)
+    x.flatten(0, 1).add_(3)
+    return m.drop(x * 1)
+
+
+@pytest.mark.filterwarnings("ignore:most of the work")
+@pytest.mark.parametrize("how", ["planned", "opaque part", "plain passes"])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[:, :, :3],
+        lambda x: x[::2],
+        lambda x: x[..., ::2],
+        lambda x: x[1:],
+        lambda x: x[:, 1:].mT,
+        lambda x: x[:, :1],
+    ],
+)
+def test_a_slice_is_copied_where_a_plain_pass_copies_it(view, how):
+    def reading(m, x):
+        return (y := doubling(m, x)) * bool(y.sum() > -1e9)
+
+    model = Lambda(doubling if how == "planned" else reading)
+    if how == "opaque part":
+        model = Lambda(lambda m, x: m.inner(x), inner=model)
+    whole, mc = torch.randn(4, 5, 6), sd.MonteCarlo(model, 2, seed=0)
+    before = whole.clone()
+    with sd.sampling(model, seed=0, sample=1):
+        expected = model(view(whole.clone()))
+    for _ in range(2):
+        torch.testing.assert_close(mc.sample(view(whole))[1], expected)
+    torch.testing.assert_close(list(mc.iter_samples(view(whole)))[1], expected)
+    assert_same(whole, before)
 
 
 def test_a_weight_of_another_type_is_seen():

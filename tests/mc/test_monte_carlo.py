@@ -196,14 +196,7 @@ def test_structures_come_back(kwargs):
     assert "plain passes" not in mc.explain(pair, **kwargs)
 
 
-class Functional(nn.Module):
-    def forward(self, x):
-        return F.dropout(x, 0.5, self.training)
-
-
-@pytest.mark.parametrize(
-    "still", [nn.Linear(3, 3), sd.Dropout(0), Functional(), nn.utils.spectral_norm(nn.Linear(3, 3))]
-)
+@pytest.mark.parametrize("still", [nn.Linear(3, 3), sd.Dropout(0), nn.utils.spectral_norm(nn.Linear(3, 3))])
 def test_identical_samples_are_never_silent(still):
     with pytest.warns(UserWarning, match="identical") as caught:
         assert_same(*sd.MonteCarlo(still, 2).sample(torch.ones(2, 3)))

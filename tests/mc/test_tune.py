@@ -122,6 +122,36 @@ def test_one_sample_gets_the_temperature_of_temperature_scaling():
     assert found == pytest.approx(sd.metrics.fit_temperature(logits, y), rel=0.005)
 
 
+class Functional(nn.Module):
+    def __init__(self, p):
+        super().__init__()
+        self.first, self.second, self.head, self.p = nn.Linear(6, 8), nn.Linear(8, 8), nn.Linear(8, 3), p
+        self.head.weight.data *= 20
+
+    def forward(self, x):
+        return self.head(self.second(nn.functional.dropout(self.first(x), self.p, self.training)))
+
+
+@pytest.mark.parametrize("kind", ["own", "element"])
+def test_functional_dropout_is_the_models_own_and_off_in_the_other_candidates(brief, kind, monkeypatch):
+    model, x = Functional(0.3).eval(), torch.randn(200, 6)
+    monkeypatch.setattr(search.Search, "_promising", lambda self, trials: [trial for trial in trials if trial.mc])
+    seen = {}
+
+    def choose(self, finalists):
+        winner = next(trial for trial in finalists if trial.dropout.kind == kind)
+        seen.update(batch=self.batches[0], logits=winner.logits[0], known=winner.known)
+        return winner
+
+    monkeypatch.setattr(search.Search, "_choose", choose)
+    result = tune(model, x, drawn(model, x))
+    assert ("functional=False" in result.code) == (kind != "own")
+    assert kind != "own" or seen["known"] == ["first"]
+    (inputs,), _ = seen["batch"].inputs
+    for predictor in (result.predictor, rebuilt(result, model)):
+        torch.testing.assert_close(predictor.sample(inputs, first_example=seen["batch"].first), seen["logits"])
+
+
 class Stashing(nn.Module):
     """Its first part leaves a result in an attribute, so it cannot be skipped."""
 
@@ -143,7 +173,7 @@ def test_the_modules_before_the_first_mask_are_not_run_again(make, shape, where,
     model, (one, other) = make(), (((x,), {}) for x in torch.randn(2, 5, *shape))
     calls = places.calls_of(model, one)
     sampled = Dropout("element", 0.3, (where,)).apply(copy.deepcopy(model))
-    assert tail.known_before(model, calls, tail.first_mask(sampled, calls), other) == known
+    assert tail.known_before(model, calls, tail.first_mask(sampled, calls, one, False), other) == known
     expected = sd.MonteCarlo(sampled, 3, seed=0).sample(*other[0])
     mc = sd.MonteCarlo(tail.Tail(sampled, known), 3, seed=0)
     for inputs in (one, other):

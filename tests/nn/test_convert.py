@@ -146,8 +146,7 @@ def test_convert_reports_the_rest():
 
 def test_a_user_can_name_other_layers():
     model, x = nn.Sequential(nn.BatchNorm1d(3), MyDropPath(), sd.Dropout(1e-9)), torch.ones(4, 3)
-    with pytest.warns(UserWarning, match=r"not sampled: MyDropPath \(1\).*extra_layers"):
-        assert_same(*sd.MonteCarlo(model, 2).sample(x))
+    assert_same(*sd.MonteCarlo(model, 2, functional=False).sample(x))
     for extra in (MyDropPath, model[1]):
         mc = sd.MonteCarlo(model, 2, seed=0, extra_layers=[extra])
         torch.manual_seed(0)
@@ -162,11 +161,9 @@ def test_a_user_can_name_other_layers():
 
 
 @pytest.mark.parametrize("converted", [False, True])
-@pytest.mark.filterwarnings("ignore:convert left")
 def test_transformers_sample(converted):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2)
     mc = sd.MonteCarlo(sd.convert(model) if converted else model, 2)
     padding = torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
-    with pytest.warns(UserWarning, match="MultiheadAttention"):
-        assert not torch.equal(*mc.sample(torch.randn(2, 5, 8), src_key_padding_mask=padding))
+    assert not torch.equal(*mc.sample(torch.randn(2, 5, 8), src_key_padding_mask=padding))
     assert model.use_nested_tensor

@@ -84,12 +84,11 @@ def test_a_compiled_model_samples_too():
     assert_same(model(X), (X, X, X))
 
 
-def test_checkpointing_with_a_seed_is_refused_and_not_wrong():
-    model = sd.Dropout()
-    with sd.sampling(model, seed=0):
-        y = torch.utils.checkpoint.checkpoint(model, X.clone().requires_grad_(), use_reentrant=False)
-        with pytest.raises(RuntimeError, match="checkpointing"):
-            y.sum().backward()
+def test_a_recomputation_that_we_cannot_see_is_refused_and_not_wrong():
+    model, x = sd.Dropout(), X.clone().requires_grad_()
+    x.register_hook(model)
+    with sd.sampling(model, seed=0), pytest.raises(RuntimeError, match="checkpointing"):
+        x.sum().backward()
 
 
 def test_checkpointing_replays_masks_in_autograds_own_thread():

@@ -7,7 +7,12 @@ from released_support import RELEASES, read_json
 
 # Defaults that were changed on purpose, with the repr of each new one. CHANGELOG.md has the upgrade steps.
 READ_FROM_THE_MODEL = {"class_axis": "None", "outputs": "None"}
-NEW_DEFAULTS = {"MonteCarlo": READ_FROM_THE_MODEL, "DeepEnsemble": READ_FROM_THE_MODEL, "tune": READ_FROM_THE_MODEL}
+NEW_DEFAULTS = {
+    "MonteCarlo": READ_FROM_THE_MODEL | {"functional": "True"},
+    "DeepEnsemble": READ_FROM_THE_MODEL,
+    "tune": READ_FROM_THE_MODEL,
+    "sampling": {"functional": "True"},
+}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda release: release.name)

@@ -8,17 +8,17 @@ from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards
 
 from ... import _kernels, _tree
+from ..._cache import LRUCache
 from ..._kernels import Workspace
 from ..._keys import Key
 from ..._tree import Tree
-from ..._warn import describe, warn
+from ..._warn import describe, is_out_of_memory
 from ...nn._checks import check_dropout, check_gathered
-from ...nn._sites import ExtraLayers, is_named, unknown_layers
+from ...nn._sites import ExtraLayers, is_named
 from ..graph import Call
 from ..plan import Plan
 from ..program import Run
-from .guards import CONSTANTS
-from .memory import is_plain
+from .guards import CONSTANTS, is_plain
 from .metadata import Metadata
 from .sandbox import ModelInfo, autocast_state, lock
 from .trace import record
@@ -44,13 +44,13 @@ class _Entry(NamedTuple):
 class PlanCache:
     def __init__(self) -> None:
         self._info: ModelInfo | None = None
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: LRUCache[Hashable, _Entry] = LRUCache(_MOST_SIGNATURES)
 
     def find(
         self,
         model: nn.Module,
         extra_layers: ExtraLayers,
-        functional: bool,
+        functional: int,
         inputs: Tree,
         key: Key,
         workspace: Workspace,
@@ -60,18 +60,23 @@ class PlanCache:
             with lock:  # another thread may only have had the model in a sandbox
                 if (info := self._current(model, extra_layers, functional)) is None:
                     _check_model(model, extra_layers)
-                    self._entries, self._info = {}, (info := ModelInfo(model, extra_layers, functional))
+                    self._entries.clear()
+                    self._info = info = ModelInfo(model, extra_layers, functional)
         signature = _signature(inputs, key, info)
         entry = self._entries.get(signature)
-        for plan in entry.plans if entry is not None and entry.types.check(*entry.weights) else ():
+        plans = entry.plans if entry is not None and entry.types.check(*entry.weights) else []
+        for plan in list(plans):
             if any(value.metadata for part in plan.opaque for value in part.inputs):
                 continue  # it would hand the model the metadata of the scan that it was recorded with
             try:
-                return plan, plan.start(inputs, key, workspace) if plan.guards else None, None
-            except (torch.OutOfMemoryError, MemoryError):
-                raise
-            except Exception:  # a guard has failed, or an op on a path that this input does not take
-                continue
+                start = plan.start(inputs, key, workspace) if plan.guards else None
+            except Exception as error:  # a guard has failed, or an op on a path that this input does not take
+                if is_out_of_memory(error):
+                    raise
+            else:
+                if plan is not plans[0]:  # the branch that was taken longest ago is the first to go
+                    plans[:] = [plan, *[other for other in plans if other is not plan]]
+                return plan, start, None
         plan, output = _new_plan(info, inputs, key)
         first_pass, plan.trace.first_pass = plan.trace.first_pass, {}
         return plan, None, Recorded(signature, output, first_pass)
@@ -79,19 +84,18 @@ class PlanCache:
     def add(self, signature: Hashable | None, plan: Plan) -> None:
         with lock:
             if signature is not None and plan.info is self._info:
-                old = self._entries.pop(signature, None)
+                old = self._entries.get(signature)
                 others = old.plans if old is not None and old.types.check(*old.weights) else []
                 others = [other for other in others if other.guards and not any(g.continuous for g in other.guards)]
                 weights = list(filter(is_plain, plan.info.guards.tensors))
                 types = TensorGuards(*weights, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-                entry = _Entry([plan, *others][:_MOST_BRANCHES], weights, types)
-                self._entries = dict([*self._entries.items(), (signature, entry)][-_MOST_SIGNATURES:])
+                self._entries[signature] = _Entry([plan, *others][:_MOST_BRANCHES], weights, types)
 
     def replace(self, old: Plan, new: Plan) -> None:
         for entry in self._entries.values():
             entry.plans[:] = [new if plan is old else plan for plan in entry.plans]
 
-    def _current(self, model: nn.Module, extra_layers: ExtraLayers, functional: bool) -> ModelInfo | None:
+    def _current(self, model: nn.Module, extra_layers: ExtraLayers, functional: int) -> ModelInfo | None:
         info = self._info
         if info is None or (info.extra_layers, info.functional) != (extra_layers, functional):
             return None
@@ -104,9 +108,9 @@ def _new_plan(info: ModelInfo, inputs: Tree, key: Key) -> tuple[Plan, Tree]:
     try:
         trace, output = record(info, inputs, key)
         return Plan(info, trace, key), output
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
     except Exception as error:  # if the input is at fault, a plain pass raises it again, and the plan is not kept
+        if is_out_of_memory(error):
+            raise
         return Plan.unrecorded(info, key, f"it cannot be recorded ({describe(error)})"), None
 
 
@@ -118,8 +122,6 @@ def _check_model(model: nn.Module, extra_layers: ExtraLayers) -> None:
     for extra in extra_layers:
         if not any(is_named(module, (extra,)) for module in model.modules()):
             raise ValueError(f"extra_layers names {extra!r}, which is not in the model")
-    if unknown := unknown_layers(model, extra_layers):
-        warn(f"these layers look stochastic but are not sampled: {unknown}. Name them in extra_layers to sample them.")
 
 
 def _signature(inputs: Tree, key: Key, info: ModelInfo) -> Hashable | None:

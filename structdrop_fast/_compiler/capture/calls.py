@@ -1,25 +1,26 @@
 """Keeps the tree of calls while a pass runs, and what goes into and comes out of each."""
 
-import contextlib
 import functools
 import threading
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from operator import is_
 
 import torch
 from torch import Tensor, nn
+from torch._C import DisableTorchFunction, _DisableTorchDispatch
 from torch.nn.parallel import DistributedDataParallel
 
 from ... import _tree
 from ..._tree import Tree
+from ..._undo import Undo
 from ...nn._sites import is_named, masking_of
 from .. import traits
 from ..graph import Call, GraphBreak, Lifetime, Node, Trace, Value
-from .guards import CONSTANTS, state_of
-from .memory import Memory, Untrackable, is_plain
+from .guards import CONSTANTS, is_plain, state_of
+from .memory import Memory, Untrackable
 from .metadata import Metadata
-from .sandbox import Sandbox, autocast_state, copied, intercepted
+from .sandbox import Sandbox, autocast_state, copied, intercept
 
 _PASSABLE = (*CONSTANTS, torch.Size, torch.layout, torch.Generator, nn.Module, type, types.BuiltinFunctionType)
 
@@ -82,14 +83,8 @@ class Calls:
             self._polled = self.time
 
     @staticmethod
-    @contextlib.contextmanager
-    def unobserved() -> Iterator[None]:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            yield
-
-    @staticmethod
     def copy_of(result: Tree) -> Tree:
-        """For use while `unobserved`, where cloning a jagged tensor would crash the process."""
+        """For use while dispatch is disabled, where cloning a jagged tensor would crash the process."""
         if any(x.is_nested and type(x) is not Tensor for x in _tree.leaves(result, Tensor)):
             raise TypeError("a call returns a jagged tensor")
         return copied(result)
@@ -98,20 +93,20 @@ class Calls:
             name: str | None = None, reason: str | None = None) -> Tree:  # fmt: skip
         """Call `function`, which does what `target` does. With a `reason`, the call is opaque and has effects."""
         outer = self.current
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             self.poll()
             given = _tree.leaves((args, kwargs))
             arguments = self._template((args, kwargs))
         self.time += 1
         call = self.current = Call(target, kind, name or outer.name, outer, self.time, autocast_state())
-        call.arguments, call.running = arguments, tuple(self._sandbox.running)
+        call.arguments = arguments
         outer.children.append(call)
         if reason is not None:
             self.break_graph(reason)
             self._last_effect = self.time
         try:
             result = function(*args, **kwargs)
-            with torch._C.DisableTorchFunction():
+            with DisableTorchFunction():
                 after = _tree.leaves((args, kwargs))
                 call.separable = len(after) == len(given) and all(map(is_, after, given))
                 return self.finish(call, given, result)
@@ -134,7 +129,7 @@ class Calls:
         call.result = self._template(result)
         call.separable &= all(map(_passes, given + _tree.leaves(result)))
         if self._last_effect >= call.start:
-            with self.unobserved():
+            with DisableTorchFunction(), _DisableTorchDispatch():
                 call.has_effects, self.trace.first_pass[call] = True, self.copy_of((result, overwritten))
         return result
 
@@ -151,7 +146,7 @@ class Calls:
                 and type(value := self.value_of(x)) is Value
             ):
                 if (value.life.born < call.start or value.life in seen) and call.kind != "op":
-                    with self.unobserved():
+                    with DisableTorchFunction(), _DisableTorchDispatch():
                         view, metadata = x.view_as(x), Metadata.of(x)
                         others[at] = view if metadata is None else metadata.put_on(view)
                     self.emit(traits.aten.alias.default, (value,), {}, [self.memory.define(others[at], self.time)])
@@ -168,9 +163,8 @@ class Calls:
 
         return _tree.tree_map(described, tree)
 
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        """Sees the calls of the model's modules and of the user's hooks."""
+    def follow(self, undo: Undo) -> None:
+        """See the calls of the model's modules and of the user's hooks."""
         info, thread = self._sandbox.info, threading.get_ident()
 
         def seen(hook: Callable[..., Tree], name: str, *args: Tree) -> Tree:
@@ -179,15 +173,11 @@ class Calls:
             return self.run("hook", hook, args, {}, hook, reason=f"{name} has to see every pass")
 
         modules = [m for m, name in info.names.items() if name and not isinstance(m, DistributedDataParallel)]
-        hooks = [(table, key, table[key], name) for table, key, name in info.hooks if key in table]
-        try:
-            for table, key, hook, name in hooks:
+        intercept(undo, {m: functools.partial(self._module, m, info.names[m]) for m in modules})
+        for table, key, name in info.hooks:
+            if (hook := table.get(key)) is not None:
+                undo.callback(_put_back, table, key, hook)
                 table[key] = functools.partial(seen, hook, name)
-            with intercepted({m: functools.partial(self._module, m, info.names[m]) for m in modules}):
-                yield
-        finally:
-            for table, key, hook, _ in hooks:
-                table.update({key: hook} if key in table else {})
 
     def _module(self, module: nn.Module, name: str, /, *args: Tree, **kwargs: Tree) -> Tree:
         extras, reason = self._sandbox.info.extra_layers, None
@@ -196,6 +186,11 @@ class Calls:
         elif isinstance(module, torch.jit.ScriptModule):
             reason = "it is a TorchScript module"
         return self.run("module", module, args, kwargs, module._call_impl, name=name, reason=reason)
+
+
+def _put_back(hooks: dict[int, object], key: int, hook: object) -> None:
+    if key in hooks:  # a hook may remove itself
+        hooks[key] = hook
 
 
 def _passes(leaf: object) -> bool:

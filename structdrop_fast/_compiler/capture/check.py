@@ -8,9 +8,10 @@ from ... import _tree
 from ..._kernels import backends
 from ..._keys import Key
 from ..._tree import Tree
+from ..._undo import Undo
+from ..._warn import is_out_of_memory
 from ..plan import Plan
-from .sandbox import Sandbox, copied
-from .trace import without_cached_casts
+from .sandbox import Sandbox, copied, stop_caching_casts
 
 _BOUND = 1e-4  # of the largest value
 _HALVES = (torch.float16, torch.bfloat16)
@@ -58,12 +59,15 @@ def _precise_pass(plan: Plan, inputs: Tree, key: Key, dtype: torch.dtype) -> lis
         return None
     sandbox, upcast = Sandbox(plan.info, key), _Upcast(dtype)
     try:
-        with without_cached_casts(), sandbox.entered(list(plan.trace.overwritten)), sandbox.sampling():
+        with sandbox.entered(list(plan.trace.overwritten)), sandbox.sampling(), Undo() as undo:
+            stop_caching_casts(undo)
             args, kwargs = _tree.tree_map(upcast.raised, copied(inputs))
-            with upcast:
-                return _tree.leaves(plan.info.model(*args, **kwargs), Tensor)
-    except torch.OutOfMemoryError:
-        return None
+            undo.push_mode(upcast)
+            return _tree.leaves(plan.info.model(*args, **kwargs), Tensor)
+    except Exception as error:
+        if is_out_of_memory(error):
+            return None
+        raise
 
 
 class _Upcast(TorchDispatchMode):

@@ -14,7 +14,7 @@ import sys
 import types
 import weakref
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, starmap
 from operator import is_
 
 import numpy
@@ -24,8 +24,11 @@ from torch import Tensor, nn
 from torch._C._dynamo.guards import dict_version
 
 from ..._tree import Tree
+from ..._undo import Undo
 
 CONSTANTS = (int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, torch.memory_format)
+_LARGE = 1 << 16  # bytes
+_HEAP_TYPE = 1 << 9  # the flag of a class that was written in Python
 _END = (object(),)  # after the items of each container, so that one more or fewer shows
 _CONTAINERS = (dict, list, set, collections.deque)
 _GENERATORS = (random.Random, numpy.random.RandomState, numpy.random.Generator)
@@ -41,6 +44,8 @@ _SPECIAL = (
     "add radd sub rsub mul rmul truediv rtruediv matmul rmatmul pow rpow"
 )
 _IMPLIED = ["forward", "train", "eval", *[f"__{name}__" for name in _SPECIAL.split()]]
+
+Attribute = tuple[type, int, str]  # the class and id() of an object, and a name
 
 
 class ModelGuards:
@@ -67,17 +72,25 @@ class ModelGuards:
         self._variables: list[contextvars.ContextVar[object]] = []
         self._guard_items(nn.modules.module._global_forward_hooks)
         self._guard_items(nn.modules.module._global_forward_pre_hooks)
-        self._arrays: list[numpy.ndarray] = []
-        self._pending: list[tuple[object, nn.Module | None, bool]] = [(model, None, False)]
+        self._arrays: dict[int, tuple[numpy.ndarray, bytes]] = {}  # by id(), with a copy of the values
+        self._unread: dict[Attribute | None, list[numpy.ndarray]] = collections.defaultdict(list)
+        self._first_reached: dict[int, Attribute | None] = {}  # by id(), the attribute that led to an object
+        self._aliased: set[Attribute | None] = {None}  # what lies behind these can be reached without reading them
+        self._pending: list[tuple[object, nn.Module | None, bool, Attribute | None]] = [(model, None, False, None)]
         self._name(_IMPLIED)
         while self._pending:
             self._visit(*self._pending.pop())
+        reads_dicts = not self.names.isdisjoint(("__dict__", "vars"))
+        for place, arrays in list(self._unread.items()):
+            hidden = place is None or place in self._aliased or (reads_dicts and place[2] in self.names)
+            if hidden or sum(array.nbytes for array in arrays) < _LARGE:
+                self._guard_arrays(place)
         self._waiting.clear()
         self._dicts = list({id(entries): entries for entries in self._dicts}.values())
         self._mark()
 
     def _mark(self) -> None:
-        self._versions, self._bytes = list(map(dict_version, self._dicts)), self._array_bytes()
+        self._versions = list(map(dict_version, self._dicts))
         self._entry_marks, self._other_marks = list(self._entries_now()), list(self._others_now())
 
     def holds(self) -> bool:
@@ -88,7 +101,7 @@ class ModelGuards:
             if versions != self._versions and not _same(self._entries_now(), self._entry_marks):
                 return False
             self._versions = versions
-            return _same(self._others_now(), self._other_marks) and self._array_bytes() == self._bytes
+            return _same(self._others_now(), self._other_marks) and all(starmap(_has_bytes, self._arrays.values()))
         except (RuntimeError, ValueError):  # a container changes under us, or a cell has been emptied
             return False
 
@@ -98,6 +111,25 @@ class ModelGuards:
         other._mark()
         return other
 
+    def note_array_reads(self, undo: Undo) -> None:
+        """Comparing a large NumPy array is slow, so it is guarded only once a recorded pass has read its attribute."""
+
+        def get(name: str, holder: object) -> object:
+            if name not in vars(holder):
+                raise AttributeError(name)
+            self._guard_arrays((type(holder), id(holder), name))
+            return vars(holder)[name]
+
+        def put(name: str, holder: object, value: object) -> None:
+            holder.__dict__[name] = value
+
+        for kind, name in {(place[0], place[2]) for place in self._unread if place}:
+            undo.set_attribute(kind, name, property(functools.partial(get, name), functools.partial(put, name)))
+
+    def _guard_arrays(self, place: Attribute | None) -> None:
+        self._arrays |= {id(x): (x, x.tobytes()) for x in self._unread.get(place, ()) if id(x) not in self._arrays}
+        self._unread.pop(place, None)
+
     def _entries_now(self) -> Iterable[object]:
         named = map(dict.get, self._named_in, self._named)
         return chain(chain.from_iterable(chain.from_iterable(self._views)), named, _END)
@@ -106,10 +138,7 @@ class ModelGuards:
         fields, variables = map(getattr, *self._fields), [variable.get(None) for variable in self._variables]
         return chain(chain.from_iterable(self._sequences), map(type, self._modules), fields, variables, _END)
 
-    def _array_bytes(self) -> list[bytes]:
-        return [array.tobytes() for array in self._arrays]
-
-    def _visit(self, value: Tree, owner: nn.Module | None, by_name: bool) -> None:
+    def _visit(self, value: Tree, owner: nn.Module | None, by_name: bool, place: Attribute | None) -> None:
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
             self.tensors.append(value)
@@ -118,8 +147,6 @@ class ModelGuards:
             self._module(value)
         elif isinstance(value, _GENERATORS):
             self.generators.append(value)
-        elif isinstance(value, numpy.ndarray):
-            self._arrays += [value] * (not isinstance(value, numpy.memmap))
         elif isinstance(value, types.FunctionType):
             self._function(value)
             self._attributes(vars(value))
@@ -134,15 +161,38 @@ class ModelGuards:
             if not _is_library(value.__name__):
                 self._entries(vars(value))
         else:
-            self._object(value, owner, by_name)
+            self._object(value, owner, by_name, place)
 
-    def _follow(self, values: Iterable[object], owner: nn.Module | None = None, by_name: bool = True) -> None:
+    def _follow(
+        self,
+        values: Iterable[object],
+        owner: nn.Module | None = None,
+        by_name: bool = True,
+        place: Attribute | None = None,
+    ) -> None:
+        """Visit `values` later. They lie in containers of `owner`, and behind the attribute `place`."""
         for value in list(values):
             if isinstance(value, str):  # it may be a name for getattr
                 self._name(value.split(".") if len(value) < 200 else ())
-            elif not isinstance(value, CONSTANTS) and id(value) not in self._seen:
-                self._seen[id(value)] = value
-                self._pending.append((value, owner, by_name))
+            elif isinstance(value, numpy.ndarray):
+                self._unread[place] += [value] * (not isinstance(value, numpy.memmap))
+            elif isinstance(value, CONSTANTS):
+                continue
+            elif id(value) not in self._seen:
+                self._seen[id(value)], self._first_reached[id(value)] = value, place
+                self._pending.append((value, owner, by_name, place))
+            elif self._first_reached.get(id(value)) != place:
+                self._aliased.add(self._first_reached.get(id(value)))
+
+    def _follow_attributes(
+        self, holder: object, names: Iterable[str], owner: nn.Module | None, place: Attribute | None
+    ) -> None:
+        kind, attributes = type(holder), vars(holder)
+        for name in names:
+            if not isinstance(value := attributes[name], (int, float, type(None))):
+                # `note_array_reads` cannot add a property to a builtin class, or in the place of a class attribute.
+                own = kind.__flags__ & _HEAP_TYPE and isinstance(name, str) and not hasattr(kind, name)
+                self._follow([value], owner, False, (kind, id(holder), name) if own else place)
 
     def _module(self, module: nn.Module) -> None:
         attributes = vars(module)
@@ -153,16 +203,17 @@ class ModelGuards:
             self._guard_items(attributes[name])
             self.held.append((attributes[name], module))
         self._modules.append(module)
-        self._follow([type(module), *[v for name, v in attributes.items() if name not in _BOOKKEEPING]], module, False)
+        self._follow([type(module)])
+        self._follow_attributes(module, [name for name in attributes if name not in _BOOKKEEPING], module, None)
         self._slots(module)
 
-    def _object(self, value: Tree, owner: nn.Module | None, by_name: bool) -> None:
+    def _object(self, value: Tree, owner: nn.Module | None, by_name: bool, place: Attribute | None) -> None:
         kind = type(value)
         if isinstance(value, (*_CONTAINERS, tuple, frozenset)):
             if isinstance(value, _CONTAINERS):
                 self._guard_items(value)
                 self.held += [(value, owner)] if owner is not None else []
-            self._follow(items_in(value), owner, by_name)
+            self._follow(items_in(value), owner, by_name, place)
         for name in _PARTS.get(kind, ()):
             self._follow([getattr(value, name)], None, by_name)
         if kind.__module__.startswith("structdrop_fast") or kind in _PARTS:  # such as a predictor kept on its model
@@ -172,7 +223,9 @@ class ModelGuards:
             self._attributes(attributes)
         elif isinstance(attributes, dict):
             self._guard_items(attributes)
-            self._follow(attributes.values(), owner if kind.__module__.startswith(_PLUMBING) else None, False)
+            self._follow_attributes(
+                value, list(attributes), owner if kind.__module__.startswith(_PLUMBING) else None, place
+            )
         self._follow([kind])
         self._slots(value)
 
@@ -254,11 +307,23 @@ class ModelGuards:
         self._follow([getattr(owner, name, None)], None, False)
 
 
+def is_plain(x: Tensor) -> bool:
+    """Whether `x` is values in memory of its own, which sparse, nested, quantised and wrapper tensors are not."""
+    wrapper = type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not (wrapper or x.layout != torch.strided or x.is_nested or x.is_quantized) and torch._C._has_storage(x)
+
+
 def items_in(container: Tree) -> Iterable[object]:
     """A dict's own `values` is not asked, since that of a lazy mapping imports whatever it names."""
     if isinstance(container, collections.OrderedDict):
         return collections.OrderedDict.values(container)
     return dict.values(container) if isinstance(container, dict) else container
+
+
+def _has_bytes(array: numpy.ndarray, values: bytes) -> bool:
+    if array.flags.c_contiguous and array.dtype.kind in "biufc":
+        return array.nbytes == len(values) and values.startswith(array.data)  # which compares without a copy
+    return array.tobytes() == values
 
 
 def _same(now: Iterable[object], marks: list[object]) -> bool:

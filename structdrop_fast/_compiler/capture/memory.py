@@ -4,7 +4,6 @@ import dataclasses
 import weakref
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -16,12 +15,6 @@ from ..graph import Lifetime, Value
 
 class Untrackable(Exception):
     """Memory is shared in a way that a graph cannot follow."""
-
-
-def is_plain(x: Tensor) -> bool:
-    """Whether `x` is values in memory of its own, which sparse, nested, quantised and wrapper tensors are not."""
-    wrapper = type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    return not (wrapper or x.layout != torch.strided or x.is_nested or x.is_quantized) and torch._C._has_storage(x)
 
 
 def _place(x: Tensor, of: TensorType) -> tuple[object, ...]:
@@ -48,7 +41,7 @@ class Memory:
         self._known, self._emit = known, emit
         self._storages: dict[int, _Storage] = {}
         self._alive: list[_Storage] = []
-        self.external: list[tuple[Value, weakref.ref[Tensor]]] = []  # old tensors that are not the model's
+        self._external: list[tuple[Value, weakref.ref[Tensor]]] = []  # old tensors that are not the model's
 
     def read(self, x: Tensor) -> Value:
         storage = self._storages.get(x.untyped_storage()._cdata)
@@ -112,11 +105,22 @@ class Memory:
                 storage.life.dead = time
         self._alive = [storage for storage in self._alive if storage.life.dead > time]
 
+    def resolve_external(self) -> list[Value]:
+        """The values of old tensors that are not the model's. Those that have outlived the pass become constants."""
+        for value, reference in self._external:
+            value.stored = reference()
+        return [value for value, _ in self._external]
+
+    def clear(self) -> None:
+        """`torch.utils.swap_tensors` refuses a tensor with a weak reference, so none may wait for the collector."""
+        for table in (self._known, self._storages, self._alive, self._external):
+            table.clear()
+
     def _stored(self, x: Tensor, storage: _Storage | None) -> Value:
         value = self.define(x, -1)
         value.stored = self._known.get(x)
         if value.stored is None:
-            self.external.append((value, weakref.ref(x)))
+            self._external.append((value, weakref.ref(x)))
         if storage is None:
             self._alive.pop().tensor = weakref.ref(x)
         else:

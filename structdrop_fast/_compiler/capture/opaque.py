@@ -1,6 +1,5 @@
 """Launches an opaque part: the model's own Python, once for each sample."""
 
-import contextlib
 import functools
 from collections import deque
 from collections.abc import Sequence
@@ -11,11 +10,13 @@ from torch import Tensor, nn
 
 from ... import _tree
 from ..._tree import Tree
+from ..._undo import Undo
+from ..._warn import is_out_of_memory
 from .. import functions
 from ..graph import Call, Node, Opaque, Value
 from ..program import Launch, Run
-from .memory import is_plain
-from .sandbox import copied, intercepted
+from .guards import is_plain
+from .sandbox import compact_strides, copied, intercept
 
 
 class Mismatch(Exception):
@@ -33,7 +34,7 @@ def launch_opaque(node: Node, sampled: Sequence[bool]) -> Launch:
     part: Opaque = node.op
     call, expected = part.call, _outline(part.call.result)
     answered = [value for queue in part.precomputed.values() for a in filter(None, queue) for value in _values(a[0])]
-    strides = {value: functions.dense_strides(value.type) for value in [*part.inputs, *answered]}
+    strides = {value: compact_strides(value.shape, value.type.strides) for value in [*part.inputs, *answered]}
 
     def launch(run: Run, *tensors: Tensor) -> list[Tensor]:
         stacks = [functions.allocate(v.type, [run.count], functions.dense_strides(v.type)) for v in node.outputs]
@@ -57,10 +58,10 @@ def launch_opaque(node: Node, sampled: Sequence[bool]) -> Launch:
             own.clear()
             return _tree.tree_map(copy_of, found[0].result)
 
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(intercepted({module: functools.partial(answer, module) for module in part.precomputed}))
+        with Undo() as undo:
+            intercept(undo, {module: functools.partial(answer, module) for module in part.precomputed})
             for kind, dtype in call.autocast:
-                stack.enter_context(torch.autocast(kind, dtype))
+                _enter_autocast(undo, kind, dtype)
             for t in range(run.count):
                 if run.first + t == 0 and run.first_pass is not None and call in run.first_pass:
                     result, overwritten = run.first_pass[call]
@@ -80,21 +81,28 @@ def launch_opaque(node: Node, sampled: Sequence[bool]) -> Launch:
     return launch
 
 
+def _enter_autocast(undo: Undo, kind: str, dtype: torch.dtype) -> None:
+    undo.callback(torch.clear_autocast_cache, thread_local=True)
+    undo.set_state(lambda: torch.get_autocast_dtype(kind), functools.partial(torch.set_autocast_dtype, kind), dtype)
+    undo.set_state(lambda: torch.is_autocast_enabled(kind), functools.partial(torch.set_autocast_enabled, kind), True)
+
+
 def _call(part: Opaque, run: Run, sample: int, arguments: Tree, own: dict[Value, Tensor]) -> tuple[Tree, list[Tensor]]:
     """The result, and the arguments that the call overwrites."""
     call, (args, kwargs), sandbox = part.call, arguments, run.sandbox
     target = call.target._call_impl if call.kind == "module" else call.target  # type: ignore[attr-defined]
     if sandbox is not None:
-        sandbox.resume(sample, part.calls_before, call.running)
+        owner = next(outer.target for outer in call.ancestry() if isinstance(outer.target, nn.Module))
+        sandbox.resume(sample, part.calls_before, owner)
     if call.parent is None and run.before_sample is not None:
         run.before_sample()
     before = _tree.leaves(arguments)
     versions = {value: x._version for value, x in own.items() if value not in call.overwritten}
     try:
         result = target(*args, **kwargs)
-    except (torch.OutOfMemoryError, MemoryError):
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         if call.kind in ("model", "hook"):
             raise ModelError from error
         raise Mismatch(part) from error  # its caller may catch it

@@ -1,10 +1,10 @@
 """Turns what a pass does to tensors into nodes: ATen's ops, our masks, and the values that Python reads."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch._C import DisableTorchFunction, _DisableTorchDispatch
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -13,12 +13,14 @@ from ..._kernels import TensorType
 from ..._keys import MaskSpec
 from ..._keys.key import CALLS
 from ..._tree import Tree, leaves
+from ..._undo import Undo
 from .. import traits
 from ..functions import OnCopies, recurrent, tensors_in
 from ..graph import Guard, Lifetime, Site, Value
 from ..traits import aten
 from .calls import Calls
-from .memory import Untrackable, is_plain
+from .guards import is_plain
+from .memory import Untrackable
 from .sandbox import autocast_state
 
 _MASKS = {"structdrop::drop": 1, "structdrop::drop_": 1, "structdrop::drop_conv2d": 7}  # where the mask's arguments are
@@ -41,7 +43,7 @@ def count_true(x: Tensor) -> int:
 
 
 def _all_plain(items: Sequence[object]) -> bool:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         return all(map(is_plain, tensors_in(items)))
 
 
@@ -64,10 +66,11 @@ class Ops(TorchDispatchMode):
         schema = traits.schema_of(func)
         # A composite op comes here under inference mode, which a model may enter itself, or with a nested tensor.
         if schema.composite and func.namespace == "aten" and _all_plain([*args, *kwargs.values()]):
-            with self:
+            with Undo() as undo:
+                undo.push_mode(self)
                 return func.decompose(*args, **kwargs)
         args = (*args, *schema.defaults[len(args) :])
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if torch._C._current_graph_task_id() != -1:
                 self._calls.break_whole_graph("it computes gradients")
             if func.namespace not in traits.PURE_LIBRARIES:
@@ -101,8 +104,10 @@ class Ops(TorchDispatchMode):
             raise
         if not _all_plain([*args, *kwargs.values(), result]):
             self._calls.break_graph(f"{op.overloadpacket.__name__} has a sparse, nested, quantised or wrapped tensor")
-        with self._tracking():
+        try:
             self._add(op, tuple(operands), keywords, args, places, written, result)
+        except Untrackable:
+            self._calls.break_whole_graph("it rearranges or reinterprets memory that tensors share")
         return result
 
     def _add(self, op: OpOverload, operands: tuple[Tree, ...], keywords: dict[str, Tree], args: tuple[Tree, ...],
@@ -168,7 +173,7 @@ class Ops(TorchDispatchMode):
 
     def read(self, x: Tensor) -> None:
         """Python has taken the values of `x` without an op."""
-        with self._calls.unobserved():
+        with DisableTorchFunction(), _DisableTorchDispatch():
             if is_plain(x):
                 self.guard(digest, (self._calls.value_of(x),), digest(x), x.is_floating_point())
             else:
@@ -179,7 +184,7 @@ class Ops(TorchDispatchMode):
         *options, batch_first = flags
         states = [state.transpose(0, 1) for state in tensors_in([states])]
         args: Tree = (x if batch_first else x.transpose(0, 1), states, list(weights), function, *options)
-        with self._calls.unobserved():
+        with DisableTorchFunction(), _DisableTorchDispatch():
             y, *last = results = recurrent(*args)
             operands = tuple(self._values(args, {})[:-1])
             self._calls.emit(recurrent, operands, {}, [self._memory.define(r, self._calls.time) for r in results])
@@ -193,13 +198,6 @@ class Ops(TorchDispatchMode):
 
         return [*map(convert, args), {name: convert(a) for name, a in kwargs.items()}]
 
-    @contextlib.contextmanager
-    def _tracking(self) -> Iterator[None]:
-        try:
-            yield
-        except Untrackable:
-            self._calls.break_whole_graph("it rearranges or reinterprets memory that tensors share")
-
 
 class Reads(TorchFunctionMode):
     """Sees what never becomes an op."""
@@ -211,7 +209,7 @@ class Reads(TorchFunctionMode):
     def __torch_function__(self, func: Tree, types: Tree, args: Tree = (), kwargs: Tree = None) -> Tree:
         calls, ops, name, kwargs = self._calls, self._ops, getattr(func, "__name__", ""), kwargs or {}
         if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
-            with calls.unobserved():
+            with DisableTorchFunction(), _DisableTorchDispatch():
                 calls.before_write(args[0])
         if name in _RECURRENT and _is_one_node(func, args):
             return ops.recurrent(func, *args)

@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import is_
 
@@ -12,22 +13,21 @@ import torch
 from torch import Tensor, nn
 
 from ..._keys import Key
-from ..._keys.state import current
 from ..._tree import Tree, tree_map
-from ...nn import sampling
-from ...nn._functional import FunctionalDropout, dropout_in
+from ..._undo import Undo, fork_safe_lock
+from ...nn._sampling import enter_sampling, resume
 from ...nn._sites import ExtraLayers
-from .guards import ModelGuards, is_users, items_in
+from .guards import ModelGuards, is_plain, is_users, items_in
 
-lock = threading.RLock()  # held while any model is in a sandbox
+lock = fork_safe_lock()  # held while any model is in a sandbox
 
 
 class ModelInfo:
     """A model, and what is known of it while its guards hold."""
 
-    def __init__(self, model: nn.Module, extra_layers: ExtraLayers, functional: bool) -> None:
+    def __init__(self, model: nn.Module, extra_layers: ExtraLayers, functional: int) -> None:
         self.model, self.extra_layers, self.guards = model, extra_layers, ModelGuards(model)
-        self.functional = functional
+        self.functional = functional  # the version of functional dropout, or 0
         self.names = {module: name for name, module in model.named_modules()}
         everywhere = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
         tables = [(hooks, "a global forward hook") for hooks in everywhere]
@@ -81,68 +81,69 @@ def _refill(container: Tree, before: Tree) -> None:
 
 
 class Sandbox:
-    """The model with buffers of its own, outside inference mode, whose tensors would not count their versions."""
+    """The model with buffers of its own. The model's Python may write to it, and the user sees no change."""
 
     def __init__(self, info: ModelInfo, key: Key) -> None:
         self.info, self.key = info, key
         self.buffers: dict[Tensor, Tensor] = {}  # from each stand-in to the model's own
-        self.running: list[nn.Module] = []  # the innermost owns a dropout function that is called now
 
     @contextlib.contextmanager
     def entered(self, overwritten: Sequence[Tensor] = ()) -> Iterator[None]:
-        with lock, torch.inference_mode(False), torch.no_grad(), contextlib.ExitStack() as stack:
+        """On exit the model has its attributes back, and the values of the tensors in `overwritten`."""
+        with Undo() as undo:
+            undo.hold(lock)
+            leave_inference_mode(undo)
             self.before = Snapshot(self.info, overwritten)
-            stack.callback(self.before.restore)
+            undo.callback(self.before.restore)
             clone = functools.cache(Tensor.clone)  # a buffer that two modules share stays shared
             for module in self.info.names:
                 for name, buffer in list(module._buffers.items()):
                     if buffer is not None:
-                        stack.callback(module._buffers.__setitem__, name, buffer)
-                        module._buffers[name] = clone(buffer)
+                        undo.set_item(module._buffers, name, clone(buffer))
                         self.buffers[clone(buffer)] = buffer
-            # Its forward pass would wait for the other ranks.
+            # DistributedDataParallel's forward pass would wait for the other ranks.
             parallel = [m for m in self.info.names if isinstance(m, nn.parallel.DistributedDataParallel)]
-            stack.enter_context(intercepted({wrapper: wrapper.module for wrapper in parallel}))
+            intercept(undo, {wrapper: wrapper.module for wrapper in parallel})
             yield
 
     @contextlib.contextmanager
-    def sampling(self, left_off: dict[nn.Module, None] | None = None) -> Iterator[None]:
-        """`left_off` gains the modules whose functional dropout does not sample."""
-        key, info = self.key, self.info
-        options: dict[str, Tree] = {name: getattr(key, name) for name in ("first_example", "masks", "stratified")}
-        options |= {"extra_layers": info.extra_layers, "functional": info.functional}
-        with sampling(info.model, seed=key.seed, samples=key.samples, **options), contextlib.ExitStack() as stack:
-            state = current.get()
-            assert state is not None
-            if left_off is not None and not info.functional:
-                stack.enter_context(FunctionalDropout(info.model, state, info.extra_layers, on=False).opened())
-            self.state = state
-            if (dropout := dropout_in(state)) is not None:
-                dropout.running, dropout.left_off = self.running, {} if left_off is None else left_off
+    def sampling(self) -> Iterator[None]:
+        info, shared = self.info, self.key.masks == "shared"
+        with Undo() as undo:
+            key = dataclasses.replace(self.key, sample=0)
+            self.state = enter_sampling(undo, info.model, key, shared, info.extra_layers, info.functional)
             yield
 
-    def resume(self, sample: int, calls: Mapping[int, int], running: Sequence[nn.Module]) -> None:
-        """Go on with this sample, inside these modules, from a point where each site has been called so often."""
-        self.running[:] = running
-        self.state.key, self.state.calls = dataclasses.replace(self.key, sample=sample), Counter(calls)
+    def resume(self, sample: int, calls: Mapping[int, int], owner: nn.Module | None) -> None:
+        """Go on with this sample inside a call of `owner`, from a point where each site has masked so often."""
+        self.state.key = dataclasses.replace(self.key, sample=sample)
+        resume(self.state, calls, owner)
 
 
-@contextlib.contextmanager
-def intercepted(handlers: Mapping[nn.Module, Callable[..., Tree]]) -> Iterator[None]:
+def leave_inference_mode(undo: Undo) -> None:
+    """For `no_grad`: the tensors of inference mode would not count their versions."""
+    if torch.is_inference_mode_enabled():
+        guards: list[torch._C._InferenceMode] = []  # freeing a guard ends it, so only this list may hold it
+        undo.callback(guards.clear, thread_local=True)
+        guards.extend(map(torch._C._InferenceMode, [False]))
+        guards[0].__enter__()
+    undo.set_state(torch.is_grad_enabled, torch._C._set_grad_enabled, False)
+
+
+def stop_caching_casts(undo: Undo) -> None:
+    """A weight that autocast has cast before would look like a constant."""
+    undo.set_state(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled, False)
+
+
+def intercept(undo: Undo, handlers: Mapping[nn.Module, Callable[..., Tree]]) -> None:
     """In this thread, calling a module calls its handler, in the place where `Module.compile` puts its own."""
-    thread, slot = threading.get_ident(), "_compiled_call_impl"
+    thread = threading.get_ident()
 
     def call(module: nn.Module, /, *args: Tree, **kwargs: Tree) -> Tree:
         return (handlers[module] if threading.get_ident() == thread else module._call_impl)(*args, **kwargs)
 
-    before = {module: vars(module)[slot] for module in handlers if slot in vars(module)}
-    try:
-        for module in handlers:
-            vars(module)[slot] = functools.partial(call, module)
-        yield
-    finally:
-        for module in handlers:
-            vars(module).update({slot: before[module]}) if module in before else vars(module).pop(slot, None)
+    for module in handlers:
+        undo.set_item(vars(module), "_compiled_call_impl", functools.partial(call, module))
 
 
 def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
@@ -151,6 +152,26 @@ def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
 
 
 def copied(tree: Tree) -> Tree:
-    """A tensor that stands in two places still does."""
-    clone = functools.cache(lambda x: x.clone())
-    return tree_map(lambda x: clone(x) if isinstance(x, Tensor) else x, tree)
+    """A tensor that stands in two places still does, and a slice is still not contiguous."""
+    copy = functools.cache(_copy)
+    return tree_map(lambda x: copy(x) if isinstance(x, Tensor) else x, tree)
+
+
+def _copy(x: Tensor) -> Tensor:
+    y = x.clone()
+    if is_plain(x) and y.stride() != x.stride():
+        y.data = x.new_empty_strided(x.shape, compact_strides(x.shape, x.stride())).copy_(x)
+    return y
+
+
+def compact_strides(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """Strides for a copy that has gaps between the same axes, but small ones: (2, 3) with (100, 1) gives (4, 1).
+
+    So `contiguous` and `reshape` copy the copy exactly where they copy the original, which `y.mul_(2)` then shows.
+    """
+    compact, step, dense = [0] * len(shape), 1, 1
+    for axis in sorted(range(len(shape)), key=lambda axis: (strides[axis] or math.inf, -axis)):
+        if shape[axis] > 1:
+            step, dense = step + (strides[axis] != dense), strides[axis] * shape[axis]
+        compact[axis], step = step, step * max(1, shape[axis])
+    return compact

@@ -1,56 +1,59 @@
 """Records sample 0, as a plain pass of the model itself."""
 
-import contextlib
 import random
 import threading
-from collections.abc import Iterator
 
 import numpy
 import torch
 from torch import Tensor
+from torch._C import DisableTorchFunction, _DisableTorchDispatch
 
 from ... import _tree
 from ..._keys import Key
 from ..._tree import Tree
+from ..._undo import Undo
 from ...nn._sites import is_named, masking_of
 from ..graph import GraphBreak, Trace, Value, needed
 from .calls import Calls
-from .guards import CONSTANTS, state_of
-from .memory import is_plain
+from .guards import CONSTANTS, is_plain, state_of
 from .ops import Ops, Reads
-from .sandbox import ModelInfo, Sandbox, Snapshot, copied
+from .sandbox import ModelInfo, Sandbox, Snapshot, copied, stop_caching_casts
 
 
 def record(info: ModelInfo, inputs: Tree, key: Key) -> tuple[Trace, Tree]:
     """The trace, and the pass's output."""
     sandbox, generators = Sandbox(info, key), _global_generators()
-    with without_cached_casts(), sandbox.entered():
-        calls, (args, kwargs) = Calls(sandbox), copied(inputs)
-        trace, ops = calls.trace, Ops(calls)
-        with torch._C.DisableTorchFunction():
-            for x in _tree.leaves((args, kwargs), Tensor):
-                trace.inputs.append(calls.memory.define(x, 0) if is_plain(x) else Value.of(torch.empty(0)))
-        # The model's own `eval()` is recorded too, since it may merge weights.
-        with calls.following(), ops, Reads(calls, ops), sandbox.sampling(trace.left_off):
-            before, attributes = info.guards.renewed(), Snapshot(info)
-            output = info.model(*args, **kwargs)
-            with calls.unobserved():
-                output = calls.copy_of(_finish(calls, output))
-                trace.changed = attributes.restore()
-                trace.writes |= bool(trace.changed)
-                clean = before.holds()
-            trace.root.stop, end = calls.time + 1, len(trace.nodes)
-        del trace.nodes[end:], args, kwargs
+    with Undo() as cleanup:
+        with sandbox.entered(), Undo() as undo:
+            calls, (args, kwargs) = Calls(sandbox), copied(inputs)
+            cleanup.callback(calls.memory.clear)
+            trace, ops = calls.trace, Ops(calls)
+            with DisableTorchFunction():
+                for x in _tree.leaves((args, kwargs), Tensor):
+                    trace.inputs.append(calls.memory.define(x, 0) if is_plain(x) else Value.of(torch.empty(0)))
+            stop_caching_casts(undo)
+            calls.follow(undo)
+            info.guards.note_array_reads(undo)
+            undo.push_mode(ops)
+            undo.push_mode(Reads(calls, ops))
+            with sandbox.sampling():  # the model's own `eval()` is recorded too, since it may merge weights
+                before, attributes = info.guards.renewed(), Snapshot(info)
+                output = info.model(*args, **kwargs)
+                with DisableTorchFunction(), _DisableTorchDispatch():
+                    output = calls.copy_of(_finish(calls, output))
+                    trace.changed = attributes.restore()
+                    trace.writes |= bool(trace.changed)
+                    clean = before.holds()
+                trace.root.stop, end = calls.time + 1, len(trace.nodes)
+            del trace.nodes[end:], args, kwargs
+        external = calls.memory.resolve_external()
 
-    for value, reference in calls.memory.external:
-        value.stored = reference()
-    _add_late_breaks(calls, ops, info)
+    _add_late_breaks(calls, ops, info, external)
     if threading.active_count() == 1 and not trace.random and generators != _global_generators():
         trace.random = True
         calls.break_whole_graph("it draws random numbers of its own")
     if trace.breaks and (trace.changed or not clean):  # an opaque part may pass something on that way
         trace.breaks.append(GraphBreak(trace.root, *min(cause[1:] for cause in trace.breaks)))
-    del calls.memory  # a cycle, which would keep the copies of the buffers
     return trace, output
 
 
@@ -62,11 +65,11 @@ def _finish(calls: Calls, output: Tree) -> Tree:
     return output
 
 
-def _add_late_breaks(calls: Calls, ops: Ops, info: ModelInfo) -> None:
+def _add_late_breaks(calls: Calls, ops: Ops, info: ModelInfo, external: list[Value]) -> None:
     trace, model = calls.trace, info.model
     outputs = _tree.leaves(trace.root.result, Value)
     read = {*outputs, *[value for node in needed(trace.nodes, outputs) for value in node.inputs]}
-    if any(value in read and value.stored is None for value, _ in calls.memory.external):
+    if any(value in read and value.stored is None for value in external):
         calls.break_whole_graph("it computes with a tensor that was made out of PyTorch's sight, as in another thread")
     for value, name in ops.uninitialised:
         if value in read and value.numel and value.life.written < 0:
@@ -78,14 +81,3 @@ def _add_late_breaks(calls: Calls, ops: Ops, info: ModelInfo) -> None:
 
 def _global_generators() -> list[object]:
     return [random.getstate(), state_of(numpy.random.mtrand._rand)]
-
-
-@contextlib.contextmanager
-def without_cached_casts() -> Iterator[None]:
-    """A weight that autocast has cast before would look like a constant."""
-    cached = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(False)
-    try:
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(cached)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ... import _tree
 from ..._tree import Tree
+from ..._undo import interruptible
 from .._engine import Engine
 from .._reduce import tasks
 from .._reduce.gaussian import join_pairs
@@ -45,6 +46,7 @@ class Reducer(Protocol):
     def result(self) -> object: ...
 
 
+@interruptible
 @torch.no_grad()  # on a generator, it holds only between one yield and the next
 def one_by_one(chunks: Chunks, samples: int) -> Iterator[Tree]:
     """Each sample's output, in memory of its own."""

@@ -22,7 +22,7 @@ class Settings:
     extra_layers: ExtraLayers = ()
     cuda_graphs: bool = True
     tolerance: float | None = None
-    functional: bool = False
+    functional: int = 0  # the version of functional dropout; 0 leaves it off
 
     @functools.cached_property
     def rounds(self) -> list[range]:

@@ -16,6 +16,11 @@ class Dropout:
     p: float | None
     where: tuple[str, ...] = ()
 
+    @property
+    def functional(self) -> bool:
+        """Whether functional dropout samples too. It is the model's own, and always keeps its rates."""
+        return self.kind == "own"
+
     def apply(self, model: nn.Module) -> nn.Module:
         """In place."""
         for kind, p, where in self._calls(model):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ... import _tree
+from ..._compiler.capture.sandbox import copied
 from ..._tree import Tree
 from ...nn._residuals import CONVOLUTIONS, find_residuals
 from .._dataset.batches import Inputs
@@ -31,7 +31,7 @@ Place = dict[str, tuple[str, ...]]  # for each kind of dropout that differs from
 
 def run(model: nn.Module, inputs: Inputs) -> Tree:
     """On copies of the inputs, which the model may overwrite."""
-    args, kwargs = _tree.tree_map(lambda x: x.clone() if isinstance(x, Tensor) else x, inputs)
+    args, kwargs = copied(inputs)
     return model(*args, **kwargs)
 
 

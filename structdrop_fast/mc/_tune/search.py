@@ -65,6 +65,7 @@ class Search:
         self._indices: list[Tensor] = []
         self._device = next((tensor.device for tensor in model.parameters()), torch.device("cpu"))
         self._calls = places.calls_of(model, self.example(0))
+        self.has_functional = tail.has_functional_dropout(structural_copy(model), self.example(0))
         self._work = max(1, self._calls[-1].end)
         self._known: dict[int, list[str]] = {}
         low, high = _PASSES
@@ -102,7 +103,7 @@ class Search:
     def _screen(self, head: places.Place, stages: list[places.Place], stop: int) -> list[Trial]:
         """Each kind goes a stage further back while it is promising, at its best rate so far and at a lower one."""
         dropouts = [Dropout(kind, p, where) for kind, where in head.items() for p in _HEAD_RATES]
-        if own_rates := rates_of(self.model):
+        if (own_rates := rates_of(self.model)) or self.has_functional:
             dropouts.append(Dropout("own", None))
         self._round(self._begin(dropouts), stop, "head")
         if own_rates:
@@ -129,7 +130,7 @@ class Search:
             if any(trial.dropout == dropout for trial in self.trials):
                 continue
             model = dropout.apply(structural_copy(self.model))
-            if (first := tail.first_mask(model, self._calls)) is None:
+            if (first := tail.first_mask(model, self._calls, self.example(0), dropout.functional)) is None:
                 continue
             if first not in self._known:
                 self._known[first] = tail.known_before(self.model, self._calls, first, self.example(-1))
@@ -138,6 +139,7 @@ class Search:
                 "seed": self.seed,
                 "stratified": True,
                 "memory_budget": _CHUNK_BYTES,
+                "functional": dropout.functional,
                 "cuda_graphs": False,
             }
             trials.append(Trial(dropout, share, known, MonteCarlo(tail.Tail(model, known), self.count, **options)))

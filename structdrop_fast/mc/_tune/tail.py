@@ -2,14 +2,14 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 
+from ..._keys.state import current
 from ..._tree import Tree
-from ...nn._attach import slots
-from ...nn._sites import masking_of
+from ...nn import sampling
 from ...nn._structure import structural_copy
 from .._dataset.batches import Inputs
 from .data import scores_of
@@ -27,6 +27,11 @@ class Tail(nn.Module):
             module = model.get_submodule(name)
             module.forward = stub.give  # type: ignore[method-assign]
             module._forward_hooks.clear()  # the outputs are past them
+
+    def named_modules(self, *args: Tree, **kwargs: Tree) -> Iterator[tuple[str, nn.Module]]:  # type: ignore[override]
+        """With this module last, the model's functional dropout has the sites that it has without it."""
+        first, *others = super().named_modules(*args, **kwargs)
+        return iter([*others, first])
 
     def forward(self, inputs: Inputs, outputs: dict[str, Tensor]) -> Tensor:
         for name, stub in self.stubs.items():
@@ -61,22 +66,25 @@ def plain_pass(model: nn.Module, inputs: Inputs, names: Iterable[str]) -> tuple[
         return run(model, inputs), outputs
 
 
-def first_mask(sampled: nn.Module, calls: list[ModuleCall]) -> int | None:
-    """The index of the first of `calls` that is, or directly holds, a mask of `sampled`; None if there is none."""
-    called = {call.name for call in calls}
-    idle = {  # these drop in training only
-        module._modules.get(name)
-        for module in sampled.modules()
-        for name, samples in ({"dropout": getattr(module, "sample_at_test", True)} | slots(module)).items()
-        if not samples
-    }
-    masks = [
-        name
-        for name, module in sampled.named_modules()
-        if module not in idle and (mask := masking_of(module)) and mask.p
-    ]
-    hosts = {name if name in called else name.rpartition(".")[0] for name in masks}
-    return next((index for index, call in enumerate(calls) if call.name in hosts), None)
+def first_mask(model: nn.Module, calls: list[ModuleCall], inputs: Inputs, functional: bool) -> int | None:
+    """The index of the first of `calls` that returns after a mask has been drawn; None if none is."""
+    drawn: list[bool] = []
+    with sampling(model, seed=0, functional=functional), contextlib.ExitStack() as stack:
+        state = current.get()
+        assert state is not None
+        for name in {call.name for call in calls}:
+            hook = model.get_submodule(name).register_forward_hook(lambda *_: drawn.append(bool(state.calls)))
+            stack.enter_context(hook)
+        run(model, inputs)
+    return min(drawn.index(True), len(calls) - 1) if any(drawn) else None
+
+
+def has_functional_dropout(model: nn.Module, inputs: Inputs) -> bool:
+    with sampling(model, seed=0):
+        state = current.get()
+        assert state is not None
+        run(model, inputs)
+    return any(site >= len(state.sites) for site in state.calls)
 
 
 def known_before(model: nn.Module, calls: list[ModuleCall], first: int, inputs: Inputs) -> list[str]:

@@ -93,6 +93,7 @@ def tune(
     options: Tree = {"samples": samples, "seed": seed, "stratified": True, "temperature": refitted}
     given = (("task", tasks, "classification"), ("class_axis", class_axis, None), ("outputs", outputs, None))
     options |= {name: value for name, value, default in given if value != default}
+    options |= {"functional": False} if search.has_functional and not winner.dropout.functional else {}
     arguments = ", ".join(f"{name}={value!r}" for name, value in options.items())
     code = f"sd.MonteCarlo({winner.dropout.code(model)}, {arguments})"
 

@@ -90,6 +90,7 @@ def _measure(classifier: Classifier, device: torch.device, args: argparse.Namesp
     mc.stratified, mc.tolerance, mc.temperature = stratified, args.tolerance, temperature or 1.0
     if deterministic := not classifier.samples:
         say("this network is deterministic: it runs once, and mutual information is 0; see structdrop tune")
+    mc.functional = temperature is None  # a tuned file's temperature holds with functional dropout off
 
     @torch.no_grad()
     def measure(images: Tensor) -> Tensor:
