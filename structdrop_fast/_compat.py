@@ -11,7 +11,8 @@ import torch
 
 def predictor_state(state: dict[str, object]) -> dict[str, object]:
     """The attributes of a pickled `MonteCarlo`. Options that it lacks get the values that they had in effect then."""
-    return {"class_axis": 1, "outputs": "logits", "temperature": 1.0, "functional": False} | state
+    options = {"class_axis": 1, "outputs": "logits", "temperature": 1.0, "functional": False}
+    return options | {"_functional_version": 1} | state
 
 
 def ensemble_state(state: dict[str, object]) -> dict[str, object]:

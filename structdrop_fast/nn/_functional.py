@@ -32,7 +32,7 @@ from ._sites import looks_stochastic
 
 # Version 1 is that of stored predictors. Version 2 adds `DropPath` and other unknown layers, alpha and recurrent
 # dropout, layers behind `if self.training:`, and masks for attention that do not depend on the padded length.
-VERSION = 1
+VERSION = 2
 
 _ELEMENTS = MaskSpec("element")
 _ATTENTION = MaskSpec("attention")
