@@ -7,6 +7,7 @@ from ._keys import Key
 from ._version import __version__
 from .mc import DeepEnsemble, MonteCarlo, Prediction, acquire, load_prediction, tune
 from .metrics._conformal import Conformal
+from .metrics._referral import Referral
 from .nn import (
     DropBlock1d,
     DropBlock2d,
@@ -51,6 +52,7 @@ __all__ = [
     "Key",
     "MonteCarlo",
     "Prediction",
+    "Referral",
     "StochasticDepth",
     "__version__",
     "acquire",

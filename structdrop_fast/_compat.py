@@ -22,7 +22,7 @@ def ensemble_state(state: dict[str, object]) -> dict[str, object]:
 
 def conformal_state(state: dict[str, object]) -> dict[str, object]:
     """A `Conformal`'s state or pickled attributes. Version 1, which pickles do not name, had one threshold."""
-    return {"by": "all"} | state | ({"version": 2} if state.get("version") == 1 else {})
+    return {"by": "all", "class_axis": 1} | state | ({"version": 2} if state.get("version") == 1 else {})
 
 
 def score_rows(rows: torch.Tensor, bins: int) -> torch.Tensor:

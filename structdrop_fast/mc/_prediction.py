@@ -32,6 +32,7 @@ class Prediction:
         standard_error: of `mean`, the largest over the example's values: sqrt(variance / (T - 1)). Infinite if T is 1.
             It overstates the error of stratified masks.
         aleatoric_variance: for "gaussian", the mean of the variances that the samples predict; otherwise None.
+        volumes: from `tiled(..., volumes=True)`, (T, batch, classes): each sample's summed probabilities, in voxels.
     """
 
     mean: Tensor
@@ -42,15 +43,17 @@ class Prediction:
     samples: Tensor | None = None
     standard_error: Tensor | None = None
     aleatoric_variance: Tensor | None = None
+    volumes: Tensor | None = None
 
     __iter__ = None  # or `mean, variance = prediction` would unpack a batch of two
 
     def __getitem__(self, index: int | slice | Sequence[int] | Tensor | numpy.ndarray) -> "Prediction":
-        """These examples: every field, indexed along axis 0."""
+        """These examples: every field, indexed along its axis of examples."""
         if index is None or isinstance(index, (str, tuple, bool)) or getattr(index, "ndim", 1) > 1:
             got = f"shape {tuple(index.shape)}" if isinstance(index, (Tensor, numpy.ndarray)) else repr(index)
             raise IndexError(f"a Prediction takes an index of its examples, on one axis, got {got}; index its fields")
-        return _tree.tree_map(lambda x: x if x is None else x[index], self)
+        fields = {name: x for name, x in vars(self).items() if x is not None}
+        return Prediction(**{name: x[:, index] if name == "volumes" else x[index] for name, x in fields.items()})
 
     def to(self, device: torch.device | str | int) -> "Prediction":
         """The same measures on `device`."""

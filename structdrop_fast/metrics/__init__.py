@@ -2,8 +2,9 @@
 
     error = sd.metrics.ece(prediction.mean, labels)
 
-Inputs may be tensors on any device, NumPy arrays or lists; results are floats, or tensors on the CPU. Two classes take
-two columns. Probabilities must sum to within 0.02 of 1, which allows for half precision, and are never renormalised.
+Inputs may be tensors on any device, NumPy arrays or lists; results are floats, or tensors on the CPU. A `Prediction`
+stands for its mean. Otherwise two classes take two columns. Probabilities must sum to within 0.02 of 1, which allows
+for half precision, and are never renormalised.
 `Scores` and `EnsembleScores` take a batch at a time, with the same results however the data is split.
 """
 

@@ -40,10 +40,10 @@ class EnsembleScores(Accumulator):
         if ignore_index is not None and not self._classifies:
             raise ValueError(f"ignore_index is for task='classification', got {ignore_index} for regression")
 
-    def update(self, members: Values, targets: Values) -> "EnsembleScores":
+    def update(self, members: Values, targets: Values, *, class_axis: int = 1) -> "EnsembleScores":
         """Add a batch: the same members each time, in the same order. Returns this accumulator."""
         ignored, classifies = self._options["ignore_index"], self._classifies
-        chunks = Table("members", members, members=True).labelled(targets, ignored) if classifies else None
+        chunks = Table("members", members, class_axis, members=True).labelled(targets, ignored) if classifies else None
         self._add(self._summarise(*chunk[:2]) for chunk in chunks or regression_chunks(members, targets))
         return self
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._keys import check_choice, check_int
 from . import _bootstrap
 from ._accumulator import Accumulator, Options, Part
-from ._inputs import Table, Values, check_ignore_index, check_level
+from ._inputs import Probs, Rows, Table, Values, check_ignore_index, check_level
 from ._results import CalibrationDecomposition, Estimate, Reliability
 
 MOST_BINS = 10**6
@@ -46,9 +46,9 @@ class Scores(Accumulator):
         )
         super().__init__(options)
 
-    def update(self, probs: Values, labels: Values) -> "Scores":
-        """Add probabilities (N, classes, *space) and their labels (N, *space). Returns this accumulator."""
-        self._add(self._summarise(Table("probs", probs).labelled(labels, self._options["ignore_index"])))
+    def update(self, probs: Probs, labels: Values, *, class_axis: int = 1) -> "Scores":
+        """Add probabilities and their labels, as `ece` takes them. Returns this accumulator."""
+        self._add(self._summarise(Table("probs", probs, class_axis).labelled(labels, self._options["ignore_index"])))
         return self
 
     def accuracy(self) -> float:
@@ -101,10 +101,10 @@ class Scores(Accumulator):
     def _divisor(self, over_classes: str) -> int:
         return self._sizes["classes"] if check_choice("over_classes", over_classes, ("sum", "mean")) == "mean" else 1
 
-    def _summarise(self, chunks: Iterable[tuple[Tensor, Tensor, Tensor]]) -> Iterator[Part]:
+    def _summarise(self, chunks: Iterable[Rows]) -> Iterator[Part]:
         bins, positive, keep = self._options["bins"], self._options["positive_class"], self._options["keep_examples"]
         previous = -1
-        for probs, labels, images in chunks:
+        for probs, labels, images, *_ in chunks:
             confidence, right, log_loss, squared_error = losses(probs, labels)
             outcome = right
             if positive is not None:

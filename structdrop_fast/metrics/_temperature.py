@@ -12,7 +12,7 @@ from ._inputs import SUM_TOLERANCE, Table, Values, no_examples
 COLDEST, HOTTEST = 0.001, 1000.0
 
 
-def fit_temperature(logits: Values, labels: Values, *, ignore_index: int | None = None) -> float:
+def fit_temperature(logits: Values, labels: Values, *, ignore_index: int | None = None, class_axis: int = 1) -> float:
     """The temperature, from 0.001 to 1000, with the lowest NLL. Fit it on validation data, never on the test set.
 
         probs = apply_temperature(test_logits, fit_temperature(validation_logits, validation_labels))
@@ -21,11 +21,12 @@ def fit_temperature(logits: Values, labels: Values, *, ignore_index: int | None 
         logits: (N, classes) or (N, classes, *space). For an ensemble, the logarithm of its mean probabilities.
         labels: class numbers of shape (N,) or (N, *space).
         ignore_index: a label whose examples are left out.
+        class_axis: where the classes are.
     """
-    table, wrong = Table("logits", logits, logits=True), []
+    table, wrong = Table("logits", logits, class_axis, kind="logits"), []
 
     def chunks() -> Iterable[tuple[Tensor, Tensor]]:
-        return ((chunk[None], label) for chunk, label, _ in table.labelled(labels, ignore_index))
+        return ((chunk[None], label) for chunk, label, *_ in table.labelled(labels, ignore_index))
 
     for (chunk,), label in chunks():
         of_label = chunk.gather(1, label[:, None])
@@ -44,12 +45,12 @@ def fit_temperature(logits: Values, labels: Values, *, ignore_index: int | None 
     return best
 
 
-def apply_temperature(logits: Values, temperature: float) -> Tensor:
-    """The probabilities softmax(logits / temperature) over axis 1, in float64 on the CPU."""
-    temperature, table = check_temperature(temperature), Table("logits", logits, logits=True)
+def apply_temperature(logits: Values, temperature: float, *, class_axis: int = 1) -> Tensor:
+    """The probabilities softmax(logits / temperature) over `class_axis`, in float64 on the CPU."""
+    temperature, table = check_temperature(temperature), Table("logits", logits, class_axis, kind="logits")
     _refuse_probabilities(chunk for _, chunk in table.chunks())
     probs = table.map(lambda chunk: ((chunk - chunk.amax(1, keepdim=True)) / temperature).softmax(1), table.classes)
-    return probs.movedim(-1, 1)
+    return probs.movedim(-1, class_axis)
 
 
 def check_temperature(temperature: object) -> float:

@@ -3,22 +3,22 @@
 import torch
 from torch import Tensor
 
-from ._inputs import Table, Values
+from ._inputs import Probs, Table, Values
 
 
-def entropy(probs: Values) -> Tensor:
+def entropy(probs: Probs, *, class_axis: int = 1) -> Tensor:
     """The entropy in nats of probabilities (N, classes, *space), as float64 (N, *space) on the CPU."""
-    return Table("probs", probs).map(entropy_of)
+    return Table("probs", probs, class_axis).map(entropy_of)
 
 
-def mutual_information(member_probs: Values) -> Tensor:
+def mutual_information(member_probs: Values, *, class_axis: int = 1) -> Tensor:
     """BALD: the entropy of the members' mean minus their mean entropy. (T, N, classes, *space) gives (N, *space)."""
-    return Table("member_probs", member_probs, members=True).map(information_of)
+    return Table("member_probs", member_probs, class_axis, members=True).map(information_of)
 
 
-def variation_ratio(probs: Values) -> Tensor:
+def variation_ratio(probs: Probs, *, class_axis: int = 1) -> Tensor:
     """One minus the largest probability. (N, classes, *space) gives (N, *space)."""
-    return Table("probs", probs).map(lambda chunk: 1 - chunk.amax(-1))
+    return Table("probs", probs, class_axis).map(lambda chunk: 1 - chunk.amax(-1))
 
 
 def entropy_of(probs: Tensor) -> Tensor:

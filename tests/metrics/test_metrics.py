@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from structdrop_fast import DeepEnsemble, metrics
+from structdrop_fast import metrics
 from structdrop_fast.metrics import _inputs, accuracy, brier, ece, nll
 
 each_metric = pytest.mark.parametrize("metric", [ece, nll, brier, accuracy])
@@ -182,13 +182,12 @@ def test_one_large_image_is_never_copied_whole():
         ([[0.5, 0.5], [math.nan, 1.0]], [0, 1], ValueError, "probs .* got NaN"),
         ([[0.5, 0.5]], [2], ValueError, "labels must be from 0 to 1, .* got 2"),
         ([[0.5, 0.5]], [-100], ValueError, "labels must be from 0 to 1, .* got -100"),
-        ([[0.5, 0.5]], [math.nan], TypeError, "labels must be integers, got float64"),
-        ([[0.5, 0.5]], torch.zeros(1), TypeError, "labels must be integers, got torch.float32"),
+        ([[0.5, 0.5]], [math.nan], TypeError, "labels must be integers, got nan"),
+        ([[0.5, 0.5]], torch.tensor([0.5]), TypeError, "labels must be integers, got 0.5"),
         ([[0.5, 0.5]], ["cat"], TypeError, "labels must hold real numbers"),
-        ([[0.5, 0.5]], [[0, 1]], ValueError, r"labels must have shape \(1,\) .* got \(1, 2\)"),
+        ([[0.5, 0.5]], np.array([[0, 1]]), ValueError, r"labels must have shape \(1,\) .* got \(1, 2\)"),
         ([0.5, 0.5], [0, 1], ValueError, r"probs must have shape .* got \(2,\)"),
         ([[0.5, 0.5], [1.0]], [0, 0], TypeError, "probs must be a tensor or an array, got list"),
-        (DeepEnsemble([torch.nn.Identity()])(torch.ones(1, 2)), [0], TypeError, "pass its .mean"),
         (None, [0], TypeError, "probs must hold real numbers, got NoneType"),
         (torch.zeros(0, 3), torch.zeros(0, dtype=torch.int64), ValueError, "labels must hold at least one label, got"),
     ],
