@@ -35,11 +35,9 @@ def add_dropout(
     `out_proj`, so that is no place.
 
     **Branches** are found by tracing the model or, failing that, its blocks. A branch is the side of an addition with
-    more convolutions or linear layers, where the other side has at most one. A warning names those that end in no
-    module of their own. If none is found, `where` can name the modules whose output is one. If that gives no place, the
-    search widens: to torch's transformer layers, whose branches end in `dropout1`, `dropout2` and `dropout3` and drop
-    whole sequences; to branches that end in a block, as GhostNet's do; and to longer shortcuts that are named as such.
-    In a model with both sorts a warning names these, and a second call with `where` adds them.
+    more convolutions or linear layers, where the other side has at most one or is named as a shortcut. A warning names
+    those that end in no module of their own. If tracing finds none, `where` can name the modules whose output is one.
+    In torch's transformer layers, branches end in `dropout1`, `dropout2` and `dropout3`, and drop whole sequences.
 
     **Modules.** An `nn.Conv2d` becomes a `DropConv2d`, and a `DropConv1d`, 2d or 3d gets a new `dropout`. Others get a
     child, `input_dropout` or `output_dropout`, and their class becomes a subclass of the same name that calls it. A
@@ -185,28 +183,22 @@ def _own_layers(model: nn.Module, chosen: Test | None) -> Places:
 
 
 def _branch_ends(model: nn.Module, chosen: Test | None) -> Places:
-    modules, narrow, wide = dict(model.named_modules()), find_residuals(model), find_residuals(model, wide=True)
-    # The wide search only steps in, so that a call that found places before it existed finds the same ones.
-    for residuals in (narrow, wide):
-        ends = residuals.branch_ends
-        if names := [name for name in modules if name in ends and (not chosen or chosen(name, modules[name]))]:
-            break
+    modules, residuals = dict(model.named_modules()), find_residuals(model)
+    ends, unreachable = residuals.branch_ends, residuals.unreachable
+    names = [name for name in modules if name in ends and (not chosen or chosen(name, modules[name]))]
     places = {name: ends[name] for name in names}
-    if not (places or narrow.branch_ends or chosen is None):  # take the user's word, down to a Sequential's last layer
+    traced = ends.keys() - transformer_ends(model)
+    if not (places or traced or chosen is None):  # take the user's word, down to a Sequential's last layer
         names = [name for name, module in modules.items() if chosen(name, module)]
         outermost = [name for name in names if not any(name.startswith(f"{other}.") for other in names)]
         places = {_last_layer(name, modules[name]): False for name in outermost}
     if not places and ends:
         raise ValueError(f"no residual branch matches `where`; the model's end in {some(list(ends))}")
     if not places:
-        found = f" that ends in a module of its own (those of {some(residuals.unreachable)} do not)" * bool(
-            residuals.unreachable
-        )
+        found = f" that ends in a module of its own (those of {some(unreachable)} do not)" if unreachable else ""
         raise ValueError(f"no residual branch was found{found}; name the modules whose output is a branch with `where`")
-    if wide.unreachable and chosen is None:
-        warn(f"add_dropout left out the branches of {some(wide.unreachable)}: none ends in a module of its own")
-    if chosen is None and (others := [name for name in wide.branch_ends if name not in places]):
-        warn(f"add_dropout left out the branches that end in {some(others)}; a second call can name them in `where`")
+    if unreachable and chosen is None:
+        warn(f"add_dropout left out the branches of {some(unreachable)}: none ends in a module of its own")
     return names, places
 
 

@@ -35,14 +35,12 @@ class Residuals:
     unreachable: list[str] = dataclasses.field(default_factory=list)  # blocks whose branch ends in no module of its own
 
 
-def find_residuals(model: nn.Module, wide: bool = False) -> Residuals:
-    """`wide` also finds branches in torch's transformer layers, in blocks of their own, and beside long shortcuts."""
+def find_residuals(model: nn.Module) -> Residuals:
     found, copy = Residuals(), structural_copy(model)
     for module in copy.modules():
         unmask(module)
-    _examine(copy, "", found, wide)
-    if wide:
-        found.branch_ends |= dict.fromkeys(transformer_ends(model), False)
+    _examine(copy, "", found)
+    found.branch_ends |= dict.fromkeys(transformer_ends(model), False)
     return found
 
 
@@ -57,16 +55,16 @@ def transformer_ends(model: nn.Module) -> dict[str, bool]:
     }
 
 
-def _examine(module: nn.Module, prefix: str, found: Residuals, wide: bool) -> None:
+def _examine(module: nn.Module, prefix: str, found: Residuals) -> None:
     tracer = _Tracer()
     try:
         graph = tracer.trace(_Caller(module))
     except Exception:  # its blocks may be traceable all the same
         for name, child in module.named_children():
             if not tracer.is_leaf_module(child, name):
-                _examine(child, f"{prefix}{name}.", found, wide)
+                _examine(child, f"{prefix}{name}.", found)
         return
-    _Reader(graph, tracer, prefix, wide).read(found)
+    _Reader(graph, tracer, prefix).read(found)
 
 
 class _Caller(nn.Module):
@@ -102,9 +100,9 @@ class _Tracer(Tracer):
 
 
 class _Reader:
-    def __init__(self, graph: fx.Graph, tracer: _Tracer, prefix: str, wide: bool) -> None:
+    def __init__(self, graph: fx.Graph, tracer: _Tracer, prefix: str) -> None:
         self._nodes = list(graph.nodes)
-        self._tracer, self._prefix, self._wide, root = tracer, prefix, wide, tracer.root
+        self._tracer, self._prefix, root = tracer, prefix, tracer.root
         self._modules = {n: root.get_submodule(n.target) for n in self._nodes if n.op == "call_module"}
         self._calls = tracer.calls
         # For each node that is computed from the input, the nodes that its values come from.
@@ -128,7 +126,7 @@ class _Reader:
             (shortcut, _), (branch, end) = sorted(paths, key=lambda path: len(self._weighted(path[0])))
             weights = len(self._weighted(shortcut))
             # A path that holds whole blocks is the network's trunk, as beside a long skip connection.
-            named = self._wide and all(SHORTCUT_NAME.search(self._name(n)) for n in self._weighted(shortcut))
+            named = all(SHORTCUT_NAME.search(self._name(n)) for n in self._weighted(shortcut))
             if (weights > 1 and not named) or len(self._weighted(branch)) <= weights or branch & additions:
                 continue
             additions.add(node)
@@ -167,7 +165,7 @@ class _Reader:
 
     def _last_block(self, node: fx.Node) -> fx.Node | None:
         """The node, if a module that is called once returns it for the addition alone."""
-        block = self._tracer.blocks.get(node) if self._wide else None
+        block = self._tracer.blocks.get(node)
         alone = sum(user in self._sources for user in node.users) == 1
         return node if block is not None and self._calls[block] == 1 and alone else None
 

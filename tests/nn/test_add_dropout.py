@@ -245,9 +245,8 @@ def test_places_in_torchs_transformers():
     assert len(rates(sd.add_dropout(nn.Transformer(8, 2, 1, 1, 8, batch_first=True), "layer"))) == 5
     named = sd.add_dropout(nn.TransformerEncoderLayer(8, 2, 8), "layer", where="linear2")
     assert list(rates(named)) == ["linear2"]
-    with pytest.warns(UserWarning, match="branches that end in '1.dropout1', '1.dropout2'"):
-        mixed = sd.add_dropout(nn.Sequential(Block(F.relu), nn.TransformerEncoderLayer(4, 2, 8)), "layer")
-    assert list(rates(sd.add_dropout(mixed, "layer", where="1.*"))) == ["0.body.1", "1.dropout1", "1.dropout2"]
+    mixed = sd.add_dropout(nn.Sequential(Block(F.relu), nn.TransformerEncoderLayer(4, 2, 8)), "layer")
+    assert list(rates(mixed)) == ["0.body.1", "1.dropout1", "1.dropout2"]
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

@@ -73,10 +73,7 @@ def places_of(model: nn.Module, inputs: Inputs, calls: list[ModuleCall]) -> list
     *body, head = names
     stages = _stages(body)[1:]
     depths = sorted(set(numpy.geomspace(1, len(stages), _DEPTHS).round().astype(int).tolist())) if stages else []
-    branches = (
-        find_residuals(model).branch_ends or find_residuals(model, wide=True).branch_ends
-    )  # as `add_dropout` looks
-    ends = [name for name, downsamples in branches.items() if not downsamples]
+    ends = [name for name, downsamples in find_residuals(model).branch_ends.items() if not downsamples]
 
     def place(groups: list[str]) -> Place:
         where = tuple(glob.escape(group) + ("" if group in layers else ".*") for group in groups)
