@@ -33,6 +33,11 @@ def score_rows(rows: torch.Tensor, bins: int) -> torch.Tensor:
     return torch.column_stack([torch.ones_like(index), index, torch.ones_like(index), rows])
 
 
+def is_functional(tuned: Mapping[str, object]) -> bool:
+    """Whether a tuned file's temperature was fitted with functional dropout on. Files without the key had it off."""
+    return bool(tuned.get("functional", False))
+
+
 DEFAULT_PRESET = "quick"  # of the commands, for the runs that `is_split_by_row` finds
 
 

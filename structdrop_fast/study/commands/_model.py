@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ...mc._tune.candidate import rates_of
+from ...mc._tune.tail import has_functional_dropout
 from .._errors import CommandError, say
 from ..data._images import Crop
 from ..training import _checkpoint, _classifier, _own_model, _weights
@@ -76,7 +77,8 @@ def _own(args: argparse.Namespace) -> Classifier:
     numbers = [",".join(f"{value:g}" for value in values[:, 0, 0].tolist()) for values in (mean, std)]
     framing = f"cropped to the central {crop.fraction:g}" if crop else "stretched"
     say(f"images are {framing}, {size[0]}x{size[1]}, with mean {numbers[0]} and std {numbers[1]}")
-    classes, samples = names or tuple(map(str, range(count))), bool(rates_of(model))
+    classes = names or tuple(map(str, range(count)))
+    samples = bool(rates_of(model)) or has_functional_dropout(model, ((torch.zeros(2, *mean.shape),), {}))
     return Classifier(args.model, model, classes, mean, std, crop, samples, outputs=outputs, named=bool(names))
 
 

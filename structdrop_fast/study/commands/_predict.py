@@ -88,9 +88,9 @@ def _measure(classifier: Classifier, device: torch.device, args: argparse.Namesp
     # Shared masks make an image's row independent of its place, and so of the other files in the folder.
     mc = MonteCarlo(model, args.samples, seed=args.seed, masks="shared", task=task, outputs=classifier.outputs)
     mc.stratified, mc.tolerance, mc.temperature = stratified, args.tolerance, temperature or 1.0
+    mc.functional = classifier.functional
     if deterministic := not classifier.samples:
         say("this network is deterministic: it runs once, and mutual information is 0; see structdrop tune")
-    mc.functional = temperature is None  # a tuned file's temperature holds with functional dropout off
 
     @torch.no_grad()
     def measure(images: Tensor) -> Tensor:

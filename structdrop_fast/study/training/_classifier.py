@@ -9,6 +9,7 @@ from typing import TypedDict
 import torch
 from torch import Tensor, nn
 
+from ... import _compat
 from ..._warn import describe
 from ...mc._reduce.tasks import Task
 from ...mc._tune.candidate import Dropout
@@ -32,6 +33,7 @@ class Classifier:
     temperature: float | None = None  # if it is tuned
     outputs: str = "logits"  # or "probabilities"
     named: bool = True  # False if `classes` are only the outputs' numbers
+    functional: bool = True  # False if it was tuned with its functional dropout off
 
     def preprocess(self, images: Tensor) -> Tensor:
         """The model's input for uint8 images (N, *mean.shape), on their device."""
@@ -53,6 +55,7 @@ class _Saved(TypedDict):
     std: Tensor
     crop: Settings | None
     dropout: _SavedDropout
+    functional: bool
     temperature: float
 
 
@@ -69,6 +72,7 @@ def save(classifier: Classifier, dropout: Dropout, temperature: float, path: Pat
         "std": classifier.std,
         "crop": classifier.crop and classifier.crop._asdict(),
         "dropout": {"kind": dropout.kind, "p": dropout.p, "where": dropout.where},
+        "functional": dropout.functional,
         "temperature": temperature,
     }
     FORMAT.save(path, content)
@@ -97,8 +101,8 @@ def of_tuned(path: Path, named: str | None) -> Classifier:
             model.load_state_dict(saved["state_dict"])
         model = Dropout(**saved["dropout"]).apply(model.eval())
         crop = Crop._make(saved["crop"][name] for name in Crop._fields) if saved["crop"] else None
-        std, temperature = saved["std"].float(), float(saved["temperature"])
-        classifier = Classifier(source, model, classes, mean, std, crop, True, temperature)
+        std, temperature, functional = saved["std"].float(), float(saved["temperature"]), _compat.is_functional(saved)
+        classifier = Classifier(source, model, classes, mean, std, crop, True, temperature, functional=functional)
         if read_output(model, mean.shape, classifier.outputs)[0] != len(classes):
             raise ValueError("its classes do not fit its model")
     return classifier

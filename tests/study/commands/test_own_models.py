@@ -12,6 +12,7 @@ from PIL import Image
 from study.command_runs import CLASSES, TINY, colours, refusal, run, save_colours
 
 import structdrop_fast as sd
+from structdrop_fast.mc._tune import search
 from structdrop_fast.study.data import _sets, _shifts
 
 SOURCE = """
@@ -27,6 +28,15 @@ class WithScore(nn.Sequential):
 
 def with_score():
     return WithScore(*make())
+
+class Functional(nn.Module):
+    def forward(self, x):
+        return nn.functional.dropout(x, 0.3, self.training)
+
+def functional():
+    model = make()
+    model[3] = Functional()
+    return model
 """
 pytestmark = pytest.mark.usefixtures("brief_tuning")
 
@@ -85,6 +95,24 @@ def test_predict_reads_what_tune_writes(model, capsys, tmp_path):
     mc = eval(code, {"sd": sd, "model": model})
     mc.masks = "shared"
     check_rows(capsys, ("tuned.pt", "--samples", 16, "data.npz", *OWN[:2]), mc(inputs()).mean, CLASSES)
+
+
+@pytest.mark.parametrize("kind", [None, "own", "element"])
+def test_predict_samples_functional_dropout_unless_tune_left_it_off(model, capsys, kind, monkeypatch):
+    exec(SOURCE, names := {})
+    model[3] = names["Functional"]()
+    source, mc = ("--model", "my_net:functional", *OWN[2:]), sd.MonteCarlo(model, 16, seed=0)
+    if kind is not None:
+        monkeypatch.setattr(search.Search, "_promising", lambda _, trials: [trial for trial in trials if trial.mc])
+        monkeypatch.setattr(search.Search, "_choose", lambda _, ts: next(t for t in ts if t.dropout.kind == kind))
+        assert run("tune", *source, "--data", "data.npz", "--out", "tuned.pt") == 0
+        source, mc = (
+            ("tuned.pt", *source[:2]),
+            eval(capsys.readouterr().out.splitlines()[-2], {"sd": sd, "model": model}),
+        )
+    assert mc.functional == (kind != "element")
+    mc.masks = "shared"
+    check_rows(capsys, (*source, "--samples", 16, "data.npz"), mc(inputs()).mean, CLASSES if kind else "012")
 
 
 def test_a_timm_model_gets_timms_preprocessing(tmp_path, capsys):
