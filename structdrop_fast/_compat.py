@@ -7,6 +7,30 @@ its loader, so this module imports nothing from the package.
 from collections.abc import Mapping
 
 import torch
+from torch import nn
+
+
+def mask_output_in_training(module: nn.Module, args: object, output: torch.Tensor) -> torch.Tensor:
+    """One of the three hooks by which the first release attached dropout."""
+    return module.get_submodule("output_dropout")(output) if module.training else output
+
+
+def take_dropout_hooks(module: nn.Module, others: tuple[object, object]) -> list[tuple[nn.Module | None, bool, bool]]:
+    """Remove that hook and the two `others`. For each, give `attach`'s arguments: layer, on_output, sample_at_test."""
+    found = []
+    for name, hooks in (("input_dropout", module._forward_pre_hooks), ("output_dropout", module._forward_hooks)):
+        for key in [key for key in hooks if hooks[key] in (*others, mask_output_in_training)]:
+            if not (on_output := name == "output_dropout"):
+                del module._forward_pre_hooks_with_kwargs[key]
+            found.append((module._modules[name], on_output, hooks.pop(key) is not mask_output_in_training))
+    return found
+
+
+def mark_fused_dropout(conv: nn.Module) -> None:
+    """The first release did not record whether a `DropConv2d` came from `add_dropout`, so it is taken to have."""
+    if (layer := conv._modules.get("dropout")) is not None and getattr(layer, "_added", False) is None:
+        vars(layer)["_added"] = True
+        vars(conv)["_slots"] = vars(conv).get("_slots", {}) | {"dropout": True}
 
 
 def predictor_state(state: dict[str, object]) -> dict[str, object]:

@@ -12,6 +12,8 @@ from typing import NoReturn
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from .. import _compat
+from .._compat import mask_output_in_training  # noqa: F401  pickles name it here
 from .._tree import Tree
 from ._composite import DropConv, DropConv1d, DropConv2d, DropConv3d
 from ._masks import MaskLayer, fx_leaf, is_fx_leaf
@@ -169,10 +171,8 @@ _refuse_fusing(nn.Conv2d, DropConv2d)
 _refuse_fusing(nn.Conv3d, DropConv3d)
 
 
-# Earlier releases attached layers by these three hooks, which their pickles name.
-
-
 def mask_input(module: nn.Module, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Pickles name this function and the next."""
     layer = getattr(module, INPUT)
     if args:
         return (layer(args[0]), *args[1:]), kwargs
@@ -184,20 +184,10 @@ def mask_output(module: nn.Module, args: Args, output: Tensor) -> Tensor:
     return getattr(module, OUTPUT)(output)
 
 
-def mask_output_in_training(module: nn.Module, args: Args, output: Tensor) -> Tensor:
-    return mask_output(module, args, output) if module.training else output
-
-
 def upgrade(module: nn.Module) -> None:
     """Attach in today's way what a pickle of an earlier release holds."""
-    if INPUT not in module._modules and OUTPUT not in module._modules and FUSED not in module._modules:
-        return
-    fused = module._modules.get(FUSED)
-    if isinstance(fused, MaskLayer) and fused._added is None and base_class(module) is DropConv2d:
-        fused._added = True  # nothing tells whether the model was written with it
-        vars(module)["_slots"] = slots(module) | {FUSED: True}
-    for name, hooks in ((INPUT, module._forward_pre_hooks), (OUTPUT, module._forward_hooks)):
-        for key in [key for key in hooks if hooks[key] in (mask_input, mask_output, mask_output_in_training)]:
-            if name == INPUT:
-                del module._forward_pre_hooks_with_kwargs[key]
-            attach(module, module._modules[name], name == OUTPUT, hooks.pop(key) is not mask_output_in_training)
+    if not module._modules.keys().isdisjoint((INPUT, OUTPUT, FUSED)):
+        if base_class(module) is DropConv2d:
+            _compat.mark_fused_dropout(module)
+        for layer, on_output, sample_at_test in _compat.take_dropout_hooks(module, (mask_input, mask_output)):
+            attach(module, layer, on_output, sample_at_test)
