@@ -23,7 +23,7 @@ if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS["avx512"] = [*INSTRUCTION_SETS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
     INSTRUCTION_SETS["avx512"].append("-Wno-uninitialized")  # GCC 12 warns about its own AVX-512 headers
 
-CUDA_LIBRARY = "structdrop_fast._kernels.cuda.libstructdrop_cuda"
+CUDA_LIBRARY = "structdrop_fast._kernels.gpu.cuda.libstructdrop_cuda"
 CUDA_FLAGS = ["-std=c++17", "-O3", "-shared", "--cudart=static", "-Xcompiler=-fPIC,-fvisibility=hidden", "--threads=4"]
 OLDEST_ARCHITECTURE = 80
 DEFAULT_ARCHITECTURES = "8.0 9.0 10.0 12.0"  # each also serves the later devices of its major version

@@ -1,8 +1,7 @@
 """Fast structured dropout and Monte Carlo uncertainty for PyTorch."""
 
 from . import functional, metrics, models, reference
-from ._kernels.backends import use_backend
-from ._kernels.pins import use_route
+from ._kernels.select import use_backend, use_route
 from ._keys import Key
 from ._version import __version__
 from .mc import DeepEnsemble, MonteCarlo, Prediction, acquire, load_prediction, tune

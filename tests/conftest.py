@@ -7,7 +7,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when a kernel is defined
 
-from structdrop_fast._kernels import dispatch
+from structdrop_fast._kernels import select
 from structdrop_fast._kernels.cpu import library
 
 with contextlib.suppress(ImportError):  # the GPU tests run without it
@@ -32,7 +32,7 @@ def _seeded():
 @pytest.fixture(autouse=True)
 def _nothing_prepared():
     """Tests replace kernels and rules, which a launch from an earlier test would not see."""
-    dispatch._launches.clear()
+    select._launches.clear()
 
 
 @pytest.fixture(autouse=True, scope="session")

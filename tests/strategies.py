@@ -49,7 +49,7 @@ keys = st.booleans().flatmap(lambda first: independent_keys if first else indepe
 def drop_cases(draw):
     space = draw(st.lists(st.sampled_from([1, 2, 3, 4, 7, 8, 9, 17]), max_size=3))
     shape = (draw(st.integers(1, 4)), draw(st.sampled_from([1, 2, 3, 8, 31, 32, 33, 72, 129])), *space)
-    options = (st.sampled_from(DTYPES), st.booleans(), st.integers(1, 3), st.booleans())
+    options = (st.sampled_from(DTYPES), st.booleans(), st.integers(1, 3))
     return shape, draw(specs), draw(rates), draw(keys), *[draw(option) for option in options]
 
 

@@ -1,12 +1,10 @@
 """Inputs and comparisons that several test modules share."""
 
 import torch
-from calls import ConvCall, DropCall
+from calls import ConvCall, DropCall, Geometry
 from torch import nn
 
 import structdrop_fast as sd
-from structdrop_fast._kernels import Activation, ConvGeometry
-from structdrop_fast._kernels.descriptions import INPUT_GRADIENT, WEIGHT_GRADIENT
 from structdrop_fast._keys import Draw, Mask, MaskSpec
 from structdrop_fast.mc._reduce import moments as _moments
 
@@ -97,13 +95,9 @@ def make_mask(spec, p, key, shape, samples=1):
     return DropCall(Mask.of(spec, p, shape, samples, *fields), state)
 
 
-def check_drop(shape, spec, p, key, dtype=torch.float32, last=False, samples=1, activate=False):
-    """The mask kernel against the reference, bit for bit. Input that is activated makes FMA and a product agree."""
+def check_drop(shape, spec, p, key, dtype=torch.float32, last=False, samples=1):
+    """The mask kernel against the reference, bit for bit."""
     x, call = torch.randn(shape).to(dtype), make_mask(spec, p, key, shape, samples)
-    if activate:
-        real = torch.promote_types(dtype, torch.float32)
-        scale, shift = 2.0 ** torch.randint(-2, 3, shape[1:2]).to(real), torch.randn(shape[1], dtype=real)
-        call = call._replace(scale=scale, shift=shift, activation=Activation.RELU)
     out = torch.full((samples * shape[0], *shape[1:]), torch.nan, dtype=dtype)
     x, out = (channels_last(x), channels_last(out)) if last else (x, out)
     assert_same(call.run(x, out), call.expected(x))
@@ -114,28 +108,28 @@ def make_conv(shape, out_channels, taps, stride, padding, spec, key, extras=()):
     rows = shape[0] * samples
     x = channels_last(torch.randn(shape[0] if "shared" in extras else rows, *shape[1:]))
     weight = torch.randn(out_channels, shape[1], taps, taps) / (taps * shape[1] ** 0.5)
-    geometry = ConvGeometry((stride, stride), padding)
+    geometry = Geometry((stride, stride), padding)
     norm = (torch.randn(shape[1]), torch.randn(shape[1])) if "norm" in extras else (None, None)
-    out_shape = geometry.output_shape(x.shape, weight.shape)
+    out_shape = (rows, out_channels, *geometry.core(x, weight).window.out_size)
     row_mask, state, *_ = make_mask(MaskSpec.layer("row"), 0.4, key, (shape[0], *out_shape[1:]), samples)
     mask = None if spec is None else make_mask(spec, 0.2, key, shape, samples).mask
     return ConvCall(
         x,
         weight,
         geometry,
-        DropCall(mask, state, *norm, Activation("relu" in extras)),
+        DropCall(mask, state, *norm, "relu" if "relu" in extras else "identity"),
         torch.randn(out_channels) if "scale" in extras else None,
         torch.randn(out_channels) if "shift" in extras else None,
         row_mask if "rows" in extras else None,
         torch.randn(out_shape) if "residual" in extras else None,
-        Activation("final relu" in extras),
+        "relu" if "final relu" in extras else "identity",
     )
 
 
 def check_conv(conv, route="fused"):
     # A final ReLU can leave only tiny outputs, whose error is that of the sums before it.
-    sums = conv.double()._replace(activation=Activation.NONE).expected()
-    actual, expected = conv.run(route), conv.double().expected()
+    sums = conv._replace(activation="identity").expected()
+    actual, expected = conv.run(route), conv.expected()
     assert actual.shape == expected.shape
     assert actual.is_contiguous(memory_format=torch.channels_last)
     assert (actual - expected).abs().max() <= CONV_BOUND * sums.abs().max()
@@ -153,10 +147,10 @@ def check_gradients(shape, out_channels, taps, stride, padding, spec, key, extra
     x, weight = channels_last(torch.randn(shape)), torch.randn(out_channels, shape[1], taps, taps)
     weight = channels_last(weight) if "shared" in extras else weight
     mask = make_mask(spec or MaskSpec("channel", 2), 0.2 if spec else 0.0, key, shape)
-    conv = ConvCall(x, weight, ConvGeometry((stride, stride), padding), mask)
+    conv = ConvCall(x, weight, Geometry((stride, stride), padding), mask)
     upstream = torch.randn(conv.shape)
-    expected = conv.double().expected_gradients(upstream)
-    actual = [conv.run("fused", upstream, job=job) for job in (INPUT_GRADIENT, WEIGHT_GRADIENT)]
+    expected = conv.expected_gradients(upstream)
+    actual = conv.gradients(upstream, "fused")
     for ours, exact in zip(actual, expected, strict=True):
         assert ours.shape == exact.shape
         assert (ours - exact).abs().max() <= CONV_BOUND * exact.abs().max()

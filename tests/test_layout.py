@@ -11,7 +11,7 @@ import structdrop_fast
 
 ROOT = Path(structdrop_fast.__file__).parent
 ORDERS = {
-    "": "_version _warn _files _cache _undo _tree _compat _keys reference _kernels _ops functional nn _compiler "
+    "": "_version _warn _files _cache _undo _tree _compat _keys _ir reference _kernels _ops functional nn _compiler "
     "metrics mc models study",
     "study.": "_errors _presets storage data training report commands _cli",
 }

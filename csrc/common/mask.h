@@ -60,29 +60,13 @@ struct Mask {
   }
 };
 
-// Numbered as in structdrop_fast/_keys/fusion.py.
-enum Activation : int64_t {
-  kNoActivation, kRelu, kSilu, kRelu6, kPrelu, kGelu, kGeluTanh, kHardswish, kSigmoid, kHardsigmoid
-};
-
-// No activation and ReLU are one comparison with a floor. Curves get code of their own, which those two never run.
-SD_INLINE bool is_curve(Activation activation) { return activation > kRelu; }
-
-// activation(x * scale + shift) by channel. The vectors are double for double input, else float; both or none are set.
-struct Prologue {
-  const void* scale;
-  const void* shift;
-  Activation activation;
-};
-
-// out = mask(prologue(x)) on dense tensors of (rows, channels, cells) or (rows, cells, channels).
+// out = mask(x) on dense tensors of (rows, channels, cells) or (rows, cells, channels).
 struct Drop {
   const void* x;
   void* out;  // may be x
   int64_t dtype, channels_last;
   int64_t rows, in_rows, channels, cells;  // output row r comes from input row r % in_rows
-  Prologue prologue;
-  const Mask* mask;  // or null
+  const Mask* mask;
 };
 
 }  // namespace structdrop

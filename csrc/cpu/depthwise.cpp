@@ -63,7 +63,7 @@ class Depthwise final : public Kernel {
     for (int64_t c = 0; c < kBand; ++c)
       for (int64_t tap = 0; tap < taps; ++tap) {
         float& to = packed_[(band * taps + tap) * kBand + c];
-        to = first + c < l.out_channels ? after_.scale[first + c] * share : 0;
+        to = first + c < l.out_channels ? epilogue_.scale[first + c] * share : 0;
         if (first + c < l.out_channels && l.weight != kAbsent)
           to *= pipeline_.tensors[l.weight][(first + c) * l.out_step + tap * l.tap_step];
       }
@@ -113,8 +113,8 @@ class Depthwise final : public Kernel {
 
     float* const out = result(group, box.row);
     const float* const added = residual(group, box.row);
-    Line line{nullptr, packed_ + band * taps * kBand, &after_.shift[first], nullptr, nullptr, offsets.data(),
-              taps, l.stride[2] * kBand, spread_[2] * channels, last - first, Clamp(after_.activation)};
+    Line line{nullptr, packed_ + band * taps * kBand, &epilogue_.shift[first], nullptr, nullptr, offsets.data(),
+              taps, l.stride[2] * kBand, spread_[2] * channels, last - first, Clamp(epilogue_.activation)};
     each_line(box, [&](int64_t z, int64_t y) {
       const int64_t start =
           (((box.start[0] + z * spread_[0]) * l.out[1] + box.start[1] + y * spread_[1]) * l.out[2] + box.start[2]) *
@@ -130,7 +130,7 @@ class Depthwise final : public Kernel {
         });
         x += count;
       }
-      if (!Clamp::covers(after_.activation)) after_.curve(out + start, line.out_step, box.extent[2], first, last);
+      if (!Clamp::covers(epilogue_.activation)) epilogue_.activate(out + start, line.out_step, box.extent[2], first, last);
     });
   }
 };

@@ -195,7 +195,7 @@ void Direct::pack_panel(int64_t channel_group, int64_t column, float* panel) con
       const float* from = taps.data + tap * taps.tap_step;
       for (int64_t c = 0; c < in_; ++c, from += taps.in_step)
         for (int64_t j = 0; j < width; j += kLanes, panel += kLanes) {
-          const Floats weight = load<Floats>(from + j) * (load<Floats>(&after_.scale[channel + j]) * gain);
+          const Floats weight = load<Floats>(from + j) * (load<Floats>(&epilogue_.scale[channel + j]) * gain);
           store(panel, weight), size = larger(size, magnitude(weight));
         }
     }
@@ -269,7 +269,7 @@ void Direct::run_boxes(const Group& group, const std::vector<Box>& boxes, int64_
   for (size_t b = 0; b < boxes.size(); ++b) {
     const Box& box = boxes[b];
     const float* in = staged_ ? stage.data = stages + b * stage_size
-                              : row_of(l.sources->place, group, box.row, cells_of(l.in) * channels);
+                              : row_of(l.inputs->place, group, box.row, cells_of(l.in) * channels);
     stage.box.row = box.row;
     for (int a = 0; a < 3; ++a) {
       stage.box.start[a] = box.start[a] * in_step_[a] * spread_[a] + box.residue[a] + lowest_[a];
@@ -323,7 +323,7 @@ void Direct::run_boxes(const Group& group, const std::vector<Box>& boxes, int64_
 void Direct::feed(const Group& group, const Stage& stage) const {
   const Layer& l = layer_;
   const Box part = inside(stage);
-  const float* const in = row_of(l.sources->place, group, part.row, cells_of(l.in) * in_);
+  const float* const in = row_of(l.inputs->place, group, part.row, cells_of(l.in) * in_);
   thread_local Cells cells;
   cells.clear(), cells.offsets.push_back(0), cells.length = in_;
   each_line(part, [&](int64_t z, int64_t y) {
@@ -356,14 +356,14 @@ void Direct::multiply(const Cells& cells, const Phase& phase, const float* panel
                 rest = vectors % kKernelVectors;
   const int64_t lanes = last - first - (vectors - 1) * kLanes, channel = channel_group * out_ + first;
   const int64_t most_rows = vectors == 1 ? kTallRows : kKernelRows;
-  const Clamp clamp(after_.activation);
+  const Clamp clamp(epilogue_.activation);
   Depth depth{cells.offsets.data(), int64_t(cells.offsets.size()), cells.length, nullptr, 0};
   for (size_t run = 0; run < std::max<size_t>(cells.run_ends.size(), 1); ++run) {
     const int64_t start = run ? cells.run_ends[run - 1] : 0;
     const int64_t count = (cells.run_ends.empty() ? int64_t(cells.in.size()) : cells.run_ends[run]) - start;
     if (!cells.run_ends.empty() && cells.kept_counts[run] < in_)
       depth.kept = &cells.kept[run * in_], depth.kept_count = cells.kept_counts[run];
-    const float* shift = &after_.shift[channel];
+    const float* shift = &epilogue_.shift[channel];
     if (depth.kept && !finite_) shift = with_skipped(shift, panels, vectors * kLanes, depth.kept, depth.kept_count);
     for (int64_t at = start, left = count, tiles = ceil_div(count, most_rows); left; --tiles) {
       const int64_t height =
@@ -388,10 +388,10 @@ void Direct::multiply(const Cells& cells, const Phase& phase, const float* panel
           });
         });
       }
-      if (!Clamp::covers(after_.activation)) {
+      if (!Clamp::covers(epilogue_.activation)) {
         float* outs[std::max(kTallRows, kKernelRows)];
         for (int64_t i = 0; i < height; ++i) outs[i] = tile.out[i] + out_shift;
-        after_.curve(outs, height, channel, channel + last - first);
+        epilogue_.activate(outs, height, channel, channel + last - first);
       }
       at += height, left -= height;
     }
@@ -407,8 +407,8 @@ void Direct::multiply_narrow(const Cells& cells, const float* stages, const floa
   for (const int64_t run : cells.offsets)
     for (int64_t cell = run / in_; cell < (run + cells.length) / in_; ++cell)
       for (int64_t c = 0; c < in_; ++c) offsets.push_back(c * plane + cell);
-  const Clamp clamp(after_.activation);
-  const float* const shifts = after_.shift.data();
+  const Clamp clamp(epilogue_.activation);
+  const float* const shifts = epilogue_.shift.data();
   int64_t at = 0;
   for (const int64_t end : cells.line_ends)
     with_count<kMostNarrow>(out_, [&](auto channels) SD_LAMBDA {
@@ -433,7 +433,7 @@ void Direct::multiply_narrow(const Cells& cells, const float* stages, const floa
         at += count, in += count;
       }
     });
-  if (!Clamp::covers(after_.activation)) after_.curve(cells.out.data(), at, 0, out_);
+  if (!Clamp::covers(epilogue_.activation)) epilogue_.activate(cells.out.data(), at, 0, out_);
 }
 
 std::unique_ptr<Kernel> make_direct(const Layer& layer, const Pipeline& pipeline) {

@@ -1,7 +1,6 @@
-// The mask kernel: the norm, the activation, the mask and the fan-out in one pass. Also counts dropped cells.
+// The mask kernel: the mask and the fan-out to samples in one pass. Also counts dropped cells.
 #include <type_traits>
 
-#include "activations.h"
 #include "dtypes.h"
 #include "runtime.h"
 #include "words.h"
@@ -53,8 +52,7 @@ struct Part {
   bool streams;
 };
 
-// Without kActivate there is no prologue, and with kCurve its activation is a curve.
-template <class Dtype, bool kActivate, bool kCurve>
+template <class Dtype>
 class Applier {
   using Stored = typename Dtype::Stored;
   using Real = typename Dtype::Real;
@@ -70,24 +68,13 @@ class Applier {
   Applier(const Drop& job, int64_t row, bool streams)
       : x_(static_cast<const Stored*>(job.x) + row % job.in_rows * job.channels * job.cells),
         out_(static_cast<Stored*>(job.out) + row * job.channels * job.cells),
-        scale_(static_cast<const Real*>(job.prologue.scale)),
-        shift_(static_cast<const Real*>(job.prologue.shift)),
-        activation_(job.prologue.activation),
-        floor_(floor_of(activation_)),
-        gain_(job.mask ? Real(job.mask->scale_of(row)) : 1),
+        gain_(Real(job.mask->scale_of(row))),
         streams_(streams) {}
 
   // N values from offset `at`, which are N channels or N cells of one channel.
-  template <int N, bool kAcrossChannels>
-  SD_INLINE void values(int64_t at, int64_t channel, Vec<uint32_t, N> dropped) const {
-    using V = Vec<Real, N>;
-    V v = Dtype::template read<N>(x_ + at);
-    if constexpr (kActivate) {
-      if (scale_ && kAcrossChannels) v = v * load<V>(scale_ + channel) + load<V>(shift_ + channel);
-      if (scale_ && !kAcrossChannels) v = v * scale_[channel] + shift_[channel];
-      v = kCurve ? curve(activation_, v) : at_least(v, splat<V>(floor_));
-    }
-    write<N>(at, zero_where<N>(dropped, v * gain_));
+  template <int N>
+  SD_INLINE void values(int64_t at, Vec<uint32_t, N> dropped) const {
+    write<N>(at, zero_where<N>(dropped, Dtype::template read<N>(x_ + at) * gain_));
   }
 
   template <int N>
@@ -101,20 +88,20 @@ class Applier {
     using Bits = Vec<uint32_t, kWidth>;
     const int64_t cells = job.cells, whole = part.cells / kWidth * kWidth;
     for (int64_t c = 0; c < part.channels; ++c) {
-      const int64_t channel = part.channel + c, at = channel * cells + part.cell;
+      const int64_t at = (part.channel + c) * cells + part.cell;
       const uint32_t* const words = part.words + c / 32 * part.group_stride;
       const uint32_t bit = 1u << (c % 32);
       if (part.cell_stride) {
-        for (int64_t i = 0; i < whole; i += kWidth) values<kWidth, false>(at + i, channel, load<Bits>(words + i) & bit);
+        for (int64_t i = 0; i < whole; i += kWidth) values<kWidth>(at + i, load<Bits>(words + i) & bit);
         for (int64_t i = whole; i < part.cells; ++i)
-          values<1, false>(at + i, channel, Vec<uint32_t, 1>{words[i] & bit});
+          values<1>(at + i, Vec<uint32_t, 1>{words[i] & bit});
       } else if (*words & bit) {
         const int64_t streamed = streams_ ? whole : 0;
         for (int64_t i = 0; i < streamed; i += kWidth) write<kWidth>(at + i, Vec<Real, kWidth>{});
         std::memset(out_ + at + streamed, 0, (part.cells - streamed) * sizeof(Stored));
       } else {
-        for (int64_t i = 0; i < whole; i += kWidth) values<kWidth, false>(at + i, channel, Bits{});
-        for (int64_t i = whole; i < part.cells; ++i) values<1, false>(at + i, channel, Vec<uint32_t, 1>{});
+        for (int64_t i = 0; i < whole; i += kWidth) values<kWidth>(at + i, Bits{});
+        for (int64_t i = whole; i < part.cells; ++i) values<1>(at + i, Vec<uint32_t, 1>{});
       }
     }
   }
@@ -129,29 +116,26 @@ class Applier {
         const auto bits = splat<Vec<uint32_t, kWidth>>(*word);
         SD_UNROLL
         for (int j = 0; j < 32; j += kWidth)
-          values<kWidth, true>(at + c + j, part.channel + c + j, bits & lane_bits<kWidth>(j));
+          values<kWidth>(at + c + j, bits & lane_bits<kWidth>(j));
       }
       for (; c + kWidth <= part.channels; c += kWidth)
-        values<kWidth, true>(at + c, part.channel + c, *word & lane_bits<kWidth>(c % 32));
-      for (; c < part.channels; ++c) values<1, true>(at + c, part.channel + c, *word & lane_bits<1>(c % 32));
+        values<kWidth>(at + c, *word & lane_bits<kWidth>(c % 32));
+      for (; c < part.channels; ++c) values<1>(at + c, *word & lane_bits<1>(c % 32));
     }
   }
 
   const Stored* x_;
   Stored* out_;
-  const Real *scale_, *shift_;
-  Activation activation_;
-  Real floor_, gain_;
+  Real gain_;
   bool streams_;
 };
 
-template <bool kActivate, bool kCurve = false>
 auto applier_for(int64_t dtype) {
   switch (dtype) {
-    case kFloat32: return Applier<Plain<float>, kActivate, kCurve>::apply;
-    case kFloat64: return Applier<Plain<double>, kActivate, kCurve>::apply;
-    case kFloat16: return Applier<Float16, kActivate, kCurve>::apply;
-    default: return Applier<BFloat16, kActivate, kCurve>::apply;
+    case kFloat32: return Applier<Plain<float>>::apply;
+    case kFloat64: return Applier<Plain<double>>::apply;
+    case kFloat16: return Applier<Float16>::apply;
+    default: return Applier<BFloat16>::apply;
   }
 }
 
@@ -164,15 +148,12 @@ bool outgrows_cache(const Drop& job) {
 }
 
 Status drop(Drop job, int64_t threads) {
-  const bool activate = job.prologue.scale || job.prologue.activation;
-  auto apply = activate ? applier_for<true>(job.dtype) : applier_for<false>(job.dtype);
-  if (is_curve(job.prologue.activation)) apply = applier_for<true, true>(job.dtype);
-  const Mask mask = job.mask ? job.mask->flattened() : Mask{};
-  const bool by_cell = job.mask && mask.cells() > 1;
-  const bool by_group = job.mask && !mask.coupled;
+  const auto apply = applier_for(job.dtype);
+  const Mask mask = job.mask->flattened();
+  const bool by_cell = mask.cells() > 1, by_group = !mask.coupled;
 
   // Where nothing varies inside a row, it is one long run in either layout.
-  const bool one_run = !by_cell && !by_group && !job.prologue.scale;
+  const bool one_run = !by_cell && !by_group;
   if (one_run) job.cells *= std::exchange(job.channels, 1);
   job.channels_last = job.channels > 1 && (job.channels_last || job.cells == 1);
 
@@ -189,19 +170,18 @@ Status drop(Drop job, int64_t threads) {
     if (!by_cell) drawn = {piece.row, piece.rows, piece.group, piece.groups, {0, 0, 0}, {1, 1, 1}};
     if (!by_group) drawn.group = 0, drawn.groups = 1;
 
-    static constexpr uint32_t kNothing = 0;
     Part part;
     part.channel = 32 * piece.group;
     part.channels = std::min(32 * piece.groups, job.channels - part.channel);
     part.cell = ((piece.start[0] * size[1] + piece.start[1]) * size[2] + piece.start[2]) * unit;
     part.cells = std::min(piece.cells() * unit, job.cells - part.cell);
-    part.words = job.mask ? dropped_words(mask, drawn) : &kNothing;
+    part.words = dropped_words(mask, drawn);
     part.group_stride = by_group ? drawn.cells() : 0;
     part.cell_stride = by_cell;
     part.streams = streams;
     for (part.row = piece.row; part.row < piece.row + piece.rows; ++part.row) {
       apply(job, part);
-      if (job.mask) part.words += drawn.groups * drawn.cells();
+      part.words += drawn.groups * drawn.cells();
     }
     if (streams) end_streaming();
   });

@@ -41,47 +41,46 @@ void Blocks::boxes(int64_t block, std::vector<Box>& boxes) const {
   }
 }
 
-Folded::Folded(const End& end, int64_t channels, const Pipeline& pipeline)
-    : scale(channels + 4 * kLanes, 1), shift(scale.size(), 0), activation(end.activation) {
-  for (const Affine* affine = end.affines; affine < end.affines + end.affine_count; ++affine) {
-    const auto vector = [&](int64_t number) { return number == kAbsent ? nullptr : pipeline.tensors[number]; };
-    const float *const mean = vector(affine->mean), *const variance = vector(affine->variance);
-    const float *const weight = vector(affine->weight), *const bias = vector(affine->bias);
+FoldedSteps::FoldedSteps(const Steps& steps, int64_t channels, const Pipeline& pipeline)
+    : scale(channels + 4 * kLanes, 1), shift(scale.size(), 0), activation(steps.activation) {
+  const auto value = [&](const Term& term, int64_t c) {
+    return term.tensor == kAbsent ? float(term.number) : pipeline.tensors[term.tensor][c];
+  };
+  for (const Term* term = steps.terms; term < steps.terms + steps.term_count; ++term)
     for (int64_t c = 0; c < channels; ++c) {
-      const float gain = (weight ? weight[c] : 1) / (variance ? std::sqrt(variance[c] + float(affine->eps)) : 1);
-      scale[c] *= gain;
-      shift[c] = (shift[c] - (mean ? mean[c] : 0)) * gain + (bias ? bias[c] : 0);
+      const float operand = value(*term, c);
+      if (term->adds) shift[c] += operand;
+      else scale[c] *= operand, shift[c] *= operand;
     }
-  }
-  if (activation == kPrelu) slopes.assign(scale.size(), float(end.slope));
-  if (activation == kPrelu && end.slopes != kAbsent) std::copy_n(pipeline.tensors[end.slopes], channels, slopes.data());
+  if (activation == kPrelu) slopes.resize(scale.size());
+  for (int64_t c = 0; c < channels && activation == kPrelu; ++c) slopes[c] = value(steps.slope, c);
 }
 
 namespace {
 
 template <class Cell>
-SD_INLINE void apply_curve(const Folded& end, Cell cell, int64_t count, int64_t first, int64_t last) {
+SD_INLINE void activate_cells(const FoldedSteps& steps, Cell cell, int64_t count, int64_t first, int64_t last) {
   const int64_t length = last - first;
-  for (int64_t n = 0; n < count && end.activation == kPrelu; ++n)
+  for (int64_t n = 0; n < count && steps.activation == kPrelu; ++n)
     for (int64_t c = 0; c < length; c += kLanes) {
       const Floats x = load_some(cell(n) + c, length - c);
-      store_some(cell(n) + c, x < 0 ? x * load<Floats>(&end.slopes[first + c]) : x, length - c);
+      store_some(cell(n) + c, x < 0 ? x * load<Floats>(&steps.slopes[first + c]) : x, length - c);
     }
-  with_curve(end.activation, [&](auto curve) SD_LAMBDA {
-    Bunch x;
-    const int64_t whole = length / (kBunch * kLanes) * (kBunch * kLanes);
+  with_vector_activation(steps.activation, [&](auto activate) SD_LAMBDA {
+    Unrolled x;
+    const int64_t whole = length / (kUnroll * kLanes) * (kUnroll * kLanes);
     for (int64_t n = 0; n < count; ++n)
-      for (float *at = cell(n), *const stop = at + whole; at < stop; at += kBunch * kLanes) {
+      for (float *at = cell(n), *const stop = at + whole; at < stop; at += kUnroll * kLanes) {
         SD_EACH(x[i] = load<Floats>(at + i * kLanes));
-        curve(x);
+        activate(x);
         SD_EACH(store(at + i * kLanes, x[i]));
       }
-    // What is left of each cell makes bunches with the next cells' rests. The last one may stand in for missing ones.
+    // What is left of each cell is unrolled with the next cells' rests. The last one may stand in for missing ones.
     for (int64_t c = whole; c < length; c += kLanes)
-      for (int64_t n = 0; n < count; n += kBunch) {
-        float* at[kBunch];
+      for (int64_t n = 0; n < count; n += kUnroll) {
+        float* at[kUnroll];
         SD_EACH(x[i] = load_some(at[i] = cell(std::min(n + i, count - 1)) + c, length - c));
-        curve(x);
+        activate(x);
         SD_EACH(store_some(at[i], x[i], length - c));
       }
   });
@@ -89,20 +88,20 @@ SD_INLINE void apply_curve(const Folded& end, Cell cell, int64_t count, int64_t 
 
 }  // namespace
 
-void Folded::curve(float* cells, int64_t pitch, int64_t count, int64_t first, int64_t last) const {
+void FoldedSteps::activate(float* cells, int64_t pitch, int64_t count, int64_t first, int64_t last) const {
   if (pitch == last - first && activation != kPrelu) first = 0, last = pitch * count, count = 1;  // one long run
-  apply_curve(*this, [=](int64_t i) SD_LAMBDA { return cells + i * pitch; }, count, first, last);
+  activate_cells(*this, [=](int64_t i) SD_LAMBDA { return cells + i * pitch; }, count, first, last);
 }
 
-void Folded::curve(float* const* cells, int64_t count, int64_t first, int64_t last) const {
-  apply_curve(*this, [=](int64_t i) SD_LAMBDA { return cells[i]; }, count, first, last);
+void FoldedSteps::activate(float* const* cells, int64_t count, int64_t first, int64_t last) const {
+  activate_cells(*this, [=](int64_t i) SD_LAMBDA { return cells[i]; }, count, first, last);
 }
 
 Kernel::Kernel(const Layer& layer, const Pipeline& pipeline)
     : layer_(layer),
       pipeline_(pipeline),
-      before_(layer.before, layer.in_channels, pipeline),
-      after_(layer.after, layer.out_channels, pipeline) {
+      prologue_(layer.prologue, layer.in_channels, pipeline),
+      epilogue_(layer.epilogue, layer.out_channels, pipeline) {
   for (int a = 0; a < 3; ++a) {
     spread_[a] = layer.stride[a] == 1 && layer.taps[a] > 1 && !layer.transposed ? layer.dilation[a] : 1;
     residues_[a] = std::min(spread_[a], layer.out[a]);
@@ -118,15 +117,15 @@ Kernel::Kernel(const Layer& layer, const Pipeline& pipeline)
     }
     mask_.scales = mask_scales_.data();
   }
-  for (const Mask* rows : {layer.row_mask, layer.needed_rows}) {
+  for (const Mask* rows : {layer.row_mask, layer.live}) {
     if (!rows) continue;
     const uint32_t* const words = dropped_words(bound(*rows).flattened(), {0, layer.rows, 0, 1, {0, 0, 0}, {1, 1, 1}});
-    fates_.resize(layer.rows, kComputed);
+    row_states_.resize(layer.rows, kComputed);
     for (int64_t row = 0; row < layer.rows; ++row)
-      if (words[row] & 1) fates_[row] = rows == layer.needed_rows ? kUnneeded : kDropped;
+      if (words[row] & 1) row_states_[row] = rows == layer.live ? kUnneeded : kDropped;
   }
-  for (size_t c = 0; layer.row_mask && c < after_.scale.size(); ++c)
-    after_.scale[c] *= float(layer.row_mask->scale), after_.shift[c] *= float(layer.row_mask->scale);
+  for (size_t c = 0; layer.row_mask && c < epilogue_.scale.size(); ++c)
+    epilogue_.scale[c] *= float(layer.row_mask->scale), epilogue_.shift[c] *= float(layer.row_mask->scale);
 }
 
 Mask Kernel::bound(const Mask& mask) const {
@@ -138,8 +137,8 @@ Mask Kernel::bound(const Mask& mask) const {
 int64_t Kernel::run(const Group& group, int64_t threads) const {
   std::vector<int64_t> computed, dropped;
   for (int64_t row = group.first; row < group.first + group.count; ++row) {
-    const Fate fate = fates_.empty() ? kComputed : fates_[row];
-    if (fate != kUnneeded) (fate == kComputed ? computed : dropped).push_back(row);
+    const RowState state = row_states_.empty() ? kComputed : row_states_[row];
+    if (state != kUnneeded) (state == kComputed ? computed : dropped).push_back(row);
   }
   if (in_pieces(int64_t(dropped.size()), threads, [&](int64_t at) { write_dropped(group, dropped[at]); }) < 0)
     return -1;
@@ -150,10 +149,10 @@ void Kernel::write_dropped(const Group& group, int64_t row) const {
   const int64_t cells = cells_of(layer_.out), channels = layer_.out_channels, size = cells * channels;
   float* const out = result(group, row);
   const float* const from = residual(group, row);
-  const Clamp clamp(after_.activation);
+  const Clamp clamp(epilogue_.activation);
   for (int64_t i = 0; i < size; i += kLanes)
     store_some(out + i, from ? clamp(load_some(from + i, size - i)) : Floats{}, size - i);
-  after_.curve(out, channels, cells, 0, channels);
+  epilogue_.activate(out, channels, cells, 0, channels);
 }
 
 float* Kernel::row_of(const Place& place, const Group& group, int64_t row, int64_t floats) const {

@@ -1,10 +1,10 @@
-// What the kernels of a pipeline have in common: their rows, their boxes, and the two ends of a layer.
+// What the kernels of a pipeline have in common: their rows, their boxes, and a layer's prologue and epilogue.
 #pragma once
 
 #include <memory>
 #include <vector>
 
-#include "curves.h"
+#include "activations.h"
 #include "layer.h"
 #include "runtime.h"
 
@@ -46,16 +46,16 @@ class Blocks {
   int64_t size_[3], residues_[3], parts_[3], maps_, count_;
 };
 
-// One end of a layer, with its affines folded. The vectors are padded, so a whole one can be loaded at any channel.
-struct Folded {
+// A layer's `Steps`, as activation(x * scale + shift). The vectors are padded, so a whole one can be loaded at any channel.
+struct FoldedSteps {
   std::vector<float> scale, shift, slopes;
   Activation activation;
 
-  Folded(const End& end, int64_t channels, const Pipeline& pipeline);
+  FoldedSteps(const Steps& steps, int64_t channels, const Pipeline& pipeline);
 
   // An activation that is no clamp, in place, on the channels from `first` to `last`. `cells` points at the first.
-  void curve(float* cells, int64_t pitch, int64_t count, int64_t first, int64_t last) const;
-  void curve(float* const* cells, int64_t count, int64_t first, int64_t last) const;
+  void activate(float* cells, int64_t pitch, int64_t count, int64_t first, int64_t last) const;
+  void activate(float* const* cells, int64_t count, int64_t first, int64_t last) const;
 };
 
 // A box of a layer's input in scratch memory, as (*extent, pitch). Neighbouring cells lie `step` apart in the input.
@@ -120,7 +120,7 @@ class Kernel {
   int64_t spread_[3];    // the dilation, where the output splits by residue; or else 1
   int64_t residues_[3];  // those that have an output
   Mask mask_{};
-  Folded before_, after_;  // `after_` has the scale of the row mask in it
+  FoldedSteps prologue_, epilogue_;  // `epilogue_` has the scale of the row mask in it
   float* packed_ = nullptr;
 
  private:
@@ -129,8 +129,8 @@ class Kernel {
   void write_dropped(const Group& group, int64_t row) const;
 
   std::vector<double> mask_scales_;
-  enum Fate : char { kComputed, kDropped, kUnneeded };
-  std::vector<Fate> fates_;
+  enum RowState : char { kComputed, kDropped, kUnneeded };
+  std::vector<RowState> row_states_;
 };
 
 std::unique_ptr<Kernel> make_direct(const Layer& layer, const Pipeline& pipeline);

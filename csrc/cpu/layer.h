@@ -17,24 +17,23 @@ struct Place {
 };
 
 // Some channels of a layer's input, each cell repeated so often along each axis.
-struct Source {
+struct Input {
   Place place;
   int64_t channels, repeat[3];
 };
 
-// (x - mean) / sqrt(variance + eps) * weight + bias by channel, each vector optional.
-struct Affine {
-  int64_t mean, variance, weight, bias;
-  double eps;
+// x * operand or x + operand, for a tensor with a value for each channel, or else for a number.
+struct Term {
+  int64_t adds, tensor;
+  double number;
 };
 
-// What one end of a layer does to each value.
-struct End {
-  const Affine* affines;
-  int64_t affine_count;
+// The steps of a prologue or an epilogue that treat all rows and cells alike: terms, and then an activation.
+struct Steps {
+  const Term* terms;
+  int64_t term_count;
   Activation activation;
-  int64_t slopes;  // for kPrelu a tensor, or else `slope`
-  double slope;
+  Term slope;  // of kPrelu
 };
 
 struct Layer {
@@ -53,22 +52,22 @@ struct Layer {
   int64_t in[3], out[3], taps[3], stride[3], dilation[3], padding[3];
   int64_t weight, out_step, in_step, tap_step;
 
-  // The prologue: mask(gate * activation(affines(norm(sources)))).
-  const Source* sources;
-  int64_t source_count;
+  // The prologue: mask(gate * activation(terms(norm(inputs)))).
+  const Input* inputs;
+  int64_t input_count;
   Place moments;        // a scale and a shift for each row and channel, from a kMoments layer
   int64_t layer_norm;   // over the channels of each cell
   double eps;           // of that, or of kMoments
-  End before;
+  Steps prologue;
   Place gate;
   const Mask* mask;     // or null
   int64_t masks_first;  // before the activation, which maps 0 to 0
   double counted_eps;   // if not negative, the mask's scale comes from a count of its cells
 
-  // The epilogue: activation(row_mask(affines(y)) + residual).
-  End after;
+  // The epilogue: activation(row_mask(terms(y)) + residual).
+  Steps epilogue;
   const Mask* row_mask;
-  const Mask* needed_rows;  // the others are never read, and so not written
+  const Mask* live;  // the others are never read, and so not written
   Place residual, result;
   int64_t feeds_next;  // it has no result, as the next layer computes it band by band
 };

@@ -1,4 +1,8 @@
 // What a build says about itself and the machine.
+#include "../common/layout.h"
+#include "conv.h"
+#include "layer.h"
+#include "moments.h"
 #include "runtime.h"
 #include "simd.h"
 
@@ -15,6 +19,24 @@ SD_EXPORT int sd_best_instruction_set() {
   return 0;
 #endif
 }
+
+SD_EXPORT const char* sd_layouts() {
+  static const std::string text =
+      common_layouts() + SD_LAYOUT(Place, kind, at, rows) + SD_LAYOUT(Input, place, channels, repeat) +
+      SD_LAYOUT(Term, adds, tensor, number) + SD_LAYOUT(Steps, terms, term_count, activation, slope) +
+      SD_LAYOUT(Layer, kind, rows, in_channels, out_channels, groups, transposed, in, out, taps, stride, dilation,
+                padding, weight, out_step, in_step, tap_step, inputs, input_count, moments, layer_norm, eps, prologue,
+                gate, mask, masks_first, counted_eps, epilogue, row_mask, live, residual, result, feeds_next) +
+      SD_LAYOUT(Segment, layers, group_rows, arena_floats) +
+      SD_LAYOUT(Pipeline, layers, segments, segment_count, most_threads, tensors, state, offsets, arena, group_arenas,
+                seconds, pieces) +
+      SD_LAYOUT(Maps, data, rows, depth, height, width, channels) +
+      SD_LAYOUT(Conv, x, y, weights, out_step, in_step, tap_steps, taps, stride, padding, mask) +
+      SD_LAYOUT(Moments, logits, mean, squares, entropies, samples, rows, classes, cells, steps, earlier);
+  return text.c_str();
+}
+
+SD_EXPORT int sd_lanes() { return kLanes; }
 
 SD_EXPORT int sd_is_threaded() {
 #ifdef _OPENMP

@@ -27,13 +27,13 @@ class Map final : public Kernel {
           float* const out = result(group, box.row) + start;
           fill(group, {box, {1, 1, 1}, 0, channels, out, channels});
           const float* const added = residual(group, box.row);
-          const Clamp clamp(after_.activation);
-          for (int64_t i = 0; i < size && (added || after_.activation); i += kLanes)
+          const Clamp clamp(epilogue_.activation);
+          for (int64_t i = 0; i < size && (added || epilogue_.activation); i += kLanes)
             store_some(
                 out + i,
                 clamp(load_some(out + i, size - i) + (added ? load_some(added + start + i, size - i) : Floats{})),
                 size - i);
-          after_.curve(out, channels, box.cells(), 0, channels);
+          epilogue_.activate(out, channels, box.cells(), 0, channels);
         }
     });
   }
@@ -41,7 +41,7 @@ class Map final : public Kernel {
 
 // Each row's mean by channel; or a scale and then a shift by channel, which normalise each group of channels.
 // It has one source and no prologue. The pieces depend on the map alone, so the threads change no bit.
-class Moments final : public Kernel {
+class MapMoments final : public Kernel {
   static constexpr int64_t kRun = 256;  // cells that are summed in float
 
  public:
@@ -54,7 +54,7 @@ class Moments final : public Kernel {
     const int64_t pieces = std::clamp<int64_t>(cells * channels >> 16, 1, std::min<int64_t>(cells, 64));
     std::vector<double> sums(count * pieces * 2 * channels);
     const int64_t done = in_pieces(count * pieces, threads, [&](int64_t item) {
-      const float* const map = row_of(l.sources->place, group, rows[item / pieces], cells * channels);
+      const float* const map = row_of(l.inputs->place, group, rows[item / pieces], cells * channels);
       const int64_t last = edge_of(item % pieces + 1, pieces, cells);
       for (int64_t cell = edge_of(item % pieces, pieces, cells); cell < last; cell += kRun) {
         const auto add = l.kind == Layer::kMean ? add_run<false> : add_run<true>;
@@ -118,7 +118,7 @@ std::unique_ptr<Kernel> make_map(const Layer& layer, const Pipeline& pipeline) {
 }
 
 std::unique_ptr<Kernel> make_moments(const Layer& layer, const Pipeline& pipeline) {
-  return std::make_unique<Moments>(layer, pipeline);
+  return std::make_unique<MapMoments>(layer, pipeline);
 }
 
 }  // namespace structdrop

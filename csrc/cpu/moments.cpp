@@ -2,21 +2,26 @@
 // `add_samples` in structdrop_fast/mc/_reduce/moments.py defines it.
 #include <cmath>
 
-#include "activations.h"
+#include "moments.h"
 #include "runtime.h"
 #include "simd.h"
 
 namespace structdrop {
 
-struct Moments {
-  const float* logits;
-  double *mean, *squares, *entropies;  // dense (rows, classes, cells), and (rows, cells)
-  int64_t samples, rows, classes, cells;
-  int64_t steps[4];  // of `logits`, in floats
-  int64_t earlier;   // samples already in the sums
-};
-
 namespace {
+
+constexpr float kUnderflow = -87;  // e to any lower power is taken as 0
+
+// e^x in float32 for kUnderflow <= x <= 0, as 2^n * e^r with |r| <= ln(2) / 2. A NaN stays one.
+template <class V>
+SD_INLINE V exponential(V x) {
+  constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  const V shifted = x * 1.44269504f + kRound, n = shifted - kRound;
+  const V r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln(2) in two parts, the first of them short
+  V series = splat<V>(1.f / 5040);
+  for (const float factorial : {720.f, 120.f, 24.f, 6.f, 2.f, 1.f, 1.f}) series = series * r + 1 / factorial;
+  return series * (V)(((Vec<uint32_t, sizeof(V) / 4>)shifted + 127u) << 23);
+}
 
 constexpr int64_t kCellsAtOnce = 16 * kLanes;
 

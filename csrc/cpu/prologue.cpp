@@ -1,4 +1,4 @@
-// A layer's prologue: reads a box of its sources into a stage, through the norm, the activation, the gate and the mask.
+// A layer's prologue: reads a box of its inputs into a stage, through the norm, the activation, the gate and the mask.
 #include <cmath>
 
 #include "kernel.h"
@@ -116,8 +116,8 @@ Box Kernel::inside(const Stage& stage) const {
 
 bool Kernel::only_drops_channels() const {
   const Layer& l = layer_;
-  const bool bare = !(l.moments.kind || l.layer_norm || l.before.affine_count || l.before.activation || l.gate.kind);
-  const bool one_source = l.source_count == 1 && cells_of(l.sources->repeat) == 1;
+  const bool bare = !(l.moments.kind || l.layer_norm || l.prologue.term_count || l.prologue.activation || l.gate.kind);
+  const bool one_source = l.input_count == 1 && cells_of(l.inputs->repeat) == 1;
   return bare && one_source && (!l.mask || (mask_.whole_map() && !mask_.scales));
 }
 
@@ -170,7 +170,7 @@ void Kernel::apply(const Group& group, const Stage& stage, const Box& part, bool
                     : dropped_words(mask_.flattened(), {row, 1, window.group, window.groups, {0, 0, 0}, {1, 1, 1}});
   }
   for (int64_t c = 0, at = first; c < channels; c += kLanes, at += kLanes) {
-    Floats a = load<Floats>(&before_.scale[at]) * early, b = load<Floats>(&before_.shift[at]) * early;
+    Floats a = load<Floats>(&prologue_.scale[at]) * early, b = load<Floats>(&prologue_.shift[at]) * early;
     if (moments)
       b += a * load_some(moments + l.in_channels + at, channels - c), a *= load_some(moments + at, channels - c);
     const Floats gain = gate ? load_some(gate + at, channels - c) * late : splat<Floats>(late);
@@ -178,14 +178,14 @@ void Kernel::apply(const Group& group, const Stage& stage, const Box& part, bool
     store(kept + c, (splat<Words>(word) & lane_bits<kLanes>(0)) == 0);
     store(scale + c, a), store(shift + c, b), store(gains + c, gain);
   }
-  const Activation activation = before_.activation;
-  Pass pass{scale, shift, activation == kPrelu ? &before_.slopes[first] : nullptr, Clamp(activation), gains, kept,
+  const Activation activation = prologue_.activation;
+  Pass pass{scale, shift, activation == kPrelu ? &prologue_.slopes[first] : nullptr, Clamp(activation), gains, kept,
             first % 32, l.mask && !mask_.coupled ? window.cells() : 0, channels, nullptr};
   Repeats repeats;
   if (!first && channels < kLanes && stage.pitch == channels && part.cells() > 8 * kLanes)
     repeats.take(pass), pass.repeats = &repeats;
-  const bool curved = !Clamp::covers(activation) && activation != kPrelu;
-  const bool affine = moments || l.before.affine_count || l.masks_first || (activation && !curved);
+  const bool own_pass = !Clamp::covers(activation) && activation != kPrelu;
+  const bool affine = moments || l.prologue.term_count || l.masks_first || (activation && !own_pass);
   const Front front = activation == kPrelu ? kSloped : affine ? kClamped : kNoFront;
   const Back back = by_cell ? kMasked : l.mask || gate ? kGained : kNoBack;
 
@@ -195,8 +195,8 @@ void Kernel::apply(const Group& group, const Stage& stage, const Box& part, bool
     const float* from = to;
     int64_t from_pitch = pitch;
     const int64_t in_z = window.start[0] + z * stage.step[0], in_y = window.start[1] + y * stage.step[1];
-    for (int64_t s = 0, offset = 0; s < l.source_count && !staged; offset += l.sources[s++].channels) {
-      const Source& source = l.sources[s];
+    for (int64_t s = 0, offset = 0; s < l.input_count && !staged; offset += l.inputs[s++].channels) {
+      const Input& source = l.inputs[s];
       const int64_t low = std::max(first, offset), high = std::min(stage.last, offset + source.channels);
       if (low >= high) continue;
       const int64_t* const repeat = source.repeat;
@@ -216,13 +216,13 @@ void Kernel::apply(const Group& group, const Stage& stage, const Box& part, bool
     }
     const uint32_t* const line_words =
         by_cell ? words + (z * stage.step[0] * window.extent[1] + y * stage.step[1]) * window.extent[2] : nullptr;
-    if (curved) {
+    if (own_pass) {
       if (front || from != to) kPasses[front][kNoBack](pass, from, from_pitch, to, pitch, count, nullptr, 1);
-      before_.curve(to, pitch, count, first, stage.last);
+      prologue_.activate(to, pitch, count, first, stage.last);
       from = to, from_pitch = pitch;
     }
-    if (from != to || (front && !curved) || back || (channels % kLanes && pitch > channels))
-      kPasses[curved ? kNoFront : front][back](pass, from, from_pitch, to, pitch, count, line_words, step);
+    if (from != to || (front && !own_pass) || back || (channels % kLanes && pitch > channels))
+      kPasses[own_pass ? kNoFront : front][back](pass, from, from_pitch, to, pitch, count, line_words, step);
   });
 }
 

@@ -27,7 +27,7 @@ class Winograd final : public Kernel {
       : Kernel(layer, pipeline),
         direct_(layer, pipeline, false),
         grid_{layer.out[0], ceil_div(layer.out[1], Y::kOut * spread_[1]), ceil_div(layer.out[2], X::kOut * spread_[2])},
-        padding_{layer.padding[0], padding_of(1), padding_of(2)},
+        padding_{padding_of(0), padding_of(1), padding_of(2)},
         parts_{ceil_div(layer.taps[1], Y::kTaps), ceil_div(layer.taps[2], X::kTaps)},
         part_depth_(round_up(layer.in_channels, parts_[0] * parts_[1] > 1 ? kLanes : kDepthStep)),
         length_(parts_[0] * parts_[1] * part_depth_),
@@ -343,8 +343,8 @@ class Winograd final : public Kernel {
     float* const out = result(group, box.row) + plane;
     const float* added = residual(group, box.row);
     if (added) added += plane;
-    const float *const scales = &after_.scale[first], *const shifts = &after_.shift[first];
-    const Clamp clamp(after_.activation);
+    const float *const scales = &epilogue_.scale[first], *const shifts = &epilogue_.shift[first];
+    const Clamp clamp(epilogue_.activation);
     const int64_t left = box.start[2] * X::kOut, right = std::min(left + box.extent[2] * X::kOut, outputs(box, 2));
     for (int64_t top = box.start[1] * Y::kOut; top < (box.start[1] + box.extent[1]) * Y::kOut; top += Y::kOut) {
       const int64_t height = std::min<int64_t>(Y::kOut, bottom - top);
@@ -380,8 +380,8 @@ class Winograd final : public Kernel {
         };
         x0 + X::kOut <= right && count % kLanes == 0 ? write(std::false_type{}) : write(std::true_type{});
       }
-      for (int64_t y = top; y < top + height && left < right && !Clamp::covers(after_.activation); ++y)
-        after_.curve(out + y * line + left * cell, cell, right - left, first, first + count);
+      for (int64_t y = top; y < top + height && left < right && !Clamp::covers(epilogue_.activation); ++y)
+        epilogue_.activate(out + y * line + left * cell, cell, right - left, first, first + count);
     }
   }
 
@@ -396,8 +396,8 @@ class Winograd final : public Kernel {
 
 }  // namespace
 
-// Its stride in the plane is 1; or 2, with three taps, and a padding of 1 if it is transposed. A transposed one has no
-// depth. It has no groups, and a dilation only in the plane, at stride 1, untransposed.
+// Its stride in the plane is 1; or 2, with three taps, and a padding of 1 if it is transposed. A transposed one has a
+// depth only at stride 1. It has no groups, and a dilation only in the plane, at stride 1, untransposed.
 std::unique_ptr<Kernel> make_winograd(const Layer& layer, const Pipeline& pipeline) {
   if (layer.kind == Layer::kSmallWinograd)
     return std::make_unique<Winograd<Winograd3Small, Winograd3Small>>(layer, pipeline);

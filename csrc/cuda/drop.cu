@@ -1,4 +1,4 @@
-// The mask kernel: the norm, the activation, the mask and the fan-out to samples in one pass over memory.
+// The mask kernel: the mask and the fan-out to samples in one pass over memory.
 //
 // A block first draws its tile's words and then streams its values. Several blocks share a multiprocessor, so one's
 // Philox rounds run while the others wait for memory.
@@ -10,34 +10,22 @@ namespace {
 
 struct DropJob {
   Tiling tiling;
-  Source source;
+  WordSource source;
   Gains gains;
-  Prologue prologue;
   const void* x;
   void* out;
   int64_t x_stride, out_stride;  // from one sample to the next
 };
 
-// An activation for which `is_curve` holds.
-template <class Real>
-SD_DEVICE Real curve(Activation activation, Real x) {
-  switch (activation) {
-    case kSilu: return x / (1 + std::exp(-x));
-    default: return x;
-  }
-}
-
-template <class L, bool kCurve>
-__global__ void __launch_bounds__(kThreads, kCurve ? 2 : 3) drop_kernel(const __grid_constant__ DropJob job) {
+template <class L>
+__global__ void __launch_bounds__(kThreads, 3) drop_kernel(const __grid_constant__ DropJob job) {
   using Real = typename L::Real;
   __shared__ WindowMemory memory;
   const Tile tile(job.tiling);
   const Window<> window(memory, job.source, job.tiling, tile);
 
   const Walk<L> walk(job.tiling, tile);
-  const Affine<L> affine(job.prologue, tile, walk);
-  const Activation activation = job.prologue.activation;
-  const Real gain = Real(job.gains[tile.sample]), floor = activation == kRelu ? Real(0) : Real(-INFINITY);
+  const Real gain = Real(job.gains[tile.sample]);
   const uint32_t* const line = window.line(walk.channel() / 32);
   const auto* const x = static_cast<const typename L::Value*>(job.x) + tile.sample * job.x_stride;
   auto* const out = static_cast<typename L::Value*>(job.out) + tile.sample * job.out_stride;
@@ -52,12 +40,7 @@ __global__ void __launch_bounds__(kThreads, kCurve ? 2 : 3) drop_kernel(const __
     for (int v = 0; v < L::kVectors; ++v) {
       Real values[L::kWidth];
       SD_UNROLL
-      for (int j = 0; j < L::kWidth; ++j) {
-        // out = dropped ? 0 : activation(x * scale + shift) * gain. Unlike a maximum, the comparison keeps NaN.
-        const Real y = affine(vectors[v][j], L::channel(v, j));
-        const bool zero = L::dropped(bits, v, j) | (!kCurve && y < floor);
-        values[j] = zero ? Real(0) : times(kCurve ? curve(activation, y) : y, gain);
-      }
+      for (int j = 0; j < L::kWidth; ++j) values[j] = L::dropped(bits, v, j) ? Real(0) : times(vectors[v][j], gain);
       vectors[v] = L::Values::rounded(values);
     }
     walk.store(out, patch, vectors);
@@ -70,17 +53,16 @@ __global__ void __launch_bounds__(kThreads, kCurve ? 2 : 3) drop_kernel(const __
 SD_EXPORT int sd_drop(const Drop* job, uint32_t* scratch, cudaStream_t stream) {
   const Mask* const mask = job->mask;
   StoredWords stored{};
-  if (mask && is_stored_first(*mask))
+  if (is_stored_first(*mask))
     if (const cudaError_t status = store_words(*mask, scratch, stream, stored)) return status;
 
   return with_layout(*job, [&](auto layout) {
     using L = decltype(layout);
-    const Tiling tiling = L::tiling(extents_of(*job), mask && !stored.words ? halo_of(*mask) : 0);
+    const Tiling tiling = L::tiling(extents_of(*job), stored.words ? 0 : halo_of(*mask));
     const int64_t stride = tiling.pixels * tiling.channels, x_stride = job->in_rows == job->rows ? stride : 0;
-    const Source source = Source::of(mask, tiling, stored);
-    const DropJob work{tiling, source, Gains::of(mask), job->prologue, job->x, job->out, x_stride, stride};
-    const auto kernel = is_curve(job->prologue.activation) ? drop_kernel<L, true> : drop_kernel<L, false>;
-    return launch(kernel, tiling.blocks(), work, stream);
+    const WordSource source = WordSource::of(mask, tiling, stored);
+    const DropJob work{tiling, source, Gains::of(mask), job->x, job->out, x_stride, stride};
+    return launch(drop_kernel<L>, tiling.blocks(), work, stream);
   });
 }
 

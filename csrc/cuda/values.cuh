@@ -20,8 +20,6 @@ using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
 // The compiler never fuses these into one rounding.
 SD_DEVICE float times(float a, float b) { return __fmul_rn(a, b); }
 SD_DEVICE double times(double a, double b) { return __dmul_rn(a, b); }
-SD_DEVICE float plus(float a, float b) { return __fadd_rn(a, b); }
-SD_DEVICE double plus(double a, double b) { return __dadd_rn(a, b); }
 
 template <class To, class From>
 SD_DEVICE To bit_cast(const From& from) {

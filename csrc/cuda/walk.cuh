@@ -157,24 +157,4 @@ class Walk {
   int64_t base_, jump_, stride_;
 };
 
-// BatchNorm for a thread's channels. Without one, x * 1 + -0 leaves every value as it is, either zero included.
-template <class L>
-struct Affine {
-  using Real = typename L::Real;
-
-  Real scale[L::kChannels], shift[L::kChannels];
-
-  SD_DEVICE Affine(const Prologue& prologue, const Tile& tile, const Walk<L>& walk) {
-    const int64_t first = 32 * tile.first_group() + walk.channel();
-    SD_UNROLL
-    for (int c = 0; c < L::kChannels; ++c) {
-      const bool given = prologue.scale && walk.has_channel(c);
-      scale[c] = given ? static_cast<const Real*>(prologue.scale)[first + c] : Real(1);
-      shift[c] = given ? static_cast<const Real*>(prologue.shift)[first + c] : Real(-0.0);
-    }
-  }
-
-  SD_DEVICE Real operator()(Real x, int c) const { return plus(times(x, scale[c]), shift[c]); }
-};
-
 }  // namespace structdrop

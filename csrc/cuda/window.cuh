@@ -50,7 +50,7 @@ void each_pass(const Mask& mask, Run run) {
 }
 
 // Where a kernel's words come from.
-struct Source {
+struct WordSource {
   enum Kind : int { kNoMask, kStored, kMaps, kCells, kOrigins };
 
   Kind kind;
@@ -62,8 +62,8 @@ struct Source {
   Pass<int> passes[8];  // a box within the longest halo has at most 4^5 + 1 cells, and each axis may add a pass
 
   // Without a lead in `tiling`, boxes are not spread: the words are the fired origins.
-  static Source of(const Mask* mask, const Tiling& tiling, const StoredWords& stored = {}) {
-    Source source{kNoMask, {}, stored, {}, Axis::of(tiling.lead + tiling.span), 0, {}};
+  static WordSource of(const Mask* mask, const Tiling& tiling, const StoredWords& stored = {}) {
+    WordSource source{kNoMask, {}, stored, {}, Axis::of(tiling.lead + tiling.span), 0, {}};
     if (!mask) return source;
     source.kind = stored.words ? kStored : mask->single_cells() ? kCells : mask->whole_map() ? kMaps : kOrigins;
     source.mask = mask->flattened();
@@ -134,9 +134,9 @@ struct alignas(16) WindowMemory {
 template <class Draw = Drawer>
 class Window {
  public:
-  SD_DEVICE Window(WindowMemory& memory, const Source& source, const Tiling& tiling, const Tile& tile) {
+  SD_DEVICE Window(WindowMemory& memory, const WordSource& source, const Tiling& tiling, const Tile& tile) {
     const Mask& mask = source.mask;
-    const bool one_line = source.kind == Source::kNoMask || mask.coupled;
+    const bool one_line = source.kind == WordSource::kNoMask || mask.coupled;
     const int lines = one_line ? 1 : tile.groups(), pitch = int(source.window.length), count = lines * pitch;
     const int64_t first_group = one_line ? 0 : tile.first_group();
     uint32_t *words = memory.words[0], *spare = memory.words[1];
@@ -151,13 +151,13 @@ class Window {
       __syncthreads();
     };
 
-    if (source.kind == Source::kNoMask) {
+    if (source.kind == WordSource::kNoMask) {
       fill([](int, int) { return 0u; });
-    } else if (source.kind == Source::kStored) {
+    } else if (source.kind == WordSource::kStored) {
       fill([&](int line, int offset) {
         return source.stored.line(tile.sample, first_group + line)[tile.first_pixel() + offset];
       });
-    } else if (source.kind == Source::kMaps) {
+    } else if (source.kind == WordSource::kMaps) {
       const Draw draw(mask, tile.sample);
       const Cursor cell(tiling.cells, tile.first_pixel());
       const int examples = cell.laps(tile.pixels - 1) + 1;
@@ -166,7 +166,7 @@ class Window {
         spare[i] = draw(cell.lap + i % examples, uint32_t(first_group + i / examples));
       __syncthreads();
       fill([&](int line, int offset) { return spare[line * examples + cell.laps(offset)]; });
-    } else if (source.kind == Source::kCells) {
+    } else if (source.kind == WordSource::kCells) {
       const Draw draw(mask, tile.sample);
       const Cursor cell(tiling.cells, tile.first_pixel());
       fill([&](int line, int offset) {

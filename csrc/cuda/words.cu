@@ -8,7 +8,7 @@ namespace {
 
 struct StoreJob {
   Tiling tiling;
-  Source source;
+  WordSource source;
   uint32_t* words;
   int64_t groups, pitch;
 };
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads) spread_kernel(const __grid_constant_
 
 struct CountJob {
   Tiling tiling;
-  Source source;
+  WordSource source;
   unsigned long long* counts;
 };
 
@@ -72,7 +72,7 @@ int64_t words_of(const Mask& mask) { return mask.samples * mask.groups() * pitch
 
 cudaError_t store_words(const Mask& mask, uint32_t* scratch, cudaStream_t stream, StoredWords& stored) {
   const Tiling tiling = tiling_of(mask, fits_window(mask));
-  const StoreJob job{tiling, Source::of(&mask, tiling), scratch, mask.groups(), pitch_of(mask)};
+  const StoreJob job{tiling, WordSource::of(&mask, tiling), scratch, mask.groups(), pitch_of(mask)};
   const auto kernel = mask.strata ? store_kernel<StratifiedDrawer> : store_kernel<Drawer>;
   cudaError_t status = launch(kernel, tiling.blocks(), job, stream);
   uint32_t* words = scratch;
@@ -100,7 +100,7 @@ SD_EXPORT int sd_count_dropped(const Mask* mask, unsigned long long* counts, uin
   if (is_stored_first(*mask))
     if (const cudaError_t status = store_words(*mask, scratch, stream, stored)) return status;
   const Tiling tiling = tiling_of(*mask, !stored.words);
-  return launch(count_kernel, tiling.blocks(), CountJob{tiling, Source::of(mask, tiling, stored), counts}, stream);
+  return launch(count_kernel, tiling.blocks(), CountJob{tiling, WordSource::of(mask, tiling, stored), counts}, stream);
 }
 
 }  // namespace structdrop

@@ -13,15 +13,15 @@ from torch._ops import OpOverload
 from .._kernels.workspace import LEAST_POOLED
 from .._tree import Tree
 from . import functions
-from .graph import Node
-from .passes.axes import Mixed, carried_by, sources
-from .passes.simplify import AsRecorded
+from .axes import Mixed, carried_by, sources
+from .graph import Node, name_of
+from .passes.canonicalize import AsRecorded
 from .program import Launch, Run
-from .traits import Axes, aten, given_axes, name_of, trait_of
+from .traits import Axes, aten, given_axes, trait_of
 
 
 def batched(node: Node, sampled: Sequence[bool], count: int) -> Launch:
-    """`sampled` says which inputs are."""
+    """`sampled[i]` is True if input i has a leading axis of samples."""
     trait, lead = trait_of(node.op), (count,) * any(sampled)
     if isinstance(node.op, AsRecorded):
         return _as_recorded(node, sampled, count)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._kernels import TensorType
+from .._ir.cores import TensorType
 
 
 def dense_strides(like: TensorType) -> tuple[int, ...]:
@@ -80,11 +80,11 @@ def recurrent(
 def fold_norms(vectors: list[Tensor], eps: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
     """Any number of BatchNorms as x * scale + shift, in a few launches: all the scales, then all the shifts.
 
-    `vectors` holds all their means, then their variances, weights, biases, and the biases that are added before them.
+    `vectors` holds all their means, then their variances, weights and biases.
     """
-    mean, variance, weight, bias, before = torch.cat(vectors).to(eps.dtype).view(5, -1)
+    mean, variance, weight, bias = torch.cat(vectors).to(eps.dtype).view(4, -1)
     scale = (variance + eps).rsqrt_().mul_(weight)
-    return *scale.split_with_sizes(sizes), *torch.addcmul(bias, before - mean, scale).split_with_sizes(sizes)
+    return *scale.split_with_sizes(sizes), *torch.addcmul(bias, mean, scale, value=-1).split_with_sizes(sizes)
 
 
 def take_rows(x: Tensor, rows: Tensor, axis: int, each: int) -> Tensor:

@@ -1,15 +1,17 @@
 """What recording writes down: a graph in which no node changes a tensor, and the calls that it came from."""
 
 import dataclasses
+import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .._kernels import TensorType
+from .._ir.cores import TensorType
+from .._ir.ops import FusedOp
 from .._keys import Key, Mask, MaskSpec
 from .._keys.strata import check_strata
 from .._tree import Tree
@@ -52,8 +54,7 @@ class Value:
         return self.numel * self.type.dtype.itemsize
 
     def resized(self, shape: Sequence[int]) -> "Value":
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return Value(self.type._replace(shape=tuple(shape), strides=strides))
+        return Value(self.type.resized(shape))
 
 
 class Site(NamedTuple):
@@ -115,6 +116,8 @@ class Node:
     time: int
     work: int = 0  # multiply-adds, or else values written
     writes: tuple[Lifetime, ...] = ()  # what the plain pass overwrote here
+    parts: tuple[object, ...] = ()  # for a fused op, the ops that it stands for
+    note: str = ""  # why the target left it to PyTorch
     inputs: list[Value] = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:
@@ -160,6 +163,69 @@ def needed(nodes: Sequence[Node], outputs: Iterable[Value]) -> list[Node]:
             kept.append(node)
             wanted.update(node.inputs)
     return kept[::-1]
+
+
+def masks_in(node: Node) -> bool:
+    return isinstance(node.op, Site) or (isinstance(node.op, FusedOp) and bool(node.op.masks))
+
+
+def reached(nodes: Sequence[Node], sources: Sequence[Value] = ()) -> set[Value]:
+    """The values that follow from `sources`, a mask or an opaque part."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs) or masks_in(node) or isinstance(node.op, Opaque):
+            found.update(node.outputs)
+    return found
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in an order in which they can run. Besides the inputs, they read stored values."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+    def with_nodes(self, nodes: Sequence[Node]) -> "Graph":
+        """The same inputs and outputs, with those of these nodes that are needed."""
+        return Graph(self.inputs, tuple(needed(nodes, self.outputs)), self.outputs)
+
+    @functools.cached_property
+    def makers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @functools.cached_property
+    def readers(self) -> dict[Value, list[Node | None]]:
+        """A node stands here as often as it reads the value. None stands for the caller, who reads the outputs."""
+        found: dict[Value, list[Node | None]] = defaultdict(list)
+        for node, values in [*[(node, node.inputs) for node in self.nodes], (None, self.outputs)]:
+            for value in values:
+                found[value].append(node)
+        return found
+
+    @functools.cached_property
+    def sampled(self) -> set[Value]:
+        """The values that differ between samples."""
+        return reached(self.nodes)
+
+    def runs_for_each_sample(self, node: Node) -> bool:
+        return isinstance(node.op, Opaque) or not self.sampled.isdisjoint((*node.inputs, *node.outputs))
+
+    def __str__(self) -> str:
+        names = {value: f"x{number}" for number, value in enumerate(self.inputs)}
+        lines = []
+        for node in self.nodes:
+            names |= {value: f"%{len(names) + number}" for number, value in enumerate(node.outputs)}
+            made = ", ".join(f"{names[value]}: {value.type}" for value in node.outputs)
+            lines.append(f"{made} = {name_of(node.op)}({', '.join(names.get(value, 'w') for value in node.inputs)})")
+        return "\n".join([*lines, f"return {', '.join(names.get(value, 'w') for value in self.outputs)}"])
+
+
+def name_of(op: object) -> str:
+    """An op's short name. A description that wraps one has that one's."""
+    if isinstance(op, (FusedOp, Site, Guard, Opaque)):
+        return f"[{op}]" if isinstance(op, FusedOp) else "mask" if isinstance(op, Site) else type(op).__name__.lower()
+    return str(getattr(op, "__name__", None) or getattr(getattr(op, "op", None), "__name__", "")).partition(".")[0]
 
 
 class GraphBreak(NamedTuple):

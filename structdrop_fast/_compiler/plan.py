@@ -2,33 +2,51 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from .. import _kernels, _tree
-from .._kernels import TensorType, Workspace
+from .. import _tree
+from .._cache import LRUCache
+from .._ir.cores import TensorType
+from .._kernels import select
+from .._kernels.workspace import Workspace
 from .._keys import Key
 from .._keys.key import SAMPLES, check_examples
 from .._tree import Tree
 from .._undo import Undo
 from .capture.opaque import Mismatch, as_chunks
 from .capture.sandbox import ModelInfo, Sandbox, Snapshot, autocast_state, leave_inference_mode
-from .graph import Call, GraphBreak, Guard, Node, Opaque, Trace, Value
+from .executable import Executable
+from .graph import Call, Graph, GraphBreak, Guard, Opaque, Trace, Value, masks_in
 from .lower import lower
-from .passes.chain import Chained, chain
-from .passes.ends import is_native
-from .passes.fuse import Fused, fuse
+from .passes.canonicalize import canonicalize
+from .passes.early_exit import EarlyExit, Watched, Whole
+from .passes.fuse import fuse
 from .passes.graph_breaks import graph_breaks
-from .passes.layers import Native, layers
-from .passes.narrow import Narrowing, Watched, Whole
-from .passes.share import reached, share
-from .passes.simplify import simplify
-from .passes.skip import skip
-from .program import Program, Run, last_uses
+from .passes.hoist import hoist
+from .passes.layout import layout
+from .passes.liveness import liveness
+from .program import Run, last_uses
+from .verify import verify
 
 _MOST_PROGRAMS = 32
+
+
+def rewrite(trace: Trace, breaks: Sequence[GraphBreak], key: Key) -> Iterator[tuple[str, Graph]]:
+    """The graph after each pass, with the pass's name."""
+    graph = _cheapest_breaks(trace, breaks)
+    yield "graph_breaks", verify(graph, "graph_breaks")
+    passes: dict[str, Callable[[Graph], Graph]] = {
+        "canonicalize": canonicalize,
+        "layout": lambda graph: layout(graph, select.target_of, key),
+        "fuse": lambda graph: fuse(graph, select.target_of),
+        "liveness": liveness,
+        "hoist": hoist,
+    }
+    for name, run in passes.items():
+        yield name, (graph := verify(run(graph), name))
 
 
 class Plan:
@@ -36,27 +54,25 @@ class Plan:
 
     def __init__(self, info: ModelInfo, trace: Trace, key: Key, breaks: Sequence[GraphBreak] = ()) -> None:
         self.info, self.trace, self._key, self._breaks = info, trace, key, [*breaks, *trace.breaks]
-        nodes, outputs = simplify(*_cheapest_breaks(trace, self._breaks))
-        if any(map(is_native, nodes)) and _kernels.takes_pipelines():
-            nodes = layers(nodes, outputs, reached(nodes))
-        self._outputs, self._varying = outputs, reached(nodes)
-        nodes = chain(nodes, outputs, self._varying, key)
-        nodes = skip(fuse(nodes, outputs, self._varying), outputs, self._varying)
-        self.shared, self.sampled = share(nodes, self._varying)
+        *_, (_, self.graph) = rewrite(trace, self._breaks, key)
+        nodes = self.graph.nodes
+        self.sampled = list(filter(self.graph.runs_for_each_sample, nodes))
+        self.shared = nodes[: len(nodes) - len(self.sampled)]
 
         self.opaque: list[Opaque] = [node.op for node in nodes if isinstance(node.op, Opaque)]
         self.guards: list[Guard] = [node.op for node in nodes if isinstance(node.op, Guard)]
         self.is_plain = any(part.call is trace.root and not part.precomputed for part in self.opaque)
         self.devices = {value.type.device for value in trace.inputs}
-        read = [*outputs, *[value for node in nodes for value in node.inputs]]
+        read = [*self.graph.outputs, *[value for node in nodes for value in node.inputs]]
         self.stored = {value: value.stored for value in read if value.stored is not None}
-        masked = [node.outputs[0] for node in nodes if isinstance(node.op, (Fused, Chained, Native)) and node.op.sites]
+        masked = [node.outputs[0] for node in nodes if masks_in(node)]
         self.masked_rows = max((value.shape[0] for value in masked), default=0)
         self.sample_bytes = self._count_bytes()
         self.most_samples = SAMPLES if trace.complete else 1
 
-        self._narrowings: dict[Watched, Narrowing | str] = {}
-        self._programs: dict[object, Tree] = {}
+        self._early_exits: dict[Watched, EarlyExit | str] = {}
+        self._subsets = LRUCache[tuple[Watched, int], tuple[Value, Executable, Graph]](_MOST_PROGRAMS)
+        self._programs = LRUCache[tuple[int, Graph | None], Executable](_MOST_PROGRAMS)
 
     @staticmethod
     def unrecorded(info: ModelInfo, key: Key, reason: str) -> "Plan":
@@ -97,47 +113,41 @@ class Plan:
         """Why examples cannot leave the batch, or None if they can."""
         if self.opaque:
             return f"{'plain passes' if self.is_plain else 'opaque parts'} take the whole batch"
-        if watched not in self._narrowings:
+        if watched not in self._early_exits:
             try:
-                self._narrowings[watched] = Narrowing(self.sampled, self._outputs, self._varying, watched)
+                self._early_exits[watched] = EarlyExit(self.graph, watched)
             except Whole as reason:
-                self._narrowings[watched] = str(reason)
-        return found if isinstance(found := self._narrowings[watched], str) else None
+                self._early_exits[watched] = str(reason)
+        return found if isinstance(found := self._early_exits[watched], str) else None
 
-    def narrowed(self, start: Run, rows: Tensor, watched: Watched) -> Run:
+    def with_rows(self, start: Run, rows: Tensor, watched: Watched) -> Run:
         """A start for these examples alone, from the shared values of all."""
 
-        def rewrite() -> Tree:
-            numbers, narrowing = Value(TensorType.of(rows)), self._narrowings[watched]
-            assert isinstance(narrowing, Narrowing)
-            cuts, nodes, outputs = narrowing.rewrite(numbers)
-            return numbers, lower(cuts, {node.outputs[0] for node in cuts}, set(), self._key, 1), (nodes, outputs)
+        def make() -> tuple[Value, Executable, Graph]:
+            numbers, early_exit = Value(TensorType.of(rows)), self._early_exits[watched]
+            assert isinstance(early_exit, EarlyExit)
+            takes, graph = early_exit.rewrite(numbers)
+            return numbers, Executable(lower(takes, {node.outputs[0] for node in takes}, (), self._key, 1)), graph
 
         run = start.chunk(0, 1)
-        numbers, program, run.graph = self._remembered((watched, len(rows)), rewrite)
+        numbers, take, run.graph = self._subsets.get_or_make((watched, len(rows)), make)
         run.values[numbers] = run.rows = rows
-        program(run)
+        take(run)
         return run
 
     @functools.cached_property
-    def shared_program(self) -> Program:
-        kept = {*self._outputs, *[value for node in self.sampled for value in node.inputs]}
-        return lower(self.shared, kept, set(), self._key, 1)
+    def shared_program(self) -> Executable:
+        kept = {*self.graph.outputs, *[value for node in self.sampled for value in node.inputs]}
+        return Executable(lower(self.shared, kept, (), self._key, 1))
 
-    def program(self, count: int, graph: tuple[list[Node], list[Value]] | None = None) -> Program:
-        """The sampled nodes, or those of a narrowed `graph`, for chunks of this size."""
-        nodes, outputs = graph or (self.sampled, self._outputs)
+    def program(self, count: int, graph: Graph | None = None) -> Executable:
+        """The sampled nodes, or those of a `graph` for fewer examples, for chunks of this size."""
 
-        def make() -> Tree:  # the entry holds the nodes, so that their id stays theirs
-            return lower(nodes, set(outputs), {y for node in nodes for y in node.outputs}, self._key, count), nodes
+        def make() -> Executable:
+            nodes, outputs = graph.nodes if graph else self.sampled, (graph or self.graph).outputs
+            return Executable(lower(nodes, set(outputs), {y for node in nodes for y in node.outputs}, self._key, count))
 
-        return self._remembered((id(nodes), count), make)[0]
-
-    def _remembered(self, name: object, make: Tree) -> Tree:
-        if (found := self._programs.get(name)) is None:
-            found = make()
-            self._programs = dict([*self._programs.items(), (name, found)][-_MOST_PROGRAMS:])
-        return found
+        return self._programs.get_or_make((count, graph), make)
 
     def _chunks(self, start: Run, first: int, count: int) -> list[tuple[Tree, int]]:
         run = start.chunk(first, count)
@@ -146,7 +156,7 @@ class Plan:
         self.program(count, run.graph)(run)
         if run.outputs:
             return as_chunks(run.outputs)
-        values = self._outputs if run.graph is None else run.graph[1]
+        values = (run.graph or self.graph).outputs
         tensors = [(value, run.values[value] if value.stored is None else value.stored) for value in values]
         stacks = [y.expand(count, *value.shape) if y.dim() == len(value.shape) else y for value, y in tensors]
         return [(_tree.replace(self.trace.root.result, Value, stacks), count)]
@@ -174,24 +184,26 @@ class Plan:
         """The most that one more sample in a chunk takes."""
         # Reducing an output takes a few copies of it, in up to float64.
         most = max(1, 24 * sum(value.numel for value in _tree.leaves(self.trace.root.result, Value)))
-        alive, dead = 0, last_uses(self.sampled, self._outputs)
+        alive, dead = 0, last_uses(self.sampled, self.graph.outputs)
         for node in self.sampled:
             alive += sum(value.bytes for value in node.outputs)
             # A node that is not fused holds one more tensor, of about its input's or its result's size.
-            spare = max((value.bytes for value in (*node.inputs, *node.outputs) if value in self._varying), default=0)
+            spare = max(
+                (value.bytes for value in (*node.inputs, *node.outputs) if value in self.graph.sampled), default=0
+            )
             most, alive = max(most, alive + spare), alive - sum(value.bytes for value in dead[node])
         return most
 
 
-def _cheapest_breaks(trace: Trace, breaks: Sequence[GraphBreak]) -> tuple[list[Node], list[Value]]:
+def _cheapest_breaks(trace: Trace, breaks: Sequence[GraphBreak]) -> Graph:
     """A guard on a float from the input means recording every call. If it costs next to nothing, its part is opaque."""
 
-    def sampled_work(nodes: list[Node]) -> int:
-        return sum(node.work for node in share(nodes, reached(nodes))[1])
+    def sampled_work(graph: Graph) -> int:
+        return sum(node.work for node in graph.nodes if graph.runs_for_each_sample(node))
 
     guarded = graph_breaks(trace, breaks, continuous_reads=False)
-    if not any(isinstance(node.op, Guard) and node.op.continuous for node in guarded[0]):
+    if not any(isinstance(node.op, Guard) and node.op.continuous for node in guarded.nodes):
         return guarded
     opaque = graph_breaks(trace, breaks, continuous_reads=True)
-    cheap = 30 * (sampled_work(opaque[0]) - sampled_work(guarded[0])) < sum(node.work for node in trace.nodes)
+    cheap = 30 * (sampled_work(opaque) - sampled_work(guarded)) < sum(node.work for node in trace.nodes)
     return opaque if cheap else guarded

@@ -1,22 +1,53 @@
-"""A list of prepared launches, and the state of one run of it."""
+"""A lowered program as plain data, which prints and compares, and the state of one run of it."""
 
 import copy
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._kernels import Workspace
-from .._kernels.chain.launches import Context
-from .._keys import Draw, Key
+from .._ir.cores import TensorType
+from .._kernels.target import Context, Schedule
+from .._kernels.workspace import Workspace
+from .._keys import Draw, Key, Mask
 from .._tree import Tree
 from .capture.sandbox import Sandbox
-from .functions import tensors_in
-from .graph import Call, Node, Value
+from .graph import Call, Graph, Node, Value, name_of
 
 Launch = Callable[..., Tree]  # from the run and a node's inputs to its outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    """One call. Its tensors are numbered slots; a sampled one is (samples, *shape)."""
+
+    op: object  # a `Schedule` of fused ops, a `Mask` for the mask kernel, or else the node's own op
+    constants: str  # the node's other arguments
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    frees: tuple[int, ...]
+    node: Node = dataclasses.field(compare=False, repr=False)
+    members: tuple[Node, ...] = dataclasses.field(compare=False, repr=False)  # the nodes of a schedule, or the one
+
+    def __str__(self) -> str:
+        writes, reads = (", ".join(f"%{slot}" for slot in slots) for slots in (self.writes, self.reads))
+        if isinstance(self.op, Schedule):
+            ops = "".join(f"\n    {op}  [{note}]" for op, note in zip(self.op.pipeline.ops, self.op.notes, strict=True))
+            return f"{writes} = {self.op.target}({reads}){ops}"
+        return f"{writes} = {'mask' if isinstance(self.op, Mask) else name_of(self.op)}({reads}){self.constants}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """The instructions for a chunk of so many samples."""
+
+    samples: int
+    slots: tuple[tuple[TensorType, bool], ...]  # each one's type in one sample, and whether it is sampled
+    instructions: tuple[Instruction, ...]
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.instructions))
 
 
 @dataclasses.dataclass
@@ -30,16 +61,14 @@ class Run:
     first: int = 0
     count: int = 1
     rows: Tensor | None = None  # if set, the run has only these examples of the batch
-    graph: tuple[list[Node], list[Value]] | None = None  # the sampled nodes and the outputs for those
+    graph: Graph | None = None  # the sampled nodes for those examples
     states: dict[torch.device, Tensor] = dataclasses.field(default_factory=dict)
-    contexts: dict[torch.device, Context] = dataclasses.field(default_factory=dict)  # for the chains of one program
+    contexts: dict[torch.device, Context] = dataclasses.field(default_factory=dict)  # for the kernels of one program
     fixed_state: Tensor | None = None  # if set, it stands for the key and the first sample, and may be rewritten
     first_pass: dict[Call, Tree] | None = None  # set if this very call was recorded
     sandbox: Sandbox | None = None
     before_sample: Callable[[], object] | None = None
-    outputs: list[Tree] = dataclasses.field(
-        default_factory=list
-    )  # of each sample, if the model's own Python makes them
+    outputs: list[Tree] = dataclasses.field(default_factory=list)  # by sample, if the model's own Python makes them
 
     def chunk(self, first: int, count: int) -> "Run":
         run = copy.copy(self)
@@ -57,36 +86,8 @@ class Run:
         return self.states[device]
 
 
-class Step(NamedTuple):
-    node: Node
-    launch: Launch
-    note: str = ""  # how it runs
-    fused: bool = False  # in a kernel of ours
-    members: tuple["Step", ...] = ()  # if it is one call for several nodes
-
-
-class Program:
-    """Frees each value that it makes after its last reader, unless that is to be `kept`."""
-
-    def __init__(self, steps: Sequence[Step], kept: Collection[Value]) -> None:
-        self.steps = [member for step in steps for member in step.members or [step]]
-        dead = last_uses([step.node for step in steps], kept)
-        self._launches = [(step.launch, step.node.inputs, step.node.outputs, dead[step.node]) for step in steps]
-
-    def __call__(self, run: Run) -> None:
-        values, run.contexts = run.values, {}
-        for launch, inputs, outputs, dead in self._launches:
-            result = launch(run, *map(values.__getitem__, inputs))
-            if isinstance(result, Tensor):
-                values[outputs[0]] = result
-            elif outputs:
-                values.update(zip(outputs, tensors_in(result), strict=False))
-            del result
-            for value in dead:
-                del values[value]
-
-
 def last_uses(nodes: Sequence[Node], kept: Collection[Value]) -> dict[Node, list[Value]]:
+    """For each node, the values that these nodes make and that nothing needs after it."""
     last = {value: node for node in nodes for value in node.outputs if value not in kept}
     last.update({value: node for node in nodes for value in node.inputs if value in last})
     dead: dict[Node, list[Value]] = {node: [] for node in nodes}

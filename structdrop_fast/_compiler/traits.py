@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from .._kernels import Activation
+from .._ir.activations import SPELLINGS
 from .._tree import Tree
 from . import functions
-from .graph import Node, Value
+from .graph import Node, Value, name_of
 
 aten = torch.ops.aten
 
@@ -46,7 +46,7 @@ class Trait:
     sized_by_values: bool = False
     with_out: Callable[..., Tensor] | None = None  # the same op, writing to `out=`
     depth: Callable[[Sequence[Tree]], int] = lambda args: 1  # multiply-adds for each value of the result
-    respell: Callable[[Node], Node | None] | None = None  # as an op that takes any layout, for its first result
+    canonical: Callable[[Node], Node | None] | None = None  # the same op in a form that takes any layout
 
 
 def _transposed(node: Node) -> Node:
@@ -98,6 +98,7 @@ _FLASH = "_scaled_dot_product_flash_attention"
 
 _TABLE: dict[object, Trait] = {
     # Ops with ATen's tag `pointwise` need a row only for what else is known of them.
+    **_rows(" ".join(str(spelling[0]) for spelling in SPELLINGS), axes=Axes.ALL),
     **_pointwise(aten.relu.default, lambda x, out: torch.clamp_min(x, 0, out=out)),
     **_pointwise(aten.silu.default, aten.silu.out),
     **_pointwise(aten.gelu.default, aten.gelu.out),
@@ -107,14 +108,14 @@ _TABLE: dict[object, Trait] = {
     **_pointwise(aten.leaky_relu.default, aten.leaky_relu.out),
     **_pointwise(aten.add.Tensor, torch.add),
     **_pointwise(aten.mul.Tensor, torch.mul),
-    **_rows("_to_copy _prelu_kernel hardsigmoid elu mish softplus masked_fill.Tensor", axes=Axes.ALL),
+    **_rows("_to_copy _prelu_kernel elu mish softplus masked_fill.Tensor", axes=Axes.ALL),
     **_rows("alias detach clone lift_fresh lift_fresh_copy", identity=True, free=True),
     **_rows(
         "view _unsafe_view _reshape_alias unsqueeze squeeze squeeze.dim squeeze.dims", axes=Axes.RESHAPED, free=True
     ),
     **_rows("expand", axes=Axes.ALL, free=True),
     **_rows("permute", axes=Axes.PERMUTED, free=True),
-    **_rows("t transpose.int", respell=_transposed, free=True),
+    **_rows("t transpose.int", canonical=_transposed, free=True),
     **_rows("slice.Tensor select.int unbind.int", axes=Axes.BUT_GIVEN, free=True),
     **_rows("split.Tensor split_with_sizes", axes=Axes.BUT_GIVEN, at=2, free=True),
     **_rows("cat _softmax _safe_softmax _log_softmax cumsum flip glu index_select", axes=Axes.BUT_GIVEN),
@@ -131,12 +132,12 @@ _TABLE: dict[object, Trait] = {
     **_rows("addmm", axes=Axes.FIRST, operands=(0, 1), depth=lambda args: args[1].shape[-1]),
     **_rows("bmm", axes=Axes.FIRST, operands=(0, 1), depth=lambda args: args[0].shape[-1]),
     **_rows("baddbmm", axes=Axes.FIRST, operands=(0, 1, 2), depth=lambda args: args[1].shape[-1]),
-    **_rows("native_batch_norm cudnn_batch_norm miopen_batch_norm", respell=_batch_norm),
-    **_rows("_native_batch_norm_legit_no_training", respell=_batch_norm),
-    **_rows("native_group_norm", respell=_group_norm),
+    **_rows("native_batch_norm cudnn_batch_norm miopen_batch_norm", canonical=_batch_norm),
+    **_rows("_native_batch_norm_legit_no_training", canonical=_batch_norm),
+    **_rows("native_group_norm", canonical=_group_norm),
     **_rows(
         f"{_FLASH} {_FLASH}_for_cpu _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention",
-        respell=_attention,
+        canonical=_attention,
         depth=lambda args: 2 * args[1].shape[-2],
     ),
     **_rows("zeros_like ones_like full_like rand_like randn_like new_zeros new_ones new_full", reads=False),
@@ -214,7 +215,7 @@ def named_arguments(op: OpOverload, args: Sequence[Tree], kwargs: dict[str, Tree
 def written_by(op: OpOverload, args: Sequence[Tree], kwargs: dict[str, Tree]) -> list[int | str]:
     """The arguments that this call overwrites. BatchNorm's schemas do not own up to its statistics."""
     written = schema_of(op).written
-    if trait_of(op).respell is _batch_norm and len(args) == 8 and args[5]:
+    if trait_of(op).canonical is _batch_norm and len(args) == 8 and args[5]:
         written = (3, 4)
     return [at for at in written if (kwargs.get(at) if isinstance(at, str) else args[at]) is not None]
 
@@ -226,38 +227,23 @@ def draws_numbers(op: OpOverload, args: Sequence[Tree], kwargs: dict[str, Tree])
     return all(a.get(name, True) for name in ("dropout_p", "dropout", "train", "training"))
 
 
-_PLAIN_ACTIVATIONS = {
-    aten.relu.default: Activation.RELU,
-    aten.silu.default: Activation.SILU,
-    aten.hardswish.default: Activation.HARDSWISH,
-    aten.sigmoid.default: Activation.SIGMOID,
-    aten.hardsigmoid.default: Activation.HARDSIGMOID,
-}
-_CLAMPS: dict[object, Activation] = {(0, None): Activation.RELU, (0, 6): Activation.RELU6}
-
-
-def activation_of(node: Node) -> tuple[Activation, float | Value | None]:
-    """What a kernel calls the function that this node applies to its first argument, or NONE; and PRELU's slope.
-
-    A slope that is a value has the input's dtype, and holds one number or one for each channel, in any shape.
-    """
-    op, args = node.op, node.args
-    if not isinstance(op, OpOverload) or len(node.outputs) != 1 or not args or type(args[0]) is not Value:
-        return Activation.NONE, None
-    x, y = args[0], node.outputs[0]
-    if (x.shape, x.type.dtype) != (y.shape, y.type.dtype) or not x.type.dtype.is_floating_point:
-        return Activation.NONE, None
-    if op is aten.gelu.default:
-        return Activation.GELU_TANH if node.kwargs.get("approximate") == "tanh" else Activation.GELU, None
-    if op in (aten.hardtanh.default, aten.clamp.default, aten.clamp_min.default):
-        return _CLAMPS.get((*args, None)[1:3], Activation.NONE), None
-    if op is aten.leaky_relu.default and type(args[1]) is not Value:
-        return Activation.PRELU, float(args[1])
-    if op is aten._prelu_kernel.default:
-        slope = args[1]
-        by_channel = len(slope.shape) == len(x.shape) > 1 and slope.numel == slope.shape[1]
-        return (Activation.PRELU, slope) if slope.numel == 1 or by_channel else (Activation.NONE, None)
-    return _PLAIN_ACTIVATIONS.get(op, Activation.NONE), None
+def activation_of(node: Node) -> tuple[str, float | Value] | None:
+    """The row of `ACTIVATIONS` that this node applies to its first argument, and the slope of "prelu"."""
+    if (
+        not isinstance(node.op, OpOverload)
+        or len(node.outputs) != 1
+        or not node.args
+        or type(node.args[0]) is not Value
+    ):
+        return None
+    x, *rest = node.args
+    if (x.shape, x.type.dtype) != (node.outputs[0].shape, node.outputs[0].type.dtype):
+        return None
+    if node.op in (aten.leaky_relu.default, aten._prelu_kernel.default):
+        return "prelu", rest[0]
+    spelling = (name_of(node.op), *rest, *node.kwargs.values())
+    name = SPELLINGS.get(spelling) if all(type(part) is not list for part in spelling) else None
+    return None if name is None else (name, 0.0)
 
 
 def work_of(op: object, args: Sequence[Tree], outputs: Sequence[Value]) -> int:
@@ -269,9 +255,3 @@ def given_axes(node: Node) -> list[int]:
     """For `Axes.BUT_GIVEN`, the axes that the op works along. None and [] stand for all."""
     rank, given = len(node.inputs[0].shape), node.args[trait_of(node.op).at]
     return [axis % rank for axis in ([given] if isinstance(given, int) else given or range(rank))] if rank else []
-
-
-def name_of(op: Tree) -> str:
-    """An op's short name. A description that wraps one has that one's."""
-    op = getattr(op, "op", op) if not isinstance(op, OpOverload) else op
-    return str(getattr(op, "__name__", "" if op is None else "kernel")).partition(".")[0]

@@ -1,19 +1,12 @@
-"""Kernels behind one interface: describe a call, `prepare` it once, and launch it often.
+"""Kernels behind one interface: describe a call as a `Pipeline` of fused ops, plan and bind it, and launch it often.
 
-    launch = prepare(Drop(TensorType.of(x), Prologue(Norm.BATCH, Activation.RELU, mask)))
-    launch(x, out, state, scale, shift)
+    schedule = select.plan(Pipeline.of(op))
+    (y,) = select.bind(schedule)([x, weight], Context(workspace, state))
 
-    launch = prepare(Conv(TensorType.of(x), TensorType.of(weight), geometry, prologue, epilogue))
-    y = launch(x, weight, Operands(state, in_scale, in_shift, scale, shift, residual), workspace)
-
-descriptions says what a call is, dispatch picks its backend and route, and launches checks its operands.
-chain has the same for the GPU kernels of a plan.
+target      what a backend has to say, and the reference as one
+select      the one place that picks a backend and an algorithm
+unfused     the algorithm that leaves a convolution to PyTorch
+autotune    times the algorithms on a GPU; autotune_cache keeps the results
+self_check  compares a backend with the reference
+checks      nothing reaches native code without passing through here
 """
-
-# ruff: noqa: F401
-from .._keys import Mask
-from .._keys.fusion import Activation, ConvGeometry, Epilogue, Norm, Operands, Prologue, TensorType
-from .descriptions import Conv, Drop, geometry_of
-from .dispatch import cached, modes, prepare, takes_pipelines
-from .launches import ConvLaunch, DropLaunch
-from .workspace import Workspace

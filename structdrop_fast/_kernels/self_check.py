@@ -1,58 +1,85 @@
-"""A quick comparison of a backend with the reference, on one device.
+"""A quick comparison of a backend with the reference, on one device. Nothing is drawn from torch's generators."""
 
-Inputs are small integers and scales are powers of two, so every result is exact in any order of summation. Nothing is
-drawn from torch's generators.
-"""
-
+import functools
 import math
+import warnings
 
 import torch
 from torch import Tensor
 
+from .._ir.cores import TensorType
+from .._ir.ops import FusedOp, Input, Pipeline
+from .._ir.steps import Activate, Add, Drop, Multiply, Normalise, Operand, Store
 from .._keys import Mask, MaskSpec
-from .._keys.fusion import Activation, Norm, Operands, Prologue, TensorType
-from . import reference
-from .descriptions import Backend, Drop
+from ..reference import _masks
+from ..reference.fused import evaluate
+from .checks import mask_launch, mask_op
+from .target import Context, Target
+from .workspace import Workspace
 
 SAMPLES = 2
-CASES = (  # the last field says whether the case is channels-last, and counted too
-    (MaskSpec("block", 2, 3), (2, 64, 9, 8), torch.bfloat16, True),
+MASK_CASES = (  # the last field says whether the case is channels-last
+    (MaskSpec("block", 2, 3, count_kept=True), (2, 64, 9, 8), torch.bfloat16, True),
     (MaskSpec("element"), (3, 40, 12), torch.float32, False),
     (MaskSpec("channel", 2), (3, 5, 3, 3), torch.float16, False),
 )
 
 
-def failure(backend: Backend, device: torch.device) -> str | None:
-    """How the backend fails on `device`, or None if it agrees with the reference."""
-    for case in CASES:
-        expected = _results(reference, torch.device("cpu"), *case)
-        try:
-            actual = _results(backend, device, *case)
-        except torch.OutOfMemoryError:
-            raise  # says nothing about the backend
-        except Exception as error:
-            return f"it raised {type(error).__name__}: {error}"
-        for name, result in expected.items():
-            if not torch.equal(actual[name], result):
-                return f"its {name} for {case[0].kind} dropout in {case[2]} differs from the reference"
+@functools.cache
+def failure(target: Target, device: torch.device) -> str | None:
+    """How the backend fails on `device`, or None if it agrees with the reference. It warns of a failure, once."""
+    state = torch.tensor([-0x0123456789ABCDEF, 3, 5], device="cpu")
+    try:
+        for case in MASK_CASES:
+            _compare_mask(target, device, state, *case)
+        _compare_steps(target, device, state)
+    except torch.OutOfMemoryError:
+        raise  # says nothing about the backend
+    except Exception as error:
+        found = f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+        reason = f"the {target.name} backend failed its self-check on {device}: {found}"
+        warnings.warn(f"{reason}; structdrop_fast will not use it there", stacklevel=2)
+        return reason
     return None
 
 
-def _results(
-    backend: Backend, device: torch.device, spec: MaskSpec, shape: tuple[int, ...], dtype: torch.dtype, last: bool
-) -> dict[str, Tensor]:
-    def batch(samples: int, period: int) -> Tensor:
-        values = pattern((samples * shape[0], *shape[1:]), period, dtype, device)
-        return values.movedim(1, -1).contiguous().movedim(-1, 1) if last else values
+def _compare_mask(
+    target: Target,
+    device: torch.device,
+    state: Tensor,
+    spec: MaskSpec,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    last: bool,
+) -> None:
+    mask, x = Mask.of(spec, 0.3, shape, SAMPLES, 0x80070001), pattern(shape, 7, dtype)
+    expected, layout = _masks.drop(x, mask, state), torch.channels_last if last else torch.contiguous_format
+    x, out = x.to(device, memory_format=layout), torch.empty_like(expected, device=device, memory_format=layout)
+    actual = mask_launch(target, mask_op(TensorType.of(x), mask))(x, out, state.to(device))
+    if not torch.equal(actual.cpu(), expected):
+        raise ValueError(f"{spec.kind} dropout in {dtype} differs from the reference")
 
-    state = torch.tensor([-0x0123456789ABCDEF, 3, 5], device=device)
-    mask = Mask.of(spec, 0.3, shape, SAMPLES, 0x80070001)._replace(scale=2.0)
-    scale, shift = (pattern(shape[1:2], period, torch.float32, device) for period in (5, 3))
-    x, out = batch(1, 7), batch(SAMPLES, 13)
-    kernel = backend.prepare(Drop(TensorType.of(x), Prologue(Norm.BATCH, Activation.RELU, mask)))
-    kernel(x, out, last, Operands(state, scale, shift))
-    return {"output": out.cpu()} | ({"count": backend.count_dropped(mask, state).cpu()} if last else {})
+
+def _compare_steps(target: Target, device: torch.device, state: Tensor) -> None:
+    """One op with every kind of step. Its words come from the launch for all masks, and its vectors from the fold."""
+    shape, half, vector = (3, 72, 5, 6), torch.bfloat16, Operand(torch.float32)
+    specs = MaskSpec.layer("row"), MaskSpec("block", 2, 2), MaskSpec("channel", 2)
+    rows, blocks, channels = (Drop(Mask.of(s, 0.3, shape, SAMPLES, 0x80070001 + n)) for n, s in enumerate(specs))
+    steps = (Multiply(vector), Add(vector), rows, Add(Operand(half, True, True, True)), Store(half), Normalise(6, 1e-5))
+    last = (blocks, Activate("gelu"), channels, Store(torch.float32))
+    op = FusedOp((Input(shape[1], half, False),), shape[2:], shape[0], device, (), None, (*steps, *last), SAMPLES)
+    if target.rejects(op):
+        return
+    tensors = [pattern(argument.shape, 5 + 2 * n, argument.dtype) for n, argument in enumerate(op.arguments)]
+    given = [x.to(device) for x in tensors]
+    if fold := target.fold_norms():  # with a mean of 0 and a variance of 1, it changes nothing
+        weight, bias = given[1].flatten(), given[2].flatten()
+        given[1:3] = fold([weight * 0, weight * 0 + 0.5, weight, bias], weight * 0 + 0.5, [len(weight)])
+    context = Context(Workspace(), state.to(device), target.bind_words(op.masks, device)(state.to(device)))
+    actual = target.bind(target.plan(Pipeline.of(op)))(given, context)
+    for ours, exact in zip(actual, evaluate(op, tensors, state), strict=True):
+        torch.testing.assert_close(ours.cpu(), exact, rtol=max(1e-4, 2 * torch.finfo(exact.dtype).eps), atol=1e-4)
 
 
-def pattern(shape: tuple[int, ...], period: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return (torch.arange(math.prod(shape), device="cpu") % period - period // 2).view(shape).to(device, dtype)
+def pattern(shape: tuple[int, ...], period: int, dtype: torch.dtype) -> Tensor:
+    return (torch.arange(math.prod(shape), device="cpu") % period - period // 2).view(shape).to(dtype)

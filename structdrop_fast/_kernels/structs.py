@@ -1,4 +1,4 @@
-"""The structs of csrc/common/mask.h, for ctypes. A struct holds bare pointers: its tensors must outlive the call.
+"""The structs of csrc/common, for ctypes. A struct holds bare pointers: its tensors must outlive the call.
 
 Each is filled once, and a call sets the pointers in a copy of it, so threads can share a launch.
 """
@@ -11,23 +11,40 @@ from ctypes import POINTER, c_double, c_int64, c_void_p
 import torch
 from torch import Tensor
 
+from .._ir.activations import ACTIVATIONS
+from .._ir.ops import FusedOp
 from .._keys import Mask
-from .._keys.fusion import Operands
 from .._keys.strata import least_prime
-from .descriptions import Drop
 
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3}
+
+
+class Struct(ctypes.Structure):
+    """A subclass such as `MaskStruct` mirrors the C++ struct `Mask`."""
 
 
 def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
+def check_layouts(library: ctypes.CDLL) -> None:
+    """Raise OSError unless the library was built with the structs and the activations that Python has."""
+    library.sd_layouts.restype = ctypes.c_char_p
+    ours = {"activations": f"activations: {' '.join(ACTIVATIONS)}"}
+    for mirror in Struct.__subclasses__():
+        name, names = mirror.__name__.removesuffix("Struct"), [field[0] for field in mirror._fields_]
+        numbers = [ctypes.sizeof(mirror), *[getattr(mirror, field).offset for field in names]]
+        ours[name] = f"{name}: {', '.join(names)}: {' '.join(map(str, numbers))}"
+    for line in library.sd_layouts().decode().splitlines():
+        if line != (expected := ours.get(line.partition(":")[0])):
+            raise OSError(f"it was built from other sources: it has {line!r}, and Python {expected!r}")
+
+
 def address(x: Tensor | None) -> int | None:
     return None if x is None else x.data_ptr()
 
 
-class MaskStruct(ctypes.Structure):
+class MaskStruct(Struct):
     _fields_ = (
         *fields(c_int64, "samples examples channels"),
         *fields(c_int64 * 3, "size block"),
@@ -51,31 +68,17 @@ class MaskStruct(ctypes.Structure):
         return ctypes.pointer(mask)
 
 
-PROLOGUE_FIELDS = (*fields(c_void_p, "in_scale in_shift"), ("in_activation", c_int64))
-
-
-class DropStruct(ctypes.Structure):
+class DropStruct(Struct):
     _fields_ = (
         *fields(c_void_p, "x out"),
         *fields(c_int64, "dtype channels_last rows in_rows channels cells"),
-        *PROLOGUE_FIELDS,
         ("mask", POINTER(MaskStruct)),
     )
 
 
-def drop_struct(drop: Drop) -> Callable[[Tensor, Tensor, bool, Operands], DropStruct]:
-    """A function from the arguments of a mask kernel to its struct."""
-    (rows, channels, *space), prologue = drop.shape, drop.prologue
-    filled = DropStruct(None, None, DTYPES[drop.x.dtype], 0, rows, 0, channels, math.prod(space))
-    filled.in_activation, mask = prologue.activation, prologue.mask and MaskStruct.of(prologue.mask)
-
-    def bind(x: Tensor, out: Tensor, channels_last: bool, operands: Operands) -> DropStruct:
-        job = DropStruct.from_buffer_copy(filled)
-        job.x, job.out, job.channels_last, job.in_rows = x.data_ptr(), out.data_ptr(), channels_last, x.shape[0]
-        if prologue.norm:
-            job.in_scale, job.in_shift = address(operands.in_scale), address(operands.in_shift)
-        if mask is not None:
-            job.mask = mask.bound(operands.state, operands.mask_scales)
-        return job
-
-    return bind
+def drop_struct(op: FusedOp) -> Callable[[Tensor, Tensor, bool, Tensor, Tensor | None], DropStruct]:
+    """A function from the arguments of a `MaskKernel` to its struct."""
+    mask, dtype, sizes = MaskStruct.of(op.masks[0]), DTYPES[op.dtype], (op.channels, math.prod(op.size))
+    return lambda x, out, channels_last, state, scales: DropStruct(
+        x.data_ptr(), out.data_ptr(), dtype, channels_last, out.shape[0], x.shape[0], *sizes, mask.bound(state, scales)
+    )

@@ -1,4 +1,4 @@
-"""Memory that outlives one convolution: its output buffers."""
+"""Memory for the results of kernels."""
 
 import contextlib
 import math
@@ -60,14 +60,14 @@ class Workspace:
     ) -> Tensor:
         """An uninitialised tensor of (rows, channels, *space)."""
         dtype = dtype or like.dtype
-        if self._pool is None and channels_last and len(shape) == 4:
-            return torch.empty(shape, dtype=dtype, device=like.device, memory_format=torch.channels_last)
+        if self._pool is None and not channels_last:
+            return like.new_empty(shape, dtype=dtype)
         flat = self._flat(math.prod(shape), like, dtype)
         return flat.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1) if channels_last else flat.view(*shape)
 
-    def channels_last(self, x: Tensor) -> Tensor:
+    def contiguous(self, x: Tensor) -> Tensor:
         """`x` as kernels read it: itself, or else a copy."""
-        return x if is_channels_last(x) and not x.is_neg() else self.empty(x.shape, x, channels_last=True).copy_(x)
+        return x if x.is_contiguous() and not x.is_neg() else self.empty(x.shape, x, False).copy_(x)
 
     def empty_like(self, x: Tensor) -> Tensor:
         return self._flat(x.numel(), x, x.dtype).as_strided(x.shape, torch.empty_like(x, device="meta").stride())

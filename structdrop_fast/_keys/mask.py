@@ -93,9 +93,20 @@ class Mask(NamedTuple):
         firsts = torch.arange(groups, device=device)[:, None] * (self.pitch or origins)
         return (firsts + torch.arange(origins, device=device)).flatten()
 
-    def over(self, channels: int = 1, height: int = 1, width: int = 1) -> "Mask":
-        """The same layer dropout, for rows of another shape."""
-        return self._replace(channels=channels, size=(1, height, width), block=(1, height, width), coupled=True)
+    @property
+    def covers_map(self) -> bool:
+        """Whether one box is the whole map, as for channel and layer dropout."""
+        return self.block == self.size
+
+    def resized(self, samples: int, examples: int) -> "Mask":
+        return self._replace(samples=samples, examples=examples)
+
+    def over(self, size: Sequence[int]) -> "Mask | None":
+        """The same draws for as many cells in another shape, on three axes. None if it has blocks that would change."""
+        d, h, w = size
+        if self.size == (d, h, w) or self.covers_map or self.block == (1, 1, 1):
+            return self._replace(size=(d, h, w), block=(d, h, w) if self.covers_map else self.block)
+        return None
 
     def widened(self) -> "Mask":
         """A centred mask's drawn channels, unscaled, on a map so large that each of its cells is an origin."""

@@ -7,7 +7,9 @@ from torch.autograd import forward_ad
 from torch.autograd.function import FunctionCtx
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from .._kernels import Drop, Prologue, TensorType, backends, cached
+from .._ir.cores import TensorType
+from .._kernels import select
+from .._kernels.checks import MaskLaunch
 from .._keys import Draw, Mask, MaskSpec, check_choice, check_int
 from .._keys.spec import KINDS
 
@@ -18,7 +20,7 @@ MASK_SCHEMA = (
 )
 
 
-class Context(FunctionCtx):
+class Saved(FunctionCtx):
     """What autograd keeps of an op's call."""
 
     saved_tensors: tuple[Tensor, ...]
@@ -95,18 +97,22 @@ def parse(arguments: tuple) -> tuple[MaskSpec, Tensor, Draw]:
     return MaskSpec(*arguments[5:]), arguments[0], Draw(*arguments[1:5])
 
 
-def describe(x: TensorType, spec: MaskSpec, p: float, fields: tuple[int, bool, int]) -> Drop:
+def mask_of(x: TensorType, spec: MaskSpec, p: float, fields: tuple[int, bool, int]) -> Mask:
     """`fields` are the draw's, after its state. Anyone can call an op, so its spec is checked."""
     check_choice("kind", spec.kind, (*KINDS, "attention"))
     check_int("block_size", spec.block_size, 1)
-    return Drop(x, Prologue(mask=Mask.of(spec, p, x.shape, 1, *fields)))
+    return Mask.of(spec, p, x.shape, 1, *fields)
+
+
+def _prepare(x: TensorType, spec: MaskSpec, p: float, fields: tuple[int, bool, int]) -> MaskLaunch:
+    return select.bind_mask(x, mask_of(x, spec, p, fields))
 
 
 def _write(x: Tensor, out: Tensor, spec: MaskSpec, p: Tensor, draw: Draw) -> Tensor:
     if x.numel():
         spec.check_input(x)
         batch = spec.as_batch(x)
-        cached(describe, TensorType.of(batch), spec, p.item(), draw[1:])(batch, spec.as_batch(out), draw.state)
+        select.cached(_prepare, TensorType.of(batch), spec, p.item(), draw[1:])(batch, spec.as_batch(out), draw.state)
     return out
 
 
@@ -141,18 +147,18 @@ class _Drop(torch.autograd.Function):
         return _drop(x, *arguments)
 
     @staticmethod
-    def setup_context(ctx: Context, inputs: tuple, output: Tensor) -> None:
-        ctx.fields, ctx.backend = inputs[3:], backends.forced()
+    def setup_context(ctx: Saved, inputs: tuple, output: Tensor) -> None:
+        ctx.fields, ctx.backend = inputs[3:], select.forced_backend()
         ctx.save_for_backward(*inputs[1:3])
         ctx.save_for_forward(*inputs[1:3])
 
     @staticmethod
-    def backward(ctx: Context, *gradients: Tensor) -> tuple:
+    def backward(ctx: Saved, *gradients: Tensor) -> tuple:
         return _Drop.jvp(ctx, *gradients), None, None, *[None] * len(ctx.fields)
 
     @staticmethod
-    def jvp(ctx: Context, *tangents: Tensor) -> Tensor:
-        with backends.as_in_forward(ctx.backend):
+    def jvp(ctx: Saved, *tangents: Tensor) -> Tensor:
+        with select.as_in_forward(ctx.backend):
             return drop(tangents[0], *parse(ctx.saved_tensors + ctx.fields))
 
 
@@ -163,7 +169,7 @@ class _DropInPlace(_Drop):
         return x
 
     @staticmethod
-    def setup_context(ctx: Context, inputs: tuple, output: Tensor) -> None:
+    def setup_context(ctx: Saved, inputs: tuple, output: Tensor) -> None:
         _Drop.setup_context(ctx, inputs, output)
         ctx.mark_dirty(inputs[0])
 
@@ -172,7 +178,7 @@ class _DropDirectly(torch.autograd.Function):
     """`_Drop` without the op. With no `setup_context`, torch skips inspecting the signature at each call."""
 
     @staticmethod
-    def forward(ctx: Context, x: Tensor, *arguments: object) -> Tensor:
+    def forward(ctx: Saved, x: Tensor, *arguments: object) -> Tensor:
         _Drop.setup_context(ctx, (x, *arguments), x)
         return _write(x, torch.empty_like(x), *parse(arguments))
 

@@ -165,7 +165,7 @@ class Engine:
                     break
                 share = 1.0
                 if stopping is not None and stopping.rows is not None and not plan.why_whole(stopping.watched):
-                    run = run if run.rows is stopping.rows else plan.narrowed(start, stopping.rows, stopping.watched)
+                    run = run if run.rows is stopping.rows else plan.with_rows(start, stopping.rows, stopping.watched)
                     share = len(stopping.rows) / stopping.watched.examples
 
                 while call.done < part.stop:

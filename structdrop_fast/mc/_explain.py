@@ -5,7 +5,9 @@ from torch import Tensor
 from .. import _tree
 from .._compiler import explain as account
 from .._compiler.capture.sandbox import autocast_state
-from .._kernels import backends
+from .._compiler.executable import timings
+from .._compiler.graph import Node
+from .._kernels import select
 from .._tree import Tree
 from ._reduce import tasks
 from ._runtime.read import ResolvingEngine
@@ -18,11 +20,20 @@ def explain(engine: ResolvingEngine, options: Options, inputs: Tree) -> str:
     call = engine.begin(model, inputs, key, settings, None)
     size = settings.chunks(call.plan)[0]
     call.settings = Settings(1 if call.plan.is_plain else size, size, None, cuda_graphs=False)
-    output, *_ = engine.run(call)  # which shows whether the plan holds
+    seconds: dict[Node, float] = {}
+    token = timings.set(seconds)
+    try:
+        output, *_ = engine.run(call)  # which shows whether the plan holds
+        if (
+            call.start is not None and not call.plan.opaque
+        ):  # timed again, now that it is warm; a hook must not see a pass twice
+            call.plan.chunks(call.plan.start(inputs, key, call.start.workspace), 0, size)
+    finally:
+        timings.reset(token)
     plan = call.plan
-    lines = account.summary(plan, size)
+    lines = account.summary(plan, call.settings.samples, settings.samples, seconds)
     devices = dict.fromkeys(x.device for x in _tree.leaves(inputs, Tensor))
-    lines += [f"backend: {backend.NAME} ({backend.describe()})" for backend in map(backends.choose, devices)]
+    lines += [f"backend: {backend.name} ({backend.describe()})" for backend in map(select.target_of, devices)]
     lines += ["autocast is on, and its casts are part of the plan"] if autocast_state() else []
     lines += [f"masks: stratified over {key.samples} samples"] if key.stratified else []
     if plan.is_plain:

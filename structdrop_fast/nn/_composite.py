@@ -105,8 +105,8 @@ class DropConv(nn.modules.conv._ConvNd):
         draw = None if self.dropout is None else self.dropout._draw(input)
         dims, options = len(self.kernel_size), (self.stride, self.padding, self.dilation, self.groups)
         if self.dropout is None or draw is None:
-            if dims == 2 and self.training and self.padding_mode == "zeros" and _trains_on_cpu(input):
-                return _ops.unmasked_conv2d(input, self.weight, self.bias, options)
+            if self.training and self.padding_mode == "zeros" and _trains_on_cpu(input):
+                return _ops.unmasked_conv(dims, input, self.weight, self.bias, options)
             return self._conv_forward(input, self.weight, self.bias)
         spec, rate = self.dropout._spec(), self.dropout._rate
         if self.padding_mode != "zeros":
@@ -124,8 +124,7 @@ class DropConv2d(DropConv, nn.Conv2d):
     It has the arguments and the state dict of `nn.Conv2d`, and never overwrites its input.
 
     On the CPU, eager training uses the fused kernels even with `dropout=None`. For backward it keeps its input and the
-    mask's key. It keeps a masked copy only under CPU autocast, or a `padding_mode` other than "zeros". `DropConv1d` and
-    `DropConv3d` keep one under any autocast, for an unbatched input, and for padding that is a string or not zeros.
+    mask's key. It keeps a masked copy only under CPU autocast, or a `padding_mode` other than "zeros".
     """
 
 

@@ -1,6 +1,6 @@
 """Every op in plain PyTorch. These define the results; `functional` gives the same ones from kernels.
 
-_masks.py defines the masks and _conv.py the masked convolution.
+_masks.py defines the masks and fused.py all that a kernel does around them.
 """
 
 import torch
@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._keys import Key, Mask, MaskSpec, check_probability
-from .._keys.fusion import Operands, Prologue
 from . import _masks
 
 __all__ = ["drop_block1d", "drop_block2d", "drop_block3d", "drop_channel1d", "drop_channel2d", "drop_channel3d"]
@@ -114,5 +113,5 @@ def _drop(x: Tensor, spec: MaskSpec, p: float, training: bool, inplace: bool, ke
         return x
     draw, y = spec.draw(x, key), spec.as_batch(x)
     if x.numel():
-        y = _masks.drop(y, Prologue(mask=Mask.of(spec, p, y.shape, 1, *draw[1:])), Operands(draw.state))
+        y = _masks.drop(y, Mask.of(spec, p, y.shape, 1, *draw[1:]), draw.state)
     return (x if inplace else torch.empty_like(x)).copy_(y.reshape(x.shape))

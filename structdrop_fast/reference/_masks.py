@@ -6,39 +6,26 @@ import torch
 from torch import Tensor
 
 from .._keys import Mask
-from .._keys.fusion import Operands, Prologue
 from .._keys.key import EXAMPLES, SAMPLES
 from .._keys.rates import CERTAIN
-from ._activations import activate
 from ._philox import WORD, Words, philox
 from ._strata import stratified_numbers
 
 
-def drop(x: Tensor, prologue: Prologue, operands: Operands, cells: Tensor | None = None) -> Tensor:
-    """Normalise and activate `x`, zero what the mask drops and scale the rest. Half types are computed in float32.
+def drop(x: Tensor, mask: Mask, state: Tensor, cells: Tensor | None = None) -> Tensor:
+    """Zero what the mask drops from (rows, channels, *space), and scale the rest. Half types are computed in float32.
 
-    `x` is (rows, channels, *space). If it has the rows of one sample only, every sample starts from those.
-    `cells` is the result of `dropped_cells`, where the caller has it already.
+    If `x` has the rows of one sample only, every sample starts from those. `cells` is the result of `dropped_cells`,
+    where the caller has it already.
     """
-    y, mask = x.to(torch.promote_types(x.dtype, torch.float32)), prologue.mask
-    if prologue.norm:
-        y = y * by_channel(operands.in_scale, y) + by_channel(operands.in_shift, y)
-    y = activate(y, prologue.activation)
-    if mask is None:
-        return y.to(x.dtype)
-    assert operands.state is not None
-    cells = dropped_cells(mask, operands.state) if cells is None else cells
-    dropped = cells.unflatten(0, (mask.samples, mask.examples))
+    y = x.to(torch.promote_types(x.dtype, torch.float32))
+    cells = dropped_cells(mask, state) if cells is None else cells
+    dropped = cells.reshape(mask.samples, mask.examples, mask.drawn_channels, -1)
     scale: Tensor | float = mask.scale
     if mask.eps is not None:
-        scale = mask.counted_scales(dropped.flatten(1).sum(1)).to(y.dtype).view(-1, 1, 1, 1, 1, 1)
-    y = torch.where(dropped, 0.0, y.reshape(-1, mask.examples, mask.channels, *mask.size)) * scale
+        scale = mask.counted_scales(dropped.flatten(1).sum(1)).to(y.dtype).view(-1, 1, 1, 1)
+    y = torch.where(dropped, 0.0, y.reshape(len(x) // mask.examples, mask.examples, x.shape[1], -1)) * scale
     return y.reshape(mask.rows, *x.shape[1:]).to(x.dtype)
-
-
-def by_channel(vector: Tensor | None, like: Tensor) -> Tensor:
-    assert vector is not None
-    return vector.view(-1, *[1] * (like.dim() - 2))
 
 
 def dropped_cells(mask: Mask, state: Tensor) -> Tensor:

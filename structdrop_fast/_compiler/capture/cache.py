@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.guards import TensorGuards
 
-from ... import _kernels, _tree
+from ... import _tree
 from ..._cache import LRUCache
-from ..._kernels import Workspace
+from ..._kernels import select
+from ..._kernels.workspace import Workspace
 from ..._keys import Key
 from ..._tree import Tree
 from ..._warn import describe, is_out_of_memory
@@ -133,7 +134,7 @@ def _signature(inputs: Tree, key: Key, info: ModelInfo) -> Hashable | None:
     for x in leaves:
         if isinstance(x, Tensor) and is_plain(x) and not _has_state(x, info):
             place = places.setdefault(id(x), len(marks))
-            marks.append((place, type(x), x.shape, x.stride(), x.dtype, x.device, _kernels.modes(x.device)))
+            marks.append((place, type(x), x.shape, x.stride(), x.dtype, x.device, select.modes(x.device)))
         elif isinstance(x, (*CONSTANTS, torch.Size)):
             marks.append((type(x), repr(x)))
         else:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ... import _tree
-from ..._kernels import backends
+from ..._kernels.target import capturing
 from ..._keys import Key
 from ..._tree import Tree
 from ..._undo import Undo
@@ -22,7 +22,7 @@ def disagreement(chunk: Tree, plain: Tree, plan: Plan, inputs: Tree, key: Key) -
     ours, theirs = [y[0] for y in _tree.leaves(chunk, Tensor)], _tree.leaves(plain, Tensor)
     if [(y.shape, y.dtype) for y in ours] != [(y.shape, y.dtype) for y in theirs]:
         return "its plan gives other shapes or dtypes than a plain pass"
-    if any(y.is_meta or (y.is_cuda and backends.capturing(y.device)) for y in ours):
+    if any(y.is_meta or (y.is_cuda and capturing(y.device)) for y in ours):
         return None
     errors = list(map(_error, ours, theirs))
     if max(errors, default=0) <= _BOUND:

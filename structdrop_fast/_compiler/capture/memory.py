@@ -7,7 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..._kernels import TensorType
+from ..._ir.cores import TensorType
 from ..._tree import Tree
 from .. import functions
 from ..graph import Lifetime, Value

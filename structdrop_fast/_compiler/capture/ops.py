@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..._kernels import TensorType
+from ..._ir.cores import TensorType
 from ..._keys import MaskSpec
 from ..._keys.key import CALLS
 from ..._tree import Tree, leaves
@@ -23,7 +23,8 @@ from .guards import is_plain
 from .memory import Untrackable
 from .sandbox import autocast_state
 
-_MASKS = {"structdrop::drop": 1, "structdrop::drop_": 1, "structdrop::drop_conv2d": 7}  # where the mask's arguments are
+# Where the mask's arguments start.
+_MASKS = {"structdrop::drop": 1, "structdrop::drop_": 1, **{f"structdrop::drop_conv{n}d": 7 for n in "123"}}
 _CONVERSIONS = ["array", "bool", "int", "index", "float", "complex", "repr", "format"]
 _READS = frozenset(["item", "tolist", "numpy", *[f"__{name}__" for name in _CONVERSIONS]])
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")

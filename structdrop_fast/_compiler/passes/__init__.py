@@ -1,1 +1,1 @@
-"""Rewrites of a graph, in the order that `plan.Plan` applies them."""
+"""Each pass is a function from a graph to a graph. One that depends on the device asks a `Target`, and names none."""

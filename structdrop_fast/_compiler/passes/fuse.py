@@ -1,172 +1,232 @@
-"""What surrounds a convolution or a mask goes into its kernel, and all the norms among that are folded at once."""
+"""Joins fused ops, as far as the target takes them: `relu(bn(conv(mask(x))))` becomes one op.
 
-import dataclasses
-import functools
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+First each core takes the ops after it into its epilogue. Then the ops without a core join one another, and last each
+op takes what is left before it into its prologue.
+"""
 
-import torch
+from dataclasses import replace
 
-from ..._kernels import Activation, ConvGeometry, geometry_of
-from ..._keys.spec import DTYPES
+from ..._ir.activations import ACTIVATIONS
+from ..._ir.ops import FusedOp, Input
+from ..._ir.steps import Activate, Add, Drop, Multiply, Normalise, Operand, Step, Store, operand_of
+from ..._kernels.target import Placement
 from .. import functions
-from ..graph import Node, Site, Value, needed
-from ..traits import activation_of, aten
-
-Chain = list[Node | None]
-
-
-@dataclasses.dataclass(frozen=True)
-class Fused:
-    """The op of one kernel, with the arguments (x, in_scale, in_shift, weight, scale, shift, residual).
-
-    Without a `geometry` it is only the prologue.
-    """
-
-    parts: tuple[object, ...]  # the ops that it stands for
-    activation: Activation
-    mask: Site | None
-    geometry: ConvGeometry | None = None
-    row_mask: Site | None = None
-    last_activation: Activation = Activation.NONE
-    needed_rows: Site | None = None  # a later layer mask, which discards the other rows
-
-    @property
-    def sites(self) -> list[Site]:
-        return [site for site in (self.mask, self.row_mask) if site is not None]
+from ..graph import Graph, Node, Value
+from ..traits import aten, trait_of
+from .layout import Targets
 
 
-def fuse(nodes: Sequence[Node], outputs: Sequence[Value], sampled: set[Value]) -> list[Node]:
-    """A prologue's nodes stay as well if something else reads them."""
-    fuser = _Fuser(nodes, outputs, sampled)
-    # Of two convolutions that are added, the later one takes the sum.
-    tails = {node: fuser.epilogue(node) for node in reversed(nodes) if fuser.geometry(node)}
-    last = {[conv, *filter(None, tail)][-1]: conv for conv, tail in tails.items()}
-    fused: list[Node] = []
-    for node in nodes:
-        if node in last:
-            fused += fuser.kernel(fuser.prologue(last[node].args[0], for_conv=True), last[node], tails[last[node]])
-        elif node not in fuser.taken and node not in tails:
-            head = fuser.prologue(node.outputs[0], for_conv=False) if len(node.outputs) == 1 else [None] * 3
-            fused += fuser.kernel(head) if head[0] or head[2] else [node]
-    return _fold_together(needed(fused, outputs))
+def fuse(graph: Graph, targets: Targets) -> Graph:
+    fuser = _Fuser(graph, targets)
+    for node in reversed(fuser.ops(with_core=True)):  # of two convolutions that are added, the later one takes the sum
+        fuser.grow_epilogue(node)
+    for node in fuser.ops(with_core=False):
+        fuser.grow_epilogue(node)
+    for node in [*fuser.ops(with_core=True), *fuser.ops(with_core=False)]:
+        fuser.grow_prologue(node)
+    return graph.with_nodes(fuser.in_order())
 
 
 class _Fuser:
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Value], sampled: set[Value]) -> None:
-        self._sampled, self._outputs = sampled, set(outputs)
-        self._makers = {value: node for node in nodes for value in node.outputs}
-        self._readers: dict[Value, list[Node]] = defaultdict(list)
-        for node in nodes:
-            for value in node.inputs:
-                self._readers[value].append(node)
-        self.taken: set[Node] = set()  # by epilogues
+    """The graph while it changes. Each node has a place in the order, but a view goes just before its first reader."""
 
-    def geometry(self, node: Node) -> ConvGeometry | None:
-        if node.op is not aten.convolution.default or node.args[6] or not self._has_fixed_weights(node):
+    def __init__(self, graph: Graph, targets: Targets) -> None:
+        self._graph, self._targets, self._sampled = graph, targets, graph.sampled
+        self._places = {node: place for place, node in enumerate(graph.nodes)}
+        self._makers, self._readers = dict(graph.makers), {value: list(nodes) for value, nodes in graph.readers.items()}
+
+    def ops(self, with_core: bool) -> list[Node]:
+        nodes = sorted(self._places, key=self._places.__getitem__)
+        return [node for node in nodes if isinstance(node.op, FusedOp) and (node.op.core is not None) == with_core]
+
+    def grow_epilogue(self, node: Node) -> None:
+        while node in self._places and not _rounds(node):
+            for reader in self._readers.get(node.outputs[-1], ()):
+                if reader and _is_pointwise(reader) and (joined := self._with_epilogue(node, reader)):
+                    self._replace([node, reader], *joined)
+                    node = joined[0]
+                    break
+            else:
+                return
+
+    def grow_prologue(self, node: Node) -> None:
+        at = 0
+        while node in self._places and at < len(node.op.inputs):
+            maker = self._makers.get(node.args[at])
+            if maker and _is_pointwise(maker) and (joined := self._with_prologue(node, at, maker)):
+                alone = self._readers[maker.outputs[0]] == [node]
+                self._replace([node, maker][: 1 + alone], joined, self._places[node])
+                node = joined
+            else:
+                at += 1
+
+    def _with_epilogue(self, node: Node, reader: Node) -> tuple[Node, int] | None:
+        """One node for both, and its place. The value between them is stored too, if another node reads it."""
+        op, value, target = node.op, node.outputs[-1], self._targets(node.op.device)
+        tail, (x, *operands) = _swapped(reader, value) or (reader.op, reader.args)
+        if x is not value or value in operands or not tail.reads_plainly:
             return None
-        x, weight, _, stride, padding, dilation, _, _, groups = node.args
-        return geometry_of(x.shape, weight.shape, stride, padding, dilation, groups)
-
-    def prologue(self, value: Value, for_conv: bool) -> Chain:
-        """The longest mask(activation(norm(x))) that ends in `value`, from the norm on."""
-        chain: Chain = []
-
-        def is_mask(node: Node) -> bool:
-            return isinstance(node.op, Site) and not (for_conv and node.op.spec.centred)
-
-        for test in (is_mask, _activation, self._is_norm):
-            node = self._makers.get(value)
-            chain.insert(0, node if node is not None and node not in self.taken and test(node) else None)
-            value = value if chain[0] is None else chain[0].args[0]
-        return chain
-
-    def epilogue(self, conv: Node) -> Chain:
-        """The norm, layer mask, addition and activation that follow, and that nothing else reads in between."""
-        end = conv.outputs[0]
-
-        def is_row_mask(node: Node) -> bool:
-            return isinstance(node.op, Site) and node.op.spec.kind == "layer"
-
-        def is_sum(node: Node) -> bool:
-            types = [value.type._replace(strides=()) for value in node.inputs]
-            return node.op is aten.add.Tensor and not node.kwargs and len(types) == 2 and types[0] == types[1]
-
-        def take(test: Callable[[Node], object]) -> Node | None:
-            nonlocal end
-            if len(self._readers[end]) != 1 or end in self._outputs:
+        kept = node.outputs[: len(node.outputs) - (len(self._readers[value]) == 1)]
+        if (reader.outputs[0] in self._sampled) != (value in self._sampled):
+            # The first op would run for each sample. That saves a launch, where steps cannot go to a later prologue.
+            fans_out = Placement.PROLOGUE not in target.placement(op, None) and op.core is None and not kept
+            if not (fans_out and _is_cheap(op)):
                 return None
-            (node,) = self._readers[end]
-            # Taking in a sampled node would make a shared convolution run for every sample.
-            if node in self.taken or not test(node) or (node.outputs[0] in self._sampled) != (end in self._sampled):
+        if op.core is not None and Placement.EPILOGUE not in target.placement(tail, self._as_prologue(reader)):
+            return None
+        ready = all(self._ready(operand) < self._places[node] for operand in operands)
+        if kept and not ready:  # an op can wait for an operand, unless other nodes wait for its results
+            return None
+        size = op.size if op.core or op.masks or not op.reads_plainly else tail.size
+        joined = replace(op, size=size, epilogue=op.epilogue[: None if value in kept else -1] + tail.epilogue)
+        if target.rejects(joined):
+            return None
+        return _node(joined, (*node.args, *operands), (*kept, *reader.outputs), node, reader), self._places[
+            node if ready else reader
+        ]
+
+    def _with_prologue(self, node: Node, at: int, maker: Node) -> Node | None:
+        """`node` with the op that makes its input `at`. That op stays as well if another node reads its result."""
+        (value, *more), target = maker.outputs, self._targets(node.op.device)
+        if more or (joined := _prepended(node, at, maker)) is None:
+            return None
+        if len(maker.op.epilogue) > 1:  # addressing alone costs nothing to repeat
+            readers = self._readers[value]
+            if (value in self._sampled) != (node.outputs[0] in self._sampled):
                 return None
-            self.taken.add(node)
-            end = node.outputs[0]
-            return node
+            # What a sum or PyTorch reads is in memory anyway.
+            repeats = all(
+                r and isinstance(r.op, FusedOp) and r.args[0] is value and not _adds_map(r.op)
+                for r in readers
+                if r is not node
+            )
+            if len(readers) > 1 and not (repeats and _is_cheap(maker.op)):
+                return None
+        as_prologue = joined.op if node.op.core and self._readers[value] == [node] else None
+        return (
+            joined
+            if Placement.PROLOGUE in target.placement(maker.op, as_prologue) and not target.rejects(joined.op)
+            else None
+        )
 
-        return [take(self._is_norm), take(is_row_mask), take(is_sum), take(_activation)]
+    def _as_prologue(self, node: Node) -> FusedOp | None:
+        """What the only reader of a mask would become with it, if that reader has a core."""
+        reader, *others = self._readers[node.outputs[0]] if node.op.masks else [None]
+        if others or not (
+            reader and isinstance(reader.op, FusedOp) and reader.op.core and reader.args[0] is node.outputs[0]
+        ):
+            return None
+        return joined.op if (joined := _prepended(reader, 0, node)) else None
 
-    def kernel(self, prologue: Chain, conv: Node | None = None, epilogue: Sequence[Node | None] = ()) -> list[Node]:
-        """The fused node, after those that fold its norms."""
-        parts = list(filter(None, [*prologue, conv, *epilogue]))
-        norm, activation, mask = prologue
-        op = Fused(tuple(part.op for part in parts), _activation(activation), mask.op if mask else None)
-        folds = [] if norm is None else [fold(norm, None)]
-        operands: list[Value | None] = [parts[0].args[0], *(folds[0].outputs if folds else (None, None))]
-        if conv is not None:
-            norm, row_mask, add, activation = epilogue
-            after = {"row_mask": row_mask and row_mask.op, "last_activation": _activation(activation)}
-            op = dataclasses.replace(op, geometry=self.geometry(conv), **after)  # type: ignore[arg-type]
-            folds += [] if norm is None else [fold(norm, conv.args[2])]
-            residual = add.args[add.args[0] is (row_mask or norm or conv).outputs[0]] if add else None
-            operands += [conv.args[1], *((None, conv.args[2]) if norm is None else folds[-1].outputs), residual]
-        node = (conv or parts[-1]).doing(op, *operands, outputs=parts[-1].outputs)
-        node.work = sum(part.work for part in parts)
-        return [*folds, node]
+    def _ready(self, value: Value) -> int:
+        """The place after which the value can be had."""
+        if (maker := self._makers.get(value)) is None:
+            return -1
+        return max(map(self._ready, maker.inputs)) if _floats(maker) else self._places[maker]
 
-    def _is_norm(self, node: Node) -> bool:
-        return node.op is functions.batch_norm and self._has_fixed_weights(node)
+    def _replace(self, old: list[Node], new: Node, place: int) -> None:
+        for node in old:
+            del self._places[node]
+            for value in node.inputs:
+                self._readers[value].remove(node)
+        self._places[new] = place
+        self._makers.update(dict.fromkeys(new.outputs, new))
+        for value in new.inputs:
+            self._readers[value].append(new)
 
-    def _has_fixed_weights(self, node: Node) -> bool:
-        x, *weights = node.inputs
-        fixed = self._sampled.isdisjoint(weights) and all(w.type.device == x.type.device for w in weights)
-        return fixed and x.type.dtype in DTYPES and x.numel > 0
+    def in_order(self) -> list[Node]:
+        done: dict[Node, None] = {}
 
+        def need(value: Value) -> None:
+            if (maker := self._makers.get(value)) is not None and maker not in done:
+                add(maker)
 
-def _activation(node: Node | None) -> Activation:
-    found = Activation.NONE if node is None else activation_of(node)[0]
-    fits = node is not None and found in (Activation.RELU, Activation.SILU) and node.outputs[0].type.dtype in DTYPES
-    return found if fits else Activation.NONE
+        def add(node: Node) -> None:
+            for value in node.inputs:
+                need(value)
+            done[node] = None
 
-
-@functools.lru_cache(maxsize=256)
-def _constant(value: float, size: int, dtype: torch.dtype, device: torch.device) -> Value:
-    with torch.inference_mode(False):
-        return Value.of(torch.full((size,), value, dtype=dtype, device=device))
+        for node in sorted(self._places, key=self._places.__getitem__):
+            if not _floats(node):
+                add(node)
+        for value in self._graph.outputs:
+            need(value)
+        return list(done)
 
 
-def fold(norm: Node, bias_before: Value | None) -> Node:
-    x, mean, variance, weight, bias, eps = norm.args
-    like = x.shape[1], torch.promote_types(x.type.dtype, torch.float32), x.type.device
-    zeros = _constant(0.0, *like)
-    vectors = [mean, variance, weight or _constant(1.0, *like), bias or zeros, bias_before or zeros]
-    outputs = [Value(zeros.type), Value(zeros.type)]
-    return Node(
-        functions.fold_norms, (vectors, _constant(eps, *like), [like[0]]), {}, (*outputs,), norm.call, norm.time
+def _is_pointwise(node: Node) -> bool:
+    return isinstance(node.op, FusedOp) and node.op.core is None
+
+
+def _floats(node: Node) -> bool:
+    """Views, and casts and folds of vectors, run wherever they are first needed."""
+    casts_vector = node.op is aten._to_copy.default and len(node.outputs[0].shape) == 1
+    return bool(node.inputs) and (trait_of(node.op).free or casts_vector or node.op is functions.fold_norms)
+
+
+def _rounds(node: Node) -> bool:
+    """An op rounds only as it stores, so it ends with a cast that loses bits."""
+    return node.parts[-1] is aten._to_copy.default and node.outputs[-1].type.dtype.itemsize < 4
+
+
+def _adds_map(op: FusedOp) -> bool:
+    return op.core is None and any(isinstance(s, Add) and (x := operand_of(s)) and x.cells for s in op.epilogue)
+
+
+def _is_cheap(op: FusedOp) -> bool:
+    """Whether computing its steps twice costs less than storing their result. The sums of a group norm are shared."""
+
+    def cheap(step: Step) -> bool:
+        if isinstance(step, Activate):
+            return ACTIVATIONS[step.name].cheap
+        if isinstance(step, Normalise):
+            return step.groups is not None
+        return not isinstance(step, Drop) or step.mask.covers_map
+
+    return all(map(cheap, op.epilogue))
+
+
+def _swapped(node: Node, value: Value) -> tuple[FusedOp, tuple[Value, ...]] | None:
+    """`x + value` as `value + x`, so that the op can follow the one that makes `value`."""
+    op, step = node.op, node.op.epilogue[0]
+    if node.args[1:2] != (value,) or not (op.reads_plainly and isinstance(step, (Add, Multiply))):
+        return None
+    if (x := node.args[0]).shape != value.shape or not isinstance(step.operand, Operand):
+        return None
+    first = type(step)(Operand(x.type.dtype, op.inputs[0].sampled, True, x.shape[1] > 1))
+    inputs = (Input(op.channels, step.operand.dtype, step.operand.samples),)
+    return replace(op, inputs=inputs, epilogue=(first, *op.epilogue[1:])), (value, x, *node.args[2:])
+
+
+def _prepended(node: Node, at: int, maker: Node) -> Node | None:
+    """One node that computes its input `at` as `maker` does, or None if no fused op can say that."""
+    op, head, count = node.op, maker.op, len(maker.op.inputs)
+    steps, outer = head.epilogue[:-1], op.inputs[at].resize
+    if any(isinstance(step, Store) for step in steps) or {x.dtype for x in head.inputs} != {op.inputs[at].dtype}:
+        return None
+    if (steps and not op.reads_plainly) or (
+        any(x.resize for x in head.inputs) and head.size != (outer.size if outer else op.size)
+    ):
+        return None
+    inputs = (*op.inputs[:at], *[x._replace(resize=x.resize or outer) for x in head.inputs], *op.inputs[at + 1 :])
+    if op.core is None:
+        joined = replace(op, inputs=inputs, epilogue=(*steps, *op.epilogue))
+    else:
+        joined = replace(op, inputs=inputs, prologue=(*steps, *op.prologue))
+    others = len(op.inputs)
+    arguments = (
+        *node.args[:at],
+        *maker.args[:count],
+        *node.args[at + 1 : others],
+        *maker.args[count:],
+        *node.args[others:],
     )
+    return _node(joined, arguments, node.outputs, maker, node)
 
 
-def _fold_together(nodes: list[Node]) -> list[Node]:
-    """One node, at the start, for all the norms of one type whose vectors are stored."""
-    groups: dict[object, list[Node]] = defaultdict(list)
-    for node in nodes:
-        if node.op is functions.fold_norms and all(value.stored is not None for value in node.inputs):
-            groups[node.args[1].type[2:]].append(node)
-    merged = []
-    for folds in groups.values():
-        vectors = [one.args[0][kind] for kind in range(5) for one in folds]
-        eps, sizes = Value.of(torch.cat([one.args[1].stored for one in folds])), [f.args[2][0] for f in folds]
-        outputs = [one.outputs[kind] for kind in range(2) for one in folds]
-        merged.append(folds[0].doing(functions.fold_norms, vectors, eps, sizes, outputs=outputs))
-    gone = {one for folds in groups.values() for one in folds}
-    return merged + [node for node in nodes if node not in gone]
+def _node(op: FusedOp, arguments: tuple[Value, ...], outputs: tuple[Value, ...], first: Node, second: Node) -> Node:
+    """It is named for its core's module, or else for its last step's."""
+    named = first if first.op.core else second
+    return Node(
+        op, arguments, {}, outputs, named.call, named.time, first.work + second.work, parts=first.parts + second.parts
+    )

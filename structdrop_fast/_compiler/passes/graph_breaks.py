@@ -12,14 +12,13 @@ from torch import nn
 
 from ... import _tree
 from .. import functions
-from ..graph import Call, GraphBreak, Guard, Lifetime, Node, Opaque, Trace, Value, needed
-from .share import reached
+from ..graph import Call, Graph, GraphBreak, Guard, Lifetime, Node, Opaque, Trace, Value, needed, reached
 
 Span = Callable[[Call], list[Node]]
 
 
-def graph_breaks(trace: Trace, breaks: Sequence[GraphBreak], continuous_reads: bool) -> tuple[list[Node], list[Value]]:
-    """The nodes that are needed, and the output's values. With `continuous_reads`, those are breaks and not guards."""
+def graph_breaks(trace: Trace, breaks: Sequence[GraphBreak], continuous_reads: bool) -> Graph:
+    """The trace as a graph. With `continuous_reads`, those are breaks and not guards."""
     breaks, times = list(breaks), [node.time for node in trace.nodes]
 
     def span(call: Call) -> list[Node]:
@@ -32,7 +31,7 @@ def graph_breaks(trace: Trace, breaks: Sequence[GraphBreak], continuous_reads: b
         more = [parts[call]._replace(call=call.parent) for call in _leaky(nodes, outputs, parts, span) if call.parent]
         more = more or list(_unguardable(nodes, trace.inputs if continuous_reads else []))
         if not more:
-            return nodes, outputs
+            return Graph(tuple(trace.inputs), tuple(nodes), tuple(outputs))
         breaks += more
 
 

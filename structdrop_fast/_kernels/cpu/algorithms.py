@@ -1,12 +1,14 @@
-"""Picks each convolution's algorithm, by a count of cycles on eight lanes."""
+"""Picks each convolution's algorithm, by a count of cycles."""
 
 import dataclasses
 import math
 
+from ..._ir.cores import Conv, WeightGradient
+from ..._ir.ops import FusedOp
 from ..._keys.rates import CERTAIN
+from . import library
 from .layer import ONES, Kind, Layer
 
-_LANES = 8
 _MOST_STAGED = 4 << 20  # floats that a single output may take from the input
 
 
@@ -38,7 +40,8 @@ def winograd_kinds(layer: Layer) -> list[Kind]:
     """Those that csrc/cpu/winograd.cpp can compute."""
     (depth, *taps), (_, *stride), (_, *padding) = layer.taps, layer.stride, layer.padding
     flat = (depth, layer.stride[0], layer.padding[0], layer.out_size[0]) == (1, 1, 0, layer.size[0])
-    if layer.groups > 1 or layer.dilation[0] > 1 or (layer.transposed and not (flat and layer.dilation == ONES)):
+    reversible = layer.dilation == ONES and (flat or layer.stride == ONES)
+    if layer.groups > 1 or layer.dilation[0] > 1 or (layer.transposed and not reversible):
         return []
     if stride == [2, 2]:
         return [Kind.WINOGRAD] * (
@@ -72,13 +75,13 @@ def tiling(layer: Layer) -> tuple[int, int, int]:
 
 
 def packed_floats(layer: Layer) -> int:
-    products, _, depth = tiling(layer)
-    return 0 if layer.weight is None else products * depth * -(-layer.out_channels // _LANES) * _LANES
+    (products, _, depth), lanes = tiling(layer), library.current().sd_lanes()
+    return 0 if layer.weight is None else products * depth * -(-layer.out_channels // lanes) * lanes
 
 
 def skips_channels(layer: Layer) -> bool:
     """Whether its products leave out the channels that the mask drops, at the expected rate."""
-    if (mask := layer.mask) is None or mask.coupled or mask.block != mask.size:
+    if (mask := layer.mask) is None or mask.coupled or not mask.covers_map:
         return False
     if layer.kind is Kind.DIRECT:
         return layer.taps == ONES and layer.groups == 1 and layer.only_drops_channels
@@ -90,23 +93,52 @@ def skips_channels(layer: Layer) -> bool:
     return plain and mask.channels >= 32 and mask.channels * mask.threshold / CERTAIN >= max(4, mask.channels / 32)
 
 
+def slower_than_pytorch(op: FusedOp) -> str | None:
+    """Why PyTorch runs a single layer or its gradient faster, or None. A plan gains more, by keeping maps in cache."""
+    of_weight = isinstance(op.core, WeightGradient)
+    conv = op.core.conv if isinstance(op.core, WeightGradient) else op.core
+    assert isinstance(conv, Conv)
+    (out_channels, in_channels, *taps), strided = conv.weight.shape, max(conv.window.stride) > 1
+    if conv.groups > 1 or max(conv.window.dilation) > 1 or max(conv.window.stride) > 2:
+        return "it has groups, a dilation or a large stride"
+    # However narrow, a strided 1x1 stays here: with fewer channels than a vector holds, oneDNN's backward pass of it
+    # overruns a buffer (github.com/uxlfoundation/oneDNN/issues/6035). And PyTorch sizes a single volume up without its
+    # last axis, and so picks a convolution several times slower.
+    if (max(taps) == 1 and strided) or (len(taps) == 3 and op.rows == 1):
+        return None
+    if in_channels < 8:
+        return "it has few input channels"
+    if max(taps) == 1 or len(taps) == 1:
+        return None
+    if taps[-2:] != [3, 3]:
+        return f"its kernel is {'x'.join(map(str, taps))}"
+    # Costs are multiplications for each pair of channels. Packing a weight counts as 7 tiles, and PyTorch's reordering
+    # of one as 8 pixels. PyTorch also takes longer to start, and reaches less of the peak in the weight gradient.
+    *depth, height, width = op.size if conv.transposed else conv.window.out_size
+    planes, (fours, twos) = op.rows * math.prod(depth), [-(-height // n) * -(-width // n) for n in (4, 2)]
+    points, tiles = (81, fours) if strided else (16, twos) if not of_weight and 16 * twos < 36 * fours else (36, fours)
+    ours = points * (1.1 * planes * tiles + 7)
+    theirs = 9 * (planes * height * width + 8) * (1.5 if of_weight else 1) + 1e6 / (in_channels * out_channels)
+    return None if ours < theirs else "its output is too small for Winograd's tiles and weights to pay"
+
+
 def _is_depthwise(layer: Layer) -> bool:
     return layer.in_channels == layer.out_channels == layer.groups > 1 and not layer.transposed
 
 
 def _cycles(layer: Layer) -> float:
-    products, rows, depth = tiling(layer)
-    in_vectors, out_vectors = (-(-channels // _LANES) for channels in (layer.in_channels, layer.out_channels))
+    (products, rows, depth), lanes = tiling(layer), library.current().sd_lanes()
+    in_vectors, out_vectors = (-(-channels // lanes) for channels in (layer.in_channels, layer.out_channels))
     multiplying = products * (depth * 0.55 + 2) * out_vectors * (1.25 if out_vectors == 1 else 1)
-    packing = packed_floats(layer) / _LANES * 4 / layer.rows
+    packing = packed_floats(layer) / lanes * 4 / layer.rows
     if (
         layer.kind is Kind.DIRECT
         and layer.out_channels <= 4
-        and layer.out_size[2] >= 16
+        and layer.out_size[2] >= 2 * lanes
         and (layer.stride[2] == 1 or layer.transposed)
     ):
         return rows * (
-            products * (depth * layer.out_channels / 14 + 6) + 1.5 * layer.in_channels
+            products * (depth * layer.out_channels / (1.75 * lanes) + 6) + 1.5 * layer.in_channels
         )  # the lanes are cells
     if layer.kind is Kind.DIRECT:
         return rows * (multiplying + 4 * math.prod(layer.stride) * in_vectors) + packing

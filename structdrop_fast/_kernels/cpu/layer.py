@@ -1,126 +1,227 @@
-"""What the CPU's kernels compute in one call: a pipeline of layers, as hashable values without tensors.
-
-A map is (rows, *size, channels) in float32. Sizes have three axes, of which the first may be 1. A layer names its
-operands by their places in a list of its own.
-"""
+"""A fused op as the C++ kernels take it: its steps in a fixed order, and every size on three axes."""
 
 import enum
 import math
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+from ..._ir.activations import ACTIVATIONS
+from ..._ir.cores import Conv, MatMul, Mean, Pool, Size, three_axes
+from ..._ir.ops import FusedOp
+from ..._ir.steps import Activate, Add, Drop, Multiply, Normalise, Operand, Step, Store, describe, operand_of
 from ..._keys import Mask
-from ..._keys.fusion import Activation, TensorType
 
-Size = tuple[int, ...]
 ONES, ZEROS = (1, 1, 1), (0, 0, 0)
+
+
+class Unsupported(Exception):
+    """The kernels have no such layer. The message says why."""
 
 
 class Kind(enum.IntEnum):
     """Numbered as in csrc/cpu/layer.h."""
 
-    MAP = 0  # only the two ends
+    MAP = 0  # no core
     DIRECT = 1  # a convolution; `algorithms.choose` may make it one of the next three
     WINOGRAD = 2
     SMALL_WINOGRAD = 3
     DEPTHWISE = 4
-    AVERAGE = 5  # pooling, whose padding counts
+    AVERAGE = 5
     MAXIMUM = 6
-    MEAN = 7  # over each channel of a row. This and the next have one source, and no ends.
+    MEAN = 7  # this and the next have one input, and no steps
     MOMENTS = 8  # for each row, the scale and then the shift by channel that normalise each of its `groups`
 
 
-class Source(NamedTuple):
-    """Some channels of the input, upsampled by repeating each cell."""
+class Map(NamedTuple):
+    """Some channels of a layer's input, upsampled by repeating each cell."""
 
-    operand: int
+    tensor: int
     channels: int
     repeat: Size = ONES
 
 
-class Affine(NamedTuple):
-    """(x - mean) / sqrt(variance + eps) * weight + bias by channel."""
+class Term(NamedTuple):
+    """x * operand or x + operand, for a tensor with one value or one for each channel, or else for a number."""
 
-    mean: int | None = None
-    variance: int | None = None
-    weight: int | None = None
-    bias: int | None = None
-    eps: float = 0.0
+    adds: bool = False
+    tensor: int | None = None
+    number: float = 0.0
 
 
-class End(NamedTuple):
-    affines: tuple[Affine, ...] = ()
-    activation: Activation = Activation.NONE
-    slope: float = 0.0  # of PRELU, unless there is an operand of `slopes`: one, or one for each channel
-    slopes: int | None = None
+class Steps(NamedTuple):
+    terms: tuple[Term, ...] = ()
+    activation: str = "identity"
+    slope: Term = Term()
+
+
+NO_STEPS = Steps()
 
 
 @dataclass(frozen=True)
 class Layer:
-    """activation(row_mask(affines(kernel(x))) + residual), for x = mask(gate * activation(affines(norm(sources))))."""
+    """activation(row_mask(terms(core(x))) + residual), for x = mask(gate * activation(terms(norm(inputs)))).
+
+    It names tensors by their numbers in its pipeline.
+    """
 
     kind: Kind
-    sources: tuple[Source, ...]
+    rows: int
+    inputs: tuple[Map, ...]
     size: Size
     out_size: Size
     out_channels: int
-    rows: int = 1
     taps: Size = ONES
     stride: Size = ONES
     dilation: Size = ONES
-    padding: Size = ZEROS  # before; `out_size` says how much comes after
+    padding: Size = ZEROS
     groups: int = 1
     transposed: bool = False
     weight: int | None = None
     in_axis: int = 1  # of the weight
-
     moments: int | None = None  # the result of a MOMENTS layer
     layer_norm: bool = False
     eps: float = 0.0  # of that, or of this MOMENTS layer
-    before: End = field(default_factory=End)
+    prologue: Steps = NO_STEPS
     gate: int | None = None  # (rows, channels)
     mask: Mask | None = None
     masks_first: bool = False  # before an activation that maps 0 to 0
-
-    after: End = field(default_factory=End)
+    epilogue: Steps = NO_STEPS
     row_mask: Mask | None = None
-    needed_rows: Mask | None = None  # a later layer mask: the rows that it drops are not written
+    live: Mask | None = None  # the rows that it drops are not written
     residual: int | None = None
 
     @property
     def in_channels(self) -> int:
-        return sum(source.channels for source in self.sources)
+        return sum(x.channels for x in self.inputs)
 
     @property
     def row_floats(self) -> int:
         return math.prod(self.out_size) * self.out_channels
 
     @property
-    def maps(self) -> dict[int, int]:
-        """The operands that have rows, each with the floats in one."""
-        cells, channels = math.prod(self.size), self.in_channels
-        found = {s.operand: cells // math.prod(s.repeat) * s.channels for s in self.sources}
-        others = ((self.moments, 2 * channels), (self.gate, channels), (self.residual, self.row_floats))
-        return found | {operand: floats for operand, floats in others if operand is not None}
+    def maps(self) -> list[int]:
+        """The tensors that it reads by rows."""
+        return [n for n in (*[x.tensor for x in self.inputs], self.moments, self.gate, self.residual) if n is not None]
 
     @property
     def only_drops_channels(self) -> bool:
         """Whether a kernel can read its input where it lies."""
-        mask, (source, *others) = self.mask, self.sources
-        bare = self.moments is None and self.gate is None and not self.layer_norm and self.before == End()
-        return (
-            bare
-            and not others
-            and source.repeat == ONES
-            and (not mask or (mask.block == mask.size and mask.eps is None))
+        bare = self.moments is None and self.gate is None and not self.layer_norm and self.prologue == NO_STEPS
+        plain = len(self.inputs) == 1 and self.inputs[0].repeat == ONES
+        return bare and plain and (not self.mask or (self.mask.covers_map and self.mask.eps is None))
+
+
+def layers_of(op: FusedOp, arguments: Iterable[int], first_result: int) -> list[Layer]:
+    """The op's layer, after any that sums for its norm. Their results are numbered from `first_result` on."""
+    numbers, size, out_size = iter(arguments), three_axes(op.size), three_axes(op.out_size)
+    sizes = [three_axes(x.resize.size) if x.resize else size for x in op.inputs]
+    repeats = [tuple(n // m for n, m in zip(size, own, strict=True)) for own in sizes]
+    inputs = tuple(Map(next(numbers), x.channels, repeat) for x, repeat in zip(op.inputs, repeats, strict=True))
+    fields: dict[str, Any] = {"kind": Kind.MAP, "live": op.live}
+    layers, steps = [], _Parser(op, op.prologue if op.core else op.epilogue, numbers)
+
+    if op.reads_plainly and (norm := steps.take(lambda step: isinstance(step, Normalise))):
+        if norm.groups is None:
+            fields |= {"layer_norm": True, "eps": norm.eps}
+        else:
+            shapes = (1, 1, math.prod(size)), (1, 1, 2), op.channels
+            layers.append(Layer(Kind.MOMENTS, op.rows, inputs, *shapes, groups=norm.groups, eps=norm.eps, live=op.live))
+            fields["moments"] = first_result
+    terms, early = steps.terms(), steps.mask(size)
+    fields["prologue"] = prologue = steps.activation(terms, keeps_zero=early is not None)
+    fields["gate"], fields["mask"] = steps.rows(Multiply, cells=False), early or steps.mask(size)
+    fields["masks_first"] = early is not None and prologue.activation != "identity"
+    if fields["gate"] is not None and early and not fields["masks_first"]:
+        raise Unsupported("its gate follows its mask")  # where a NaN in the gate would reach dropped values
+
+    terms, late = (), None
+    if op.core is not None:
+        steps.finish()
+        fields |= _core(op, numbers)
+        steps = _Parser(op, op.epilogue, numbers)
+        terms, rows = steps.terms(), steps.take(lambda step: isinstance(step, Drop) and step.by_row)
+        fields["row_mask"] = rows and rows.mask
+        if fields.get("transposed") and len(op.epilogue) == 2:  # an input's gradient, masked while it is in the cache
+            late = steps.mask(out_size)
+    fields["residual"] = steps.rows(Add, cells=True)
+    fields["epilogue"] = steps.activation(terms)
+    steps.take(lambda step: isinstance(step, Store))
+    steps.finish()
+    layers.append(
+        Layer(rows=op.rows, inputs=inputs, size=size, out_size=out_size, out_channels=op.out_channels, **fields)
+    )
+    if late is not None:
+        product = (Map(first_result + len(layers) - 1, op.out_channels),)
+        layers.append(Layer(Kind.MAP, op.rows, product, out_size, out_size, op.out_channels, mask=late, live=op.live))
+    return layers
+
+
+def _core(op: FusedOp, numbers: Iterator[int]) -> dict[str, object]:
+    if isinstance(op.core, Mean):
+        if op.prologue or len(op.epilogue) > 1 or not op.reads_plainly:
+            raise Unsupported("a mean has no steps")
+        return {"kind": Kind.MEAN}
+    if isinstance(op.core, MatMul):
+        return {"kind": Kind.DIRECT, "weight": next(numbers), "in_axis": 0}
+    assert isinstance(op.core, (Conv, Pool))
+    taps, stride, dilation, padding, _ = op.core.window
+    window = {"taps": three_axes(taps), "stride": three_axes(stride), "dilation": three_axes(dilation)}
+    window["padding"] = three_axes(padding, 0)
+    if isinstance(op.core, Pool):
+        return {"kind": Kind.MAXIMUM if op.core.kind == "max" else Kind.AVERAGE, **window}
+    weight = {"weight": next(numbers), "in_axis": int(not op.core.transposed), "groups": op.core.groups}
+    return {"kind": Kind.DIRECT, "transposed": op.core.transposed, **weight, **window}
+
+
+class _Parser:
+    """Takes steps from the front of a list, each only if it is of the kind that the layer has room for next."""
+
+    def __init__(self, op: FusedOp, steps: Iterable[Step], numbers: Iterator[int]) -> None:
+        self._op, self._steps, self._numbers = op, deque(steps), numbers
+
+    def take(self, fits: Callable[[Any], object]) -> Any:
+        return self._steps.popleft() if self._steps and fits(self._steps[0]) else None
+
+    def finish(self) -> None:
+        if self._steps:
+            raise Unsupported(f"a layer has no room for {describe(self._steps[0])} there")
+
+    def terms(self) -> tuple[Term, ...]:
+        found = []
+        while step := self.take(lambda step: isinstance(step, (Add, Multiply)) and _is_vector(step)):
+            found.append(self._term(step))
+        return tuple(found)
+
+    def activation(self, terms: tuple[Term, ...], keeps_zero: bool = False) -> Steps:
+        step = self.take(
+            lambda s: isinstance(s, Activate) and _is_vector(s) and (not keeps_zero or ACTIVATIONS[s.name].keeps_zero)
         )
+        return Steps(terms, step.name, self._term(step)) if step else Steps(terms)
+
+    def mask(self, size: Size) -> Mask | None:
+        step = self.take(
+            lambda s: isinstance(s, Drop) and not s.transposed and not s.mask.centred and s.mask.over(size)
+        )
+        return step and step.mask.over(size)
+
+    def rows(self, kind: type, cells: bool) -> int | None:
+        """A gate or a residual. Its rows repeat, so it can lack the samples, but only then the examples."""
+
+        def fits(step: Step) -> bool:
+            x = operand_of(step) if isinstance(step, kind) else None
+            if x is None or (x.samples and not x.examples and self._op.examples > 1):
+                return False
+            return x.channels and (x.cells == cells or math.prod(self._op.out_size if cells else self._op.size) == 1)
+
+        return next(self._numbers) if self.take(fits) else None
+
+    def _term(self, step: Add | Multiply | Activate) -> Term:
+        if isinstance(step.operand, Operand):
+            return Term(isinstance(step, Add), next(self._numbers))
+        return Term(isinstance(step, Add), None, step.operand)
 
 
-@dataclass(frozen=True)
-class Pipeline:
-    """Its tensors are numbered: first the inputs, then each layer's result. An input with fewer rows repeats."""
-
-    inputs: tuple[TensorType, ...]
-    layers: tuple[Layer, ...]
-    operands: tuple[tuple[int, ...], ...]  # for each layer
-    outputs: tuple[int, ...]
+def _is_vector(step: Step) -> bool:
+    return (operand := operand_of(step)) is None or operand.is_vector

@@ -12,6 +12,8 @@ from pathlib import Path
 import torch  # loaded first, so that the library shares its OpenMP runtime and threads
 
 from ..._keys import check_choice
+from ..structs import check_layouts
+from . import structs  # noqa: F401  (the mirrors to check)
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
@@ -34,6 +36,7 @@ def load(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     for name, arguments in _ARGUMENTS.items():
         getattr(library, name).argtypes = arguments
+    check_layouts(library)
     return library
 
 

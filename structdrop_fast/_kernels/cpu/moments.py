@@ -1,23 +1,13 @@
 """The launcher of the CPU's reduction of logits."""
 
 import ctypes
-from ctypes import c_int64, c_void_p
 
 import torch
 from torch import Tensor
 
-from ..launches import check
-from ..structs import fields
+from ..checks import check
 from . import library
-
-
-class _MomentsStruct(ctypes.Structure):
-    _fields_ = (
-        *fields(c_void_p, "logits mean squares entropies"),
-        *fields(c_int64, "samples rows classes cells"),
-        ("steps", c_int64 * 4),
-        ("earlier", c_int64),
-    )
+from .structs import MomentsStruct
 
 
 def add_softmax(mean: Tensor, squares: Tensor, entropies: Tensor, earlier: int, logits: Tensor) -> None:
@@ -27,5 +17,5 @@ def add_softmax(mean: Tensor, squares: Tensor, entropies: Tensor, earlier: int, 
     for x, width in zip(sums, (classes, classes, 1), strict=True):
         if not check("a running sum", x, (rows, width, cells), torch.float64, cpu).is_contiguous():
             raise ValueError("the running sums must be contiguous")
-    job = _MomentsStruct(*(x.data_ptr() for x in (logits, *sums)), *logits.shape, logits.stride(), earlier)
+    job = MomentsStruct(*(x.data_ptr() for x in (logits, *sums)), *logits.shape, logits.stride(), earlier)
     library.launch("sd_add_softmax", ctypes.byref(job))

@@ -10,8 +10,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from ... import _tree
 from ..._compiler.capture.sandbox import ModelInfo, Sandbox
-from ..._compiler.traits import name_of
+from ..._compiler.graph import name_of
 from ..._keys import Key
+from ..._ops import CONVOLUTIONS
 from ..._ops.masks import MASK_SCHEMA
 from ..._tree import Tree
 from .._dataset.batches import Inputs
@@ -45,7 +46,8 @@ def capture(info: ModelInfo, key: Key, inputs: Inputs, dynamic_shapes: Tree, wan
     table = torch.export.default_decompositions()
     for op in [op for op, _ in table.items() if name_of(op) in WHOLE]:
         del table[op]
-    table[torch.ops.structdrop.drop_conv2d.default] = _mask_then_convolve
+    for dims in CONVOLUTIONS:
+        table[getattr(torch.ops.structdrop, f"drop_conv{dims}d").default] = _mask_then_convolve
     with sandbox.entered(), sandbox.sampling():
         sandbox.state.stateless = True
         program = torch.export.export(module, *inputs, dynamic_shapes=dynamic_shapes, strict=False)
@@ -69,4 +71,4 @@ def capture(info: ModelInfo, key: Key, inputs: Inputs, dynamic_shapes: Tree, wan
 def _mask_then_convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Tree) -> Tensor:
     stride, padding, dilation, groups, *mask = rest[: 4 + len(MASK_SCHEMA.split(","))]
     masked = torch.ops.structdrop.drop(x, *mask)
-    return torch.ops.aten.convolution(masked, weight, bias, stride, padding, dilation, False, [0, 0], groups)
+    return torch.ops.aten.convolution(masked, weight, bias, stride, padding, dilation, False, [0] * len(stride), groups)

@@ -10,8 +10,8 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree
 
 from ..._compiler.explain import reason_of
+from ..._compiler.graph import name_of
 from ..._compiler.plan import Plan
-from ..._compiler.traits import name_of
 from ..._tree import Tree
 from .._dataset.batches import Inputs
 from .._prediction import Prediction

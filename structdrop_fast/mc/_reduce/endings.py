@@ -11,8 +11,8 @@ from torch._ops import OpOverload
 
 from ... import _tree
 from ..._compiler.functions import OnCopies
-from ..._compiler.graph import Node, Site, Trace, Value
-from ..._compiler.traits import name_of, named_arguments
+from ..._compiler.graph import Node, Site, Trace, Value, name_of
+from ..._compiler.traits import named_arguments
 
 # RECTIFIED: logits after a ReLU or a square. POSITIVE: after softplus or exp. MASK: floats made of integers alone.
 Kind = enum.Enum("Kind", "LOGITS RECTIFIED INPUT LOG_SOFTMAX LOG_SIGMOID SOFTMAX SIGMOID POSITIVE MASK UNKNOWN")
@@ -46,7 +46,8 @@ _RESULTS = _table(
 )
 _INVERSES = {("exp", LOG_SOFTMAX): SOFTMAX, ("exp", LOG_SIGMOID): SIGMOID, ("log1p", POSITIVE): POSITIVE}
 _INVERSES |= {("log", SOFTMAX): LOG_SOFTMAX, ("log", SIGMOID): LOG_SIGMOID}
-_LAYERS = {"convolution": 1, "drop_conv2d": 1, "embedding": -1, "linear": -1, "recurrent": -1, "mkldnn_rnn_layer": -1}
+_LAYERS = {f"drop_conv{n}d": 1 for n in "123"}
+_LAYERS |= {"convolution": 1, "embedding": -1, "linear": -1, "recurrent": -1, "mkldnn_rnn_layer": -1}
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _RESHAPES = ("view", "unsafe_view", "reshape_alias", "squeeze", "unsqueeze")
 _JOINS = ("cat", "stack", "where", "scatter", "index_put", "index_add")  # each value comes from one of the operands

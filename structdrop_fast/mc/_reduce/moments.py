@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._kernels import backends
+from ..._kernels import select
+from ..._kernels.checks import check_storage
 from ..._kernels.cpu import moments as cpu_moments
-from ..._kernels.launches import check_storage
 from ..._warn import warn
 from .._prediction import Prediction
 
@@ -68,7 +68,7 @@ class Moments:
     def _is_native(self, chunk: Tensor) -> bool:
         """The C++ kernel's vectors run over cells, so it serves maps."""
         suits = self.link == "softmax" and chunk.dtype == torch.float32 and self._sums.mean.shape[2] >= 8
-        return suits and type(chunk) is Tensor and backends.choose(chunk.device).NAME == "cpu"
+        return suits and type(chunk) is Tensor and select.target_of(chunk.device).name == "cpu"
 
     def of_rows(self, rows: Tensor) -> "Moments":
         """A reduction that goes on with these examples alone."""
@@ -167,7 +167,7 @@ def add_native(sums: Sums, count: int, logits: Tensor, link: str) -> None:
 
 def add_fused(sums: Sums, count: int, logits: Tensor, link: str) -> None:
     """`add_samples`, as one Triton kernel."""
-    from ..._kernels.triton import moments
+    from ..._kernels.gpu.triton import moments
 
     moments.add_samples(*sums, count, logits.resolve_neg(), link)
 
@@ -186,7 +186,7 @@ def write_fused(
     measures: list[Tensor], sums: Sums, count: int, link: str, examples: int
 ) -> tuple[Tensor, Tensor] | None:
     """`write_in_blocks`, as one Triton kernel."""
-    from ..._kernels.triton import moments
+    from ..._kernels.gpu.triton import moments
 
     rows, _, cells = sums.mean.shape
     by_example = measures[0].new_empty(rows), measures[0].new_empty(rows, dtype=torch.int64)
@@ -249,10 +249,10 @@ def _blocks(state: Tensor, samples: int) -> Iterator[tuple[slice, slice]]:
 
 def _fuses(device: torch.device) -> bool:
     """The Triton kernel serves the CUDA backend too, which has none of its own."""
-    forced = backends.forced()
+    forced = select.forced_backend()
     if forced in (None, "cuda"):
-        return device.type == "cuda" and backends.load("triton").missing() is None and _kernel_works(device)
-    return backends.choose(device).NAME == "triton"
+        return device.type == "cuda" and select.load("triton").missing() is None and _kernel_works(device)
+    return select.target_of(device).name == "triton"
 
 
 @functools.cache

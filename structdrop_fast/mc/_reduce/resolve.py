@@ -12,7 +12,7 @@ from ..._cache import LRUCache
 from ..._compiler.capture.sandbox import ModelInfo
 from ..._compiler.capture.trace import record
 from ..._compiler.graph import Trace
-from ..._kernels import backends
+from ..._kernels.target import capturing
 from ..._keys import Key
 from ..._tree import Tree
 from .endings import LOGIT_KINDS, Ending, Kind, endings
@@ -48,7 +48,7 @@ class Resolver:
         if (found := self._heads.get(kind)) is None:
             ends = ends if len(ends) == len(tensors) else (Ending(),) * len(tensors)
             given = given_heads(task, chunk)
-            readable = not any(y.is_meta or (y.is_cuda and backends.capturing(y.device)) for y in tensors)
+            readable = not any(y.is_meta or (y.is_cuda and capturing(y.device)) for y in tensors)
             if readable:
                 examples = next((x.shape[:1] for x in _tree.leaves(inputs, Tensor)), None)
                 _refuse_detections(chunk, {id(y) for y, head in zip(tensors, given, strict=True) if head}, examples)

@@ -15,8 +15,8 @@ from torch import Tensor
 from ... import _tree
 from ..._compiler.plan import Plan
 from ..._compiler.program import Run
-from ..._kernels import Workspace
-from ..._kernels.recorder import Recorder
+from ..._kernels.gpu.recorder import Recorder
+from ..._kernels.workspace import Workspace
 from ..._keys import Key
 from ..._keys.key import check_examples, state_of, write_state
 from ..._tree import Tree

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import _tree
-from ..._compiler.passes.narrow import Watched
+from ..._compiler.passes.early_exit import Watched
 from .._prediction import Prediction
 from .._reduce.moments import Moments
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import metrics
-from ..._kernels import backends
+from ..._kernels import select
 from ...mc import MonteCarlo, Prediction, tune
 from .._presets import DEMO_RATES
 from ..data import _digits
@@ -29,8 +29,8 @@ def run(args: argparse.Namespace) -> None:
     dropout, p = args.dropout, DEMO_RATES[args.dropout] if args.p is None else args.p
     picture = args.picture and _options.target(args.picture, [], args, lambda path: _MARK.encode() in path.read_bytes())
     train, validation, test = map(_digits.load, (_digits.TRAIN, _digits.VALIDATION, _digits.TEST))
-    backend = backends.choose(test.inputs.device)
-    print(f"Backend: {backend.NAME} ({backend.describe()})")
+    backend = select.target_of(test.inputs.device)
+    print(f"Backend: {backend.name} ({backend.describe()})")
     sizes = [len(part.labels) for part in (train, validation, test)]
     print("Data:    handwritten digits, {} to train on, {} to tune on and {} to test".format(*sizes))
     print(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..._kernels import backends
+from ..._kernels import select
 from ..._version import __version__
 
 _PACKAGES = ("numpy", "triton", "torchvision", "scikit-learn", "matplotlib", "pillow", "tifffile", "jinja2", "tqdm")
@@ -21,7 +21,7 @@ def report() -> str:
             "torch": lambda: torch.__version__,
             **{name: functools.partial(_version, name) for name in _PACKAGES},
         },
-        "Backends": {name: functools.partial(_backend, name) for name in backends.NAMES},
+        "Backends": {name: functools.partial(_backend, name) for name in select.BACKENDS},
         "Machine": {
             "system": lambda: f"{platform.system()} {platform.machine()}",
             "instruction set": _instruction_set,
@@ -50,7 +50,7 @@ def _version(package: str) -> str:
 
 
 def _backend(name: str) -> str:
-    backend = backends.load(name)
+    backend = select.load(name)
     reason = backend.missing()
     return backend.describe() if reason is None else f"missing: {reason}"
 
@@ -59,7 +59,7 @@ def _instruction_set() -> str:
     from ..._kernels.cpu import library
 
     torchs = f"torch uses {torch.backends.cpu.get_cpu_capability().lower()}"
-    if backends.load("cpu").missing() is not None:
+    if select.load("cpu").missing() is not None:
         return f"none, as the cpu backend is missing; {torchs}"
     return f"{library.instruction_set()} (usable: {', '.join(library.usable())}); {torchs}"
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from ..._kernels import route_cache
+from ..._kernels import autotune_cache
 from .._errors import CommandError, say, warn
 from .._presets import DATA_SETS
 from ..storage._locks import lock
@@ -65,7 +65,7 @@ def normal(classes: Iterable[str]) -> list[str]:
 
 
 def _data_set(name: str, train: bool) -> Source:
-    root = route_cache.folder().with_name("data")
+    root = autotune_cache.folder().with_name("data")
     try:
         from torchvision import datasets
     except (ImportError, RuntimeError) as error:  # a RuntimeError if it was built for another torch

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 import torch
-from calls import ConvCall
+from calls import ConvCall, Geometry
 from hypothesis import given
 from strategies import conv_cases
 from support import assert_same, channels_last, check_conv, make_conv, make_mask, weight_layouts
 
 import structdrop_fast as sd
-from structdrop_fast._kernels import ConvGeometry, Workspace
+from structdrop_fast._kernels import select
 from structdrop_fast._kernels.workspace import BufferPool
 from structdrop_fast._keys import MaskSpec
 
@@ -57,22 +57,22 @@ def test_a_dropped_nan_is_not_seen_and_a_kept_one_is(instruction_set):
         ((8, 32, 16, 16), {}, None),
         ((8, 3, 16, 16), {}, "few input channels"),
         ((1, 512, 1, 1), {}, "too small"),
-        ((8, 32, 16, 16), {"dilation": (2, 2)}, "dilated"),
-        ((8, 32, 16, 16), {"stride": (1, 2)}, "stride"),
+        ((8, 32, 16, 16), {"dilation": (2, 2)}, "a dilation"),
+        ((8, 32, 16, 16), {"stride": (1, 3)}, "stride"),
     ],
 )
 def test_routes(shape, options, reason):
     conv = make_conv(shape, shape[1], 3, 1, (1, 1), BLOCK, sd.Key(0))
-    conv = conv._replace(geometry=ConvGeometry(padding=(1, 1), **options))
-    launch = conv.prepare()
-    assert launch.fused == (reason is None)
-    assert (reason or "fused convolution") in launch.note
+    conv = conv._replace(geometry=Geometry(padding=(1, 1), **options))
+    schedule = conv.call().schedule(alone=True)
+    assert schedule.algorithm == ("unfused" if reason else "fused")
+    assert (reason or "fused convolution") in schedule.notes[0]
     check_conv(conv, None)
 
 
 def test_operands_that_do_not_fit_never_reach_the_kernel():
     conv = make_conv((2, 16, 8, 8), 16, 3, 1, (1, 1), BLOCK, sd.Key(1), EVERYTHING)
-    launch = conv.prepare("fused")
+    launch = select.bind(conv.call().schedule("fused"))
     freed = conv.weight.clone()
     freed.untyped_storage().resize_(0)
     for wrong in (
@@ -87,24 +87,22 @@ def test_operands_that_do_not_fit_never_reach_the_kernel():
         conv._replace(residual=torch.ones(4, 16, 8, 7)),
         conv._replace(before=conv.before._replace(state=None)),
     ):
-        with pytest.raises(ValueError, match=r"must be|storage"):
-            launch(wrong.x, wrong.weight, wrong.operands, Workspace())
+        with pytest.raises(ValueError, match=r"must be|storage|shorter"):
+            wrong.call().launch(launch)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
 def test_scratch_memory_does_not_grow_with_the_image():
     script = """
 import re, torch, structdrop_fast as sd
-from structdrop_fast._kernels import *
-from structdrop_fast._keys import MaskSpec
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
 torch.set_num_threads(2)
 x = torch.ones(1, 700, 3000, 32).permute(0, 3, 1, 2)
-weight, mask = torch.ones(8, 32, 3, 3), Mask.of(MaskSpec("block", 2, 3), 0.1, x.shape)
-launch = prepare(Conv(TensorType.of(x), TensorType.of(weight), ConvGeometry(), Prologue(mask=mask)))
-assert launch.fused
-before = peak()
-out = launch(x, weight, Operands(torch.zeros(3, dtype=torch.int64)), Workspace())
+conv = sd.DropConv2d(32, 8, 3, dropout=sd.DropBlock2d(0.1, 3)).requires_grad_(False)
+with sd.use_route("fused"):
+    conv(x[:, :, :9, :9])
+    before = peak()
+    out = conv(x)
 print(peak() - before - out.nbytes)
 """
     extra = int(subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout)
@@ -124,7 +122,7 @@ def test_a_weights_layout_changes_no_bit(instruction_set, taps):
 def test_skipped_channels_may_hold_anything(instruction_set, masks, side, taps):
     x, weight = channels_last(torch.randn(30, 64, side, side)), torch.randn(16, 64, taps, taps)
     mask = make_mask(MaskSpec("channel", 2), 0.5, sd.Key(3, masks=masks), x.shape)
-    conv = ConvCall(x, weight, ConvGeometry(padding=(taps // 2,) * 2), mask)
+    conv = ConvCall(x, weight, Geometry(padding=(taps // 2,) * 2), mask)
     check_conv(conv)
     clean = conv.run("fused")
     channel = int(mask.cells()[0].flatten(1)[:, 0].nonzero()[0])

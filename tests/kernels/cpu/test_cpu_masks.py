@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from calls import DropCall
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import drop_cases, keys
@@ -34,7 +33,7 @@ def test_pieces_and_threads(instruction_set, threads, shape, count):
     threads(count)
     for spec in SPECS:
         for last in (False, True):
-            check_drop(shape, spec, 0.2, sd.Key(7), last=last, activate=last)
+            check_drop(shape, spec, 0.2, sd.Key(7), last=last)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -42,7 +41,7 @@ def test_pieces_and_threads(instruction_set, threads, shape, count):
 def test_every_half_value_rounds_as_in_torch(instruction_set, dtype, width):
     x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(-1, width)
     for scale in (1.0, 1 / 0.9, 1.5, 3e-4):
-        call = DropCall(scale=torch.full((width,), scale), shift=torch.zeros(width))
+        call = make_mask(MaskSpec("element"), 0.0, sd.Key(0), x.shape).with_mask(scale=scale)
         assert_same(call.run(x, torch.empty_like(x)), (x.float() * scale).to(dtype))
 
 
@@ -90,10 +89,8 @@ def test_operands_that_do_not_fit_never_reach_the_kernel():
     x, mask = torch.ones(2, 8, 4), make_mask(MaskSpec("element"), 0.5, sd.Key(0), (2, 8, 4))
     with pytest.raises(ValueError, match="out must be"):
         mask.run(x, torch.empty(1, 8, 4))
-    with pytest.raises(ValueError, match="not made for"):
+    with pytest.raises(ValueError, match="a mask does not fit"):
         mask.run(x[..., :3], torch.empty(2, 8, 3))
-    with pytest.raises(ValueError, match="scale"):
-        mask._replace(scale=torch.ones(7), shift=torch.ones(8)).run(x, torch.empty_like(x))
     freed = channels_last(x.clone())
     freed.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="storage"):

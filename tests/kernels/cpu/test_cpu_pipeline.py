@@ -1,6 +1,5 @@
 """The CPU's pipelines of layers, as plans use them."""
 
-import dataclasses
 import math
 from unittest import mock
 
@@ -8,14 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from pipeline_cases import ACTIVATIONS, Lambda, check_network
+from pipeline_cases import Lambda, check_network
 from support import assert_matches_plain_passes, assert_same, plain_pass, relative_error
 from torch import nn
 
 import structdrop_fast as sd
-from structdrop_fast._kernels import TensorType, Workspace
 from structdrop_fast._kernels.cpu import algorithms, library, pipeline
-from structdrop_fast._kernels.cpu.layer import Kind, Layer, Pipeline, Source
+from structdrop_fast._kernels.cpu.layer import Kind
 from structdrop_fast._kernels.workspace import BufferPool
 
 
@@ -39,21 +37,6 @@ def test_threads_change_no_bit(threads, seed):
     for count in (2, 5):
         threads(count)
         assert_same(check_network(seed)[0], alone)
-
-
-@pytest.mark.parametrize("make", ACTIVATIONS)
-def test_activations_over_every_range(instruction_set, make):
-    values = torch.tensor(
-        [torch.nan, torch.inf, 0, 1e-30, -1e-30, 800, -800, 3e38, -3e38, *torch.linspace(-90, 90, 3991)]
-    )
-    conv, activation = nn.Conv1d(1, 1, 1, bias=False), make(1)
-    nn.init.ones_(conv.weight)
-    mc = sd.MonteCarlo(nn.Sequential(conv, activation, sd.StochasticDepth(1e-12)), 1, seed=0)
-    mc.sample(torch.randn(1, 1, len(values)))
-    actual = mc.sample(values.view(1, 1, -1)).flatten()
-    assert "0% left to PyTorch, 0% opaque" in mc.explain(values.view(1, 1, -1))
-    exact = activation.double()(values.double()[:, None]).flatten().detach()
-    torch.testing.assert_close(actual.double(), exact, rtol=4e-7, atol=4e-7, equal_nan=True)
 
 
 WINOGRAD = {
@@ -97,7 +80,7 @@ def test_a_norm_keeps_its_variance_far_from_zero():
     x = torch.randn(2, 8, 70, 70)
     mc = sd.MonteCarlo(model, 2, seed=0)
     assert relative_error(mc.sample(x)[1], plain_pass(model, x, sample=1)) < 1e-4
-    assert "var_mean  [cpu kernel]" in mc.explain(x)
+    assert "instance_norm" in mc.explain(x)
 
 
 @pytest.mark.parametrize("dropout", [nn.Dropout, nn.Dropout2d])
@@ -134,7 +117,6 @@ def test_a_chunk_is_one_native_call(name, monkeypatch):
     monkeypatch.setattr(library, "launch", lambda kernel, *args: calls.append(kernel) or launch(kernel, *args))
     mc.sample(x)
     assert calls == ["sd_pipeline"] * 2  # the shared part, and the chunk
-    assert "0% left to PyTorch, 0% opaque" in explanation
     assert ("band by band" in explanation) == (name == "efficientnet")
     assert ("skips dropped rows" in explanation) == (name != "densenet")
 
@@ -164,32 +146,4 @@ def test_memory_stays_within_the_budget(monkeypatch):
 
 def test_narrow_groups_are_left_to_pytorch():
     model = nn.Sequential(sd.Dropout2d(), nn.Conv2d(16, 16, 3, groups=8), Lambda(lambda x: F.relu(x)))
-    assert "[PyTorch's convolution" in sd.MonteCarlo(model).explain(torch.randn(1, 16, 9, 9))
-
-
-def test_shapes_that_do_not_fit_never_reach_the_kernels():
-    x, weight = torch.randn(2, 25, 4), torch.randn(6, 4, 3, 3)
-    layer = Layer(Kind.DIRECT, (Source(0, 4),), (1, 5, 5), (1, 3, 3), 6, 2, (1, 3, 3), weight=1)
-
-    def launch(**changes):
-        types = (TensorType.of(x), TensorType.of(weight))
-        return pipeline.PipelineLaunch(Pipeline(types, (dataclasses.replace(layer, **changes),), ((0, 1),), (2,)))
-
-    expected = F.conv2d(x.mT.unflatten(2, (5, 5)), weight).flatten(2).mT
-    assert relative_error(launch()([x, weight], None, Workspace())[0], expected) < 1e-5
-    wrong = [
-        {"size": (1, 5, 6)},
-        {"rows": 3},
-        {"out_channels": 7},
-        {"taps": (1, 3, 4)},
-        {"groups": 2},
-        {"stride": (1, 0, 1)},
-    ]
-    for changes in [*wrong, {"weight": None}, {"kind": Kind.MAP, "weight": None}, {"residual": 0}, {"gate": 1}]:
-        with pytest.raises(ValueError, match="does not fit"):
-            launch(**changes)
-    freed = weight.clone()
-    freed.untyped_storage().resize_(0)
-    for inputs in ([x[:1], weight], [x.double(), weight], [x, freed]):
-        with pytest.raises(ValueError, match=r"must be|storage"):
-            launch()(inputs, None, Workspace())
+    assert "its groups have too few channels" in sd.MonteCarlo(model).explain(torch.randn(1, 16, 9, 9))

@@ -12,7 +12,6 @@ from test_cpu_activations import activated
 from test_cpu_masks import LARGE
 
 import structdrop_fast as sd
-from structdrop_fast._kernels import Activation
 from structdrop_fast._kernels.cpu import library
 
 seeded = settings(
@@ -45,7 +44,7 @@ for path in sys.argv[1:]:
         check_conv(make_conv((1, 40, 37, 101), 70, 3, 1, (1, 1), SPECS[-1], sd.Key(0), {"norm", "residual"}))
         for channels in (19, 203):
             conv = make_conv((3, 37, 7, 9), channels, 3, 1, (1, 1), SPECS[-1], sd.Key(0), {"rows", "residual"})
-            check_conv(activated(conv, Activation.SILU))
+            check_conv(activated(conv, "silu"))
         for seed in range(50):
             check_network(seed)
     print("checked", path)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import structdrop_fast as sd
-from structdrop_fast._kernels import backends
+from structdrop_fast._kernels import select
 from structdrop_fast.study._cli import main
 from structdrop_fast.study.report import _drawing
 from structdrop_fast.study.training import _baseline
@@ -58,19 +58,19 @@ def test_info_describes_each_backend(capsys):
     assert main(["info"]) == 0
     output = capsys.readouterr().out
     assert row(output, "torch") == torch.__version__
-    assert row(output, "reference") == backends.load("reference").describe()
-    assert all(row(output, name) for name in backends.NAMES)
-    if backends.load("cpu").missing() is None:
-        assert row(output, "instruction set").split()[0] in backends.load("cpu").describe()
+    assert row(output, "reference") == select.load("reference").describe()
+    assert all(row(output, name) for name in select.BACKENDS)
+    if select.load("cpu").missing() is None:
+        assert row(output, "instruction set").split()[0] in select.load("cpu").describe()
 
 
 def test_info_says_why_a_backend_is_missing_or_broken(monkeypatch, capsys):
     def fail():
         raise OSError("the driver is too old")
 
-    monkeypatch.setattr(backends.load("cpu"), "missing", lambda: "no compiler")
-    monkeypatch.setattr(backends.load("triton"), "missing", fail)
-    monkeypatch.setattr(backends, "NAMES", (*backends.NAMES, "absent"))
+    monkeypatch.setattr(select.load("cpu"), "missing", lambda: "no compiler")
+    monkeypatch.setattr(select.load("triton"), "missing", fail)
+    monkeypatch.setattr(select, "BACKENDS", (*select.BACKENDS, "absent"))
     monkeypatch.setattr("structdrop_fast.study.commands._info._PACKAGES", ("no-such-package",))
     assert main(["info"]) == 0
     output = capsys.readouterr().out
@@ -138,7 +138,7 @@ def test_the_demo_prints_what_it_measures(demo, monkeypatch, tmp_path):
     assert float(row(output, "MC, trained with dropout").split("%")[0]) > 40
     uncertain = mc(test.inputs).entropy.topk(4).indices
     assert re.findall(r"label (\d)", output) == [str(n) for n in test.labels[uncertain].tolist()]
-    assert f"Backend: {backends.choose(torch.device('cpu')).NAME} " in output
+    assert f"Backend: {select.target_of(torch.device('cpu')).name} " in output
     assert "\N{FULL BLOCK}" in output
     assert re.fullmatch(r"\d+ ms", row(output, "plain PyTorch loop"))
     assert row(output, "MonteCarlo").endswith("times the loop's speed")

@@ -1,0 +1,252 @@
+"""The table of the ops that have a form as a fused op."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from ..._ir.cores import Conv, Core, MatMul, Mean, Pool, Window
+from ..._ir.ops import FusedOp, Input, Resize
+from ..._ir.steps import Activate, Add, Drop, Multiply, Normalise, Operand, Step, Store
+from ..._keys import Key
+from .. import functions
+from ..graph import Graph, Node, Site, Value
+from ..traits import activation_of, aten, given_axes
+from .fold_norms import fold
+from .views import MapView, through, to_map, view_node
+
+Candidate = tuple[FusedOp, tuple[Value, ...]]  # an op and its arguments
+Pattern = Callable[["Builder", Node, MapView], list[Candidate]]  # from a node and its result to its forms, best first
+
+
+class NoMatch(Exception):
+    """This call of the op has no form as a fused op."""
+
+
+def require(holds: object) -> None:
+    if not holds:
+        raise NoMatch
+
+
+class Builder:
+    """The nodes so far, and the maps that they make. Views that end up unused are pruned."""
+
+    def __init__(self, graph: Graph, key: Key) -> None:
+        self.graph, self.key, self.nodes = graph, key, list[Node]()
+        self.maps: dict[MapView, Value] = {}  # the results of fused ops
+        self._viewed: dict[tuple[MapView, int], Value] = {}
+
+    def source(self, view: MapView) -> MapView:
+        """The same map before all views."""
+        while (node := self.graph.makers.get(view.value)) is not None and (earlier := through(node, view)):
+            view = earlier
+        return view
+
+    def examples_of(self, view: MapView) -> int:
+        """Axis 0, unless that is a flattened (examples * cells), as the input of a linear layer has it."""
+        if len(view.value.shape) > 2:
+            return view.value.shape[0]
+        source = self.source(view)
+        return self.maps.get(source, source.value if source.axis else view.value).shape[0]
+
+    def map_of(self, view: MapView, examples: int, at: Node) -> Value:
+        source = self.source(view)
+        if source in self.maps and self.maps[source].shape[0] == examples:
+            return self.maps[source]
+        if (source, examples) not in self._viewed:
+            self.nodes += to_map(source, examples, at)
+            self._viewed[source, examples] = self.nodes[-1].outputs[0]
+        return self._viewed[source, examples]
+
+    def op(
+        self, node: Node, inputs: Sequence[MapView], core: Core | None = None, steps: Sequence[Step] = (),
+        operands: Sequence[Value] = (), examples: int | None = None,
+    ) -> Candidate:  # fmt: skip
+        x, examples = inputs[0], examples or self.examples_of(inputs[0])
+        size = x.size if examples == x.value.shape[0] else (x.value.shape[0] // examples,)
+        read = tuple(Input(x.channels, x.value.type.dtype, x.value in self.graph.sampled) for x in inputs)
+        op = FusedOp(read, size, examples, x.value.type.device, (), core, (*steps, Store(node.outputs[0].type.dtype)))
+        return op, (*[self.map_of(x, examples, node) for x in inputs], *operands)
+
+    def vectors(self, *pairs: tuple[type[Add] | type[Multiply], Value | None]) -> tuple[list[Step], list[Value]]:
+        """Steps for those vectors by channel that are given."""
+        given = [(kind, value) for kind, value in pairs if value is not None]
+        require(self.graph.sampled.isdisjoint(value for _, value in given))
+        return [kind(Operand(value.type.dtype)) for kind, value in given], [value for _, value in given]
+
+    def broadcast(self, node: Node, value: object, x: MapView) -> tuple[Operand | float, list[Value]]:
+        """The other operand of an op on `x`, by PyTorch's broadcasting. It has all of a map's cells, or one."""
+        if not isinstance(value, Value):
+            require(isinstance(value, (int, float)))
+            return float(value), []  # type: ignore[arg-type]
+        shape, examples, sampled = x.value.shape, self.examples_of(x), value in self.graph.sampled
+        view = MapView(value, x.axis)
+        if len(value.shape) < len(shape):
+            view = MapView(value.resized((1,) * (len(shape) - len(value.shape)) + value.shape), x.axis)
+        rows = view.value.shape[0]
+        cells = math.prod(view.size) > 1 or (rows > 1 and examples != shape[0])
+        require(not cells or view.size == x.size)
+        by_example = rows == shape[0] and (rows > 1 or cells or sampled or self.source(view) in self.maps)
+        operand = Operand(value.type.dtype, sampled, by_example, cells, view.channels == x.channels)
+        if not (by_example or cells):
+            return operand, [value]
+        self.nodes += [view_node(node, value, view.value)] * (view.value is not value)
+        return operand, [self.map_of(view, examples if by_example else 1, node)]
+
+
+def _convolution(b: Builder, node: Node, y: MapView) -> list[Candidate]:
+    x, weight, bias, stride, padding, dilation, transposed, _, groups = node.args
+    require(weight not in b.graph.sampled and 3 <= len(x.shape) == len(weight.shape) <= 5)
+    conv = Conv(weight.type, Window.of(weight.shape[2:], stride, dilation, padding, y.size), groups, transposed)
+    steps, vectors = b.vectors((Add, bias))
+    found = [b.op(node, [MapView(x, 1)], conv, steps, [weight, *vectors])]
+    pad = b.graph.makers.get(x)
+    if pad and pad.op is aten.constant_pad_nd.default and not transposed:  # as in TensorFlow's "same"
+        (inner, amounts, value), dims = pad.args, len(y.size)
+        if value == 0 and len(amounts) <= 2 * dims and min(amounts, default=0) >= 0 and inner.numel:
+            before = [*amounts[::2], 0, 0, 0][:dims][::-1]
+            window = conv.window._replace(padding=tuple(map(sum, zip(conv.window.padding, before, strict=True))))
+            found.insert(0, b.op(node, [MapView(inner, 1)], replace(conv, window=window), steps, [weight, *vectors]))
+    return found
+
+
+def _linear(b: Builder, node: Node, y: MapView) -> list[Candidate]:
+    *bias, x, weight = node.inputs
+    require(not node.kwargs and weight not in b.graph.sampled and all(v.shape == weight.shape[1:] for v in bias))
+    steps, vectors = b.vectors(*[(Add, v) for v in bias])
+    return [b.op(node, [MapView(x, 1)], MatMul(weight.type), steps, [weight, *vectors])]
+
+
+def _pool(b: Builder, node: Node, y: MapView) -> list[Candidate]:
+    x, taps, stride, padding, *options = node.args
+    require(y.axis == 1 and len(x.shape) == (5 if "3d" in node.op.name() else 4))
+    if "max" in node.op.name():
+        return [b.op(node, [MapView(x, 1)], Pool("max", Window.of(taps, stride or taps, options[0], padding, y.size)))]
+    ceil_mode, counts_padding, divisor = options
+    require(not ceil_mode and (counts_padding or not any(padding)) and divisor is None)
+    return [b.op(node, [MapView(x, 1)], Pool("average", Window.of(taps, stride or taps, [1], padding, y.size)))]
+
+
+def _mean(b: Builder, node: Node, y: MapView) -> list[Candidate]:
+    kept = {*range(1, len(node.inputs[0].shape))} - {*given_axes(node)}
+    require(len(kept) == 1 and 0 not in given_axes(node) and y.value.numel == y.value.shape[0] * y.channels)
+    x = MapView(node.inputs[0], kept.pop())
+    require(x.channels == y.channels and len(x.value.shape) > 2)
+    return [b.op(node, [x], Mean())]
+
+
+def _concatenation(b: Builder, node: Node, y: MapView) -> list[Candidate]:
+    rank = len(y.value.shape)
+    require(node.args[1] % rank == y.axis and all(len(x.shape) == rank for x in node.inputs))
+    return [b.op(node, [MapView(x, y.axis) for x in node.inputs])]
+
+
+def _nearest(b: Builder, node: Node, y: MapView) -> list[Candidate]:
+    x = MapView(node.inputs[0], 1)
+    axes = zip(y.size, x.size, node.args[2:], strict=True)
+    require(y.axis == 1 and all(n % m == 0 and scale in (None, n // m) for n, m, scale in axes))
+    op, arguments = b.op(node, [x])
+    return [(replace(op, size=y.size, inputs=(op.inputs[0]._replace(resize=Resize(x.size)),)), arguments)]
+
+
+def _binary(b: Builder, node: Node, y: MapView) -> list[Candidate]:
+    """Either operand that has the result's shape can be the input. A sampled one is tried first."""
+    require(not node.kwargs)
+    sides = [pair for pair in (node.args, node.args[::-1]) if getattr(pair[0], "shape", None) == y.value.shape]
+    require(sides)
+    x, other = max(sides, key=lambda pair: pair[0] in b.graph.sampled)
+    operand, tensors = b.broadcast(node, other, MapView(x, y.axis))
+    return [
+        b.op(node, [MapView(x, y.axis)], None, [(Add if node.op is aten.add.Tensor else Multiply)(operand)], tensors)
+    ]
+
+
+def _activation(b: Builder, node: Node, y: MapView) -> list[Candidate]:
+    (name, slope), x = activation_of(node) or ("", 0.0), MapView(node.args[0], y.axis)
+    operand, tensors = b.broadcast(node, slope, x)
+    return [b.op(node, [x], None, [Activate(name, operand)], tensors)]
+
+
+def _cast(b: Builder, node: Node, y: MapView) -> list[Candidate]:
+    return [b.op(node, [MapView(node.inputs[0], y.axis)])]
+
+
+def _mask(b: Builder, node: Node, y: MapView) -> list[Candidate]:
+    shape, by_row = y.value.shape, node.op.spec.kind == "layer"
+    require(by_row or y.axis in (1, len(shape) - 1))
+    drop = Drop(node.op.mask((shape[0], 1) if by_row else shape, b.key, 1), y.axis > 1 and not by_row)
+    return [b.op(node, [MapView(node.inputs[0], y.axis)], None, [drop], examples=shape[0])]
+
+
+def _batch_norm(b: Builder, node: Node, y: MapView) -> list[Candidate]:
+    require(y.axis == 1 and b.graph.sampled.isdisjoint(node.inputs[1:]) and y.value.type.dtype != torch.float64)
+    b.nodes.append(fold(node))
+    scale, shift = b.nodes[-1].outputs
+    return [b.op(node, [MapView(node.args[0], 1)], None, *b.vectors((Multiply, scale), (Add, shift)))]
+
+
+def _group_norm(b: Builder, node: Node, y: MapView) -> list[Candidate]:
+    x, *groups, weight, bias, eps = node.args
+    require(y.axis == 1)
+    steps, vectors = b.vectors((Multiply, weight), (Add, bias))
+    return [b.op(node, [MapView(x, 1)], None, [Normalise([*groups, y.channels][0], eps), *steps], vectors, x.shape[0])]
+
+
+def _layer_norm(b: Builder, node: Node, y: MapView) -> list[Candidate]:
+    (x, normalised, weight, bias, eps), rank = node.args, len(y.value.shape)
+    by_cell = len(normalised) == 1 and y.axis == rank - 1
+    require(by_cell or len(normalised) == rank - 1)
+    steps: list[Step] = [Normalise(None if by_cell else 1, eps)]
+    operands: list[Value] = []
+    for kind, value in ((Multiply, weight), (Add, bias)):
+        if value is not None:
+            operand, tensors = b.broadcast(node, value, MapView(x, y.axis))
+            steps, operands = [*steps, kind(operand)], operands + tensors
+    return [b.op(node, [MapView(x, y.axis)], None, steps, operands)]
+
+
+def _overloads(names: str) -> list[object]:
+    return [getattr(aten, name.format(d)).default for name in names.split() for d in (2, 3)]
+
+
+_PATTERNS: dict[object, Pattern] = {
+    aten.convolution.default: _convolution,
+    aten.addmm.default: _linear,
+    aten.mm.default: _linear,
+    **dict.fromkeys(_overloads("max_pool{}d_with_indices avg_pool{}d"), _pool),
+    aten.mean.dim: _mean,
+    aten.cat.default: _concatenation,
+    **dict.fromkeys(_overloads("upsample_nearest{}d _upsample_nearest_exact{}d"), _nearest),
+    aten.upsample_nearest1d.default: _nearest,
+    aten._upsample_nearest_exact1d.default: _nearest,
+    aten.add.Tensor: _binary,
+    aten.mul.Tensor: _binary,
+    aten._to_copy.default: _cast,
+    functions.batch_norm: _batch_norm,
+    functions.group_norm: _group_norm,
+    functions.instance_norm: _group_norm,
+    aten.native_layer_norm.default: _layer_norm,
+}
+
+
+def pattern_of(node: Node) -> Pattern | None:
+    if isinstance(node.op, Site):
+        return _mask
+    return (_PATTERNS.get(node.op) or (activation_of(node) and _activation)) if callable(node.op) else None
+
+
+def axis_of(node: Node, known: Mapping[Value, int]) -> tuple[MapView, int] | None:
+    """For an op that decides where the channels are: its input with theirs, and its result's axis."""
+    if node.op is aten.convolution.default:
+        return MapView(node.inputs[0], 1), 1
+    if node.op in (aten.addmm.default, aten.mm.default):
+        return MapView(node.inputs[-2], 1), 1
+    if (
+        node.op is aten.mean.dim
+        and known.get(x := node.inputs[0])
+        and not node.args[2]
+        and len(node.outputs[0].shape) == 2
+    ):
+        return (MapView(x, known[x]), 1) if known[x] not in given_axes(node) else None
+    return None

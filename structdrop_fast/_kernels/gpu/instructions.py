@@ -1,0 +1,120 @@
+"""Steps as instructions for GPU kernels. Each takes a number, or a dense (samples, examples, cells, channels)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from ..._ir.ops import FusedOp
+from ..._ir.steps import Activate, Add, Drop, Multiply, Normalise, Operand, Store
+from ..._keys import Mask
+from ..target import Context
+
+MOST_STEPS = 16
+
+
+class Op(IntEnum):
+    """Numbered as in csrc/cuda/pointwise.cu."""
+
+    LOAD = 0
+    MULTIPLY = 1
+    ADD = 2
+    ACTIVATE = 3
+    DROP = 4  # where a bit of its words is set; without the axis of the channels, where the one word is not 0
+    DRAW = 5  # and drop, by the one mask that the kernel draws itself
+    STORE = 6
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """Plain values, as Triton compiles them in. The axes are those along which the argument varies."""
+
+    op: int
+    activation: str = "identity"
+    tensor: bool = False
+    samples: bool = False
+    examples: bool = False
+    cells: bool = False
+    channels: bool = False
+
+    @staticmethod
+    def of(op: Op, operand: Operand | float = 0.0, activation: str = "identity") -> "Instruction":
+        if not isinstance(operand, Operand):
+            return Instruction(int(op), activation)
+        return Instruction(
+            int(op), activation, True, operand.samples, operand.examples, operand.cells, operand.channels
+        )
+
+
+Code = tuple[Instruction, ...]
+Arguments = Sequence[Tensor | float]
+CodeKernel = Callable[[Arguments, Tensor | None], None]  # takes the state too
+
+
+def assemble(op: FusedOp, drawn: Mask | None = None) -> Code:
+    """It starts by loading the input. A mask's scale, and a norm's scale and shift, are instructions of their own."""
+    code = [Instruction.of(Op.LOAD, Operand(op.dtype, op.inputs[0].sampled, True, True))]
+    for step in op.epilogue:
+        match step:
+            case Multiply(operand):
+                code += [Instruction.of(Op.MULTIPLY, operand)]
+            case Add(operand):
+                code += [Instruction.of(Op.ADD, operand)]
+            case Activate(name, slope):
+                code += [Instruction.of(Op.ACTIVATE, slope, name)]
+            case Drop(mask):
+                code += [Instruction.of(Op.DRAW) if mask == drawn else drop_by(mask), Instruction.of(Op.MULTIPLY)]
+            case Normalise(groups):
+                statistic = Operand(torch.float32, True, True, groups is None, groups is not None)
+                code += [Instruction.of(kind, statistic) for kind in (Op.MULTIPLY, Op.ADD)]
+            case Store(dtype):
+                code += [Instruction.of(Op.STORE, Operand(dtype, True, True, True))]
+    return tuple(code)
+
+
+def drop_by(mask: Mask) -> Instruction:
+    """Reads the result of `dropped_words`."""
+    return Instruction.of(Op.DROP, Operand(torch.int32, True, not mask.shared, not mask.covers_map, not mask.coupled))
+
+
+def words_of(mask: Mask, context: Context) -> Tensor:
+    from .triton.mask.words import dropped_words
+
+    assert context.state is not None
+    return context.words[mask] if mask in context.words else dropped_words(mask, context.state)
+
+
+class Binder:
+    """Finds the arguments for the code of an op without a core. That draws its masks' words, and sums for its norm."""
+
+    def __init__(self, op: FusedOp, drawn: Mask | None = None) -> None:
+        self._op, self._drawn, self.code = op, drawn, assemble(op, drawn)
+
+    def __call__(
+        self, x: Tensor | None, operands: Sequence[Tensor], context: Context
+    ) -> tuple[Arguments, list[Tensor]]:
+        """The arguments, and the results among them. A kernel that computes the input itself needs no `x`."""
+        op, dense, tensors, results = self._op, context.workspace.contiguous, iter(operands), []
+        arguments: list[Tensor | float] = [0.0 if x is None else dense(x)]
+        for step in op.epilogue:
+            if isinstance(step, Drop):
+                arguments += [0.0 if step.mask == self._drawn else words_of(step.mask, context), float(step.mask.scale)]
+            elif isinstance(step, Normalise):
+                arguments += self._statistics(step, arguments, context)
+            elif isinstance(step, Store):
+                results.append(torch.empty(op.result_shape, dtype=step.dtype, device=op.device))
+                arguments.append(results[-1])
+            else:
+                arguments.append(dense(next(tensors)) if isinstance(step.operand, Operand) else float(step.operand))
+        return arguments, results
+
+    def _statistics(self, norm: Normalise, arguments: Arguments, context: Context) -> tuple[Tensor, Tensor]:
+        """The kernel that sums computes the steps before the norm too, and stores nothing of them."""
+        from .triton.pointwise.norms import scale_and_shift
+
+        kept = [at for at in range(len(arguments)) if self.code[at].op != Op.STORE]
+        return scale_and_shift(
+            self._op, norm, tuple(self.code[at] for at in kept), [arguments[at] for at in kept], context
+        )

@@ -1,0 +1,129 @@
+"""What the Triton and the CUDA backend have in common.
+
+A mask or a norm that a convolution applies as it loads is computed again for each tap and each tile of outputs. So all
+the steps between two convolutions go to the first one's epilogue, and the second reads plain memory.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..._ir.cores import Conv, WeightGradient
+from ..._ir.ops import FusedOp, Pipeline
+from ..._ir.steps import Drop, Normalise, Store
+from ..._keys import Mask
+from ..target import Context, Kernel, Placement, Schedule, Target, capturing
+from .instructions import MOST_STEPS, Binder, Code, CodeKernel
+from .triton.conv import kept_plan, masked_plan, plain_plan
+from .triton.mask.plan import draws_while_applying
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_USUAL_SAMPLES = 30
+
+
+class Gpu(Target, Protocol):
+    autotunes: bool = True
+
+    def bind_code(self, op: FusedOp, code: Code, drawn: Mask | None) -> CodeKernel:
+        """The kernel of an op without a core. It draws the mask `drawn` itself."""
+
+    def rejects(self, op: FusedOp) -> str | None:
+        if other := {*op.results, *[argument.dtype for argument in op.arguments]}.difference(DTYPES):
+            return f"it is {other.pop()}"
+        if not op.reads_plainly or not isinstance(op.core, Conv | WeightGradient | None):
+            return "PyTorch's kernel is as fast"
+        if isinstance(op.core, Conv) and (op.core.options(op.size) is None or op.core.weight.dtype != op.dtype):
+            return "its padding is uneven, or its input and weight differ in dtype"
+        if op.prologue and masked_plan.prologue_of(op) is None:
+            return "the masked convolution is 2d, and takes a norm, ReLU or SiLU, and a mask"
+        drops = [] if masked_plan.is_input_gradient(op) else [s for s in op.epilogue if isinstance(s, Drop)]
+        if any(step.transposed or step.mask.centred or step.mask.eps is not None for step in drops):
+            return "its mask is transposed, centred or counted"
+        norms = sum(isinstance(step, Normalise) for step in op.epilogue)
+        return "it has too many steps" if len(op.epilogue) > MOST_STEPS or norms > 1 else None
+
+    def placement(self, op: FusedOp, as_prologue: FusedOp | None) -> Placement:
+        if as_prologue is None or self.rejects(as_prologue) or self.lacks_convolution(as_prologue):
+            return Placement.EPILOGUE
+        if as_prologue.masks[0].shared and kept_plan.pays(as_prologue.resized(_USUAL_SAMPLES, op.examples)):
+            return Placement.PROLOGUE
+        assert isinstance(as_prologue.core, Conv)
+        reads_once = as_prologue.core.window.taps == (1, 1) or not op.inputs[0].sampled
+        return Placement.EPILOGUE | Placement.PROLOGUE if reads_once else Placement.EPILOGUE
+
+    def lacks_convolution(self, op: FusedOp) -> str | None:
+        if any(isinstance(step, Normalise) for step in op.epilogue) and not getattr(op.core, "depthwise", False):
+            return "the norm after it needs all its result"
+        return (masked_plan if op.prologue or masked_plan.is_input_gradient(op) else plain_plan).unsupported(op)
+
+    def is_slower(self, pipeline: Pipeline) -> str | None:
+        (op,), (x, *_) = pipeline.ops, pipeline.inputs
+        if x.strides[-1] == 1 or masked_plan.conv_of(op).weight.channels_last:
+            return None
+        return "the fused one would transpose its input and its output"
+
+    def plan(self, pipeline: Pipeline) -> Schedule:
+        """Its details say whether it skips dropped channels."""
+        (op,) = pipeline.ops
+        if op.core is None:
+            return Schedule(self.name, pipeline, (f"{self.name} pointwise kernel",))
+        channels, rows = kept_plan.pays(op), masked_plan.skipped_rows(op) is not None
+        note = "fused convolution" + ", skips dropped rows" * rows + ", skips dropped channels" * channels
+        return Schedule(self.name, pipeline, (note,), channels)
+
+    def bind(self, schedule: Schedule) -> Kernel:
+        from .triton.conv import masked, plain
+
+        (op,) = schedule.pipeline.ops
+        if op.core is None:
+            return self._bind_pointwise(op)
+        if isinstance(op.core, WeightGradient) or masked_plan.is_input_gradient(op):
+            return masked.weight_gradient(op) if op.prologue else masked.input_gradient(op)
+        first = len(op.arguments) - len(op.tail().arguments) + 1
+        if any(isinstance(step, Normalise) for step in op.epilogue):  # whose sums need the whole product
+            product = self.bind(self.plan(Pipeline.of(replace(op, epilogue=(Store(op.dtype),)))))
+            after = self._bind_pointwise(op.tail())
+            return lambda tensors, context: after([*product(tensors[:first], context), *tensors[first:]], context)
+        bind = Binder(op.tail())
+        launch = (
+            masked.output(op, bind.code[1:], bool(schedule.details)) if op.prologue else plain.output(op, bind.code[1:])
+        )
+
+        def kernel(tensors: Sequence[Tensor], context: Context) -> list[Tensor]:
+            arguments, results = bind(None, tensors[first:], context)
+            launch([context.workspace.contiguous(tensors[0]), *tensors[1:first]], tuple(arguments[1:]), context)
+            return results
+
+        return kernel
+
+    def _bind_pointwise(self, op: FusedOp) -> Kernel:
+        # The sums for a norm read stored words, so the kernel can draw only a mask that comes after it.
+        norm = next((at for at, step in enumerate(op.epilogue) if isinstance(step, Normalise)), 0)
+        masks = [step.mask for step in op.epilogue[norm:] if isinstance(step, Drop)]
+        drawn = next((mask for mask in masks if not mask.covers_map and draws_while_applying(mask)), None)
+        bind = Binder(op, drawn)
+        launch = self.bind_code(op, bind.code, drawn)
+
+        def kernel(tensors: Sequence[Tensor], context: Context) -> list[Tensor]:
+            arguments, results = bind(tensors[0], tensors[1:], context)
+            launch(arguments, drawn and context.state)
+            return results
+
+        return kernel
+
+    def bind_words(self, masks: Sequence[Mask], device: torch.device) -> Callable[[Tensor], Mapping[Mask, Tensor]]:
+        """Channel and layer masks have few words, so one launch draws them all."""
+        wanted = [mask for mask in dict.fromkeys(masks) if mask.covers_map and not mask.pitch]
+        if not wanted or capturing(device):  # which could not copy their table to the device
+            return lambda state: {}
+        from .triton.mask.words import prepare_maps
+
+        return prepare_maps(wanted, device)
+
+    def fold_norms(self) -> Callable[..., tuple[Tensor, ...]] | None:
+        from .triton.pointwise.norms import fold
+
+        return fold

@@ -1,1 +1,0 @@
-"""The masked convolution and its gradients."""
