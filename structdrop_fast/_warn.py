@@ -1,6 +1,7 @@
 """Warnings that point at the user's line, however deep in the package they arise, and what an error means."""
 
 import inspect
+import os
 import re
 import warnings
 
@@ -21,6 +22,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     """On the CPU and on Apple's GPUs, torch raises a plain RuntimeError."""
     plain = isinstance(error, RuntimeError) and _NO_MEMORY.search(str(error)) is not None
     return plain or isinstance(error, (torch.OutOfMemoryError, MemoryError))
+
+
+def is_strict() -> bool:
+    """Whether an error in our own code is raised, where otherwise a slower path would take over. Tests always are."""
+    return os.environ.get("STRUCTDROP_STRICT") == "1"
 
 
 def describe(error: BaseException) -> str:

@@ -4,6 +4,7 @@ import os
 import pytest
 import torch
 
+os.environ["STRUCTDROP_STRICT"] = "1"
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when a kernel is defined
 

@@ -22,7 +22,7 @@ def sources(node: Node, axis: int) -> list[int | None]:
     rank = len(node.inputs[0].shape)
 
     def source(value: Value) -> int | None:
-        if kind is Axes.ALL or (kind is Axes.FIRST and axis == 0):
+        if kind is Axes.ALL or (kind is Axes.FIRST and axis == 0 and len(shape) > trait.inner):
             own = axis - len(shape) + len(value.shape)
             return own if own >= 0 and value.shape[own] == shape[axis] else None
         if kind is Axes.PERMUTED:

@@ -228,6 +228,10 @@ def name_of(op: object) -> str:
     return str(getattr(op, "__name__", None) or getattr(getattr(op, "op", None), "__name__", "")).partition(".")[0]
 
 
+class Unplannable(Exception):
+    """The model does something that shows only as its plan runs, and that no plan can follow. The message says what."""
+
+
 class GraphBreak(NamedTuple):
     """Something that a graph cannot hold. It happened in `call`, at `time` or later."""
 

@@ -16,10 +16,11 @@ from .._keys import Key
 from .._keys.key import SAMPLES, check_examples
 from .._tree import Tree
 from .._undo import Undo
+from .._warn import describe, is_strict
 from .capture.opaque import Mismatch, as_chunks
 from .capture.sandbox import ModelInfo, Sandbox, Snapshot, autocast_state, leave_inference_mode
 from .executable import Executable
-from .graph import Call, Graph, GraphBreak, Guard, Opaque, Trace, Value, masks_in
+from .graph import Call, Graph, GraphBreak, Guard, Opaque, Trace, Unplannable, Value, masks_in
 from .lower import lower
 from .passes.canonicalize import canonicalize
 from .passes.early_exit import EarlyExit, Watched, Whole
@@ -52,6 +53,8 @@ def rewrite(trace: Trace, breaks: Sequence[GraphBreak], key: Key) -> Iterator[tu
 class Plan:
     """It serves one kind of input: one structure, and one type of each tensor."""
 
+    fault: Exception | None = None  # in strict mode, the error of ours for which it runs plain passes
+
     def __init__(self, info: ModelInfo, trace: Trace, key: Key, breaks: Sequence[GraphBreak] = ()) -> None:
         self.info, self.trace, self._key, self._breaks = info, trace, key, [*breaks, *trace.breaks]
         *_, (_, self.graph) = rewrite(trace, self._breaks, key)
@@ -75,12 +78,21 @@ class Plan:
         self._programs = LRUCache[tuple[int, Graph | None], Executable](_MOST_PROGRAMS)
 
     @staticmethod
-    def unrecorded(info: ModelInfo, key: Key, reason: str) -> "Plan":
+    def unrecorded(info: ModelInfo, key: Key, error: Exception) -> "Plan":
         root = Call(info.model, "model", "the model", None, 0, autocast_state())
-        return Plan(info, Trace(root, writes=True, complete=False), key, [GraphBreak(root, 0, reason)])
+        return Plan._plain(info, Trace(root, writes=True, complete=False), key, error)
 
-    def as_plain_passes(self, reason: str) -> "Plan":
-        return Plan(self.info, self.trace, self._key, [GraphBreak(self.trace.root, 0, reason)])
+    def as_plain_passes(self, error: Exception) -> "Plan":
+        return Plan._plain(self.info, self.trace, self._key, error)
+
+    @staticmethod
+    def _plain(info: ModelInfo, trace: Trace, key: Key, error: Exception) -> "Plan":
+        """If plain passes get by where planning raised `error`, and the model is not to blame, the fault is ours."""
+        ours = not isinstance(error, Unplannable)
+        reason = f"structdrop_fast failed to plan it ({describe(error)}); please report that" if ours else str(error)
+        plan = Plan(info, trace, key, [GraphBreak(trace.root, 0, reason)])
+        plan.fault = error if ours and is_strict() else None
+        return plan
 
     def widened(self, mismatch: Mismatch) -> "Plan":
         call, (_, time, reason) = mismatch.part.call, mismatch.part.cause

@@ -15,7 +15,8 @@ from .._tree import Tree
 from .capture.sandbox import Sandbox
 from .graph import Call, Graph, Node, Value, name_of
 
-Launch = Callable[..., Tree]  # from the run and a node's inputs to its outputs
+Results = Tensor | Sequence[Tensor] | None
+Launch = Callable[..., Results]  # from the run and a node's inputs to its outputs
 
 
 @dataclasses.dataclass(frozen=True)

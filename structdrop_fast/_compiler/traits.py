@@ -38,6 +38,7 @@ class Trait:
     axes: Axes = Axes.UNKNOWN
     operands: tuple[int, ...] = (0,)
     at: int = 1
+    inner: int = 0  # for `FIRST`: with no more axes than these, the input has no batch
     last: Callable[[Node], int] = lambda node: len(node.outputs[0].shape)
     identity: bool = False  # the same values, whatever it does to memory
     free: bool = False  # it makes a view
@@ -94,9 +95,21 @@ def _pointwise(op: OpOverload, with_out: Callable[..., Tensor], **trait: Tree) -
 
 _POOLS = "max_pool{0}d_with_indices avg_pool{0}d _adaptive_avg_pool{0}d adaptive_max_pool{0}d "
 _RESIZERS = "upsample_nearest{0}d _upsample_nearest_exact{0}d reflection_pad{0}d replication_pad{0}d "
+_INTERPOLATIONS = "upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d "
 _FLASH = "_scaled_dot_product_flash_attention"
 
+_BY_ROWS = _INTERPOLATIONS + "".join(f"{_RESIZERS}adaptive_avg_pool{d}d max_pool{d}d ".format(d) for d in (1, 2, 3))
+
+# Composite ops that an exported graph keeps whole, since runtimes have kernels for them. A plan sees their parts.
+WHOLE = {
+    **_rows(_BY_ROWS + _BY_ROWS.replace(" ", ".vec ") + "instance_norm group_norm prelu", axes=Axes.FIRST),
+    **_rows("linear layer_norm", axes=Axes.BUT_LAST),
+    **_rows("scaled_dot_product_attention", axes=Axes.FIRST, operands=(0, 1, 2, 3), inner=2),
+    **_rows("_native_batch_norm_legit_no_training", axes=Axes.FIRST),
+}
+
 _TABLE: dict[object, Trait] = {
+    **WHOLE,
     # Ops with ATen's tag `pointwise` need a row only for what else is known of them.
     **_rows(" ".join(str(spelling[0]) for spelling in SPELLINGS), axes=Axes.ALL),
     **_pointwise(aten.relu.default, lambda x, out: torch.clamp_min(x, 0, out=out)),
@@ -109,7 +122,7 @@ _TABLE: dict[object, Trait] = {
     **_pointwise(aten.add.Tensor, torch.add),
     **_pointwise(aten.mul.Tensor, torch.mul),
     **_rows("_to_copy _prelu_kernel elu mish softplus masked_fill.Tensor", axes=Axes.ALL),
-    **_rows("alias detach clone lift_fresh lift_fresh_copy", identity=True, free=True),
+    **_rows("alias detach clone lift_fresh lift_fresh_copy", axes=Axes.ALL, identity=True, free=True),
     **_rows(
         "view _unsafe_view _reshape_alias unsqueeze squeeze squeeze.dim squeeze.dims", axes=Axes.RESHAPED, free=True
     ),
@@ -126,21 +139,22 @@ _TABLE: dict[object, Trait] = {
     **_rows("constant_pad_nd", axes=Axes.BUT_LAST, last=lambda node: len(node.args[1]) // 2),
     **_rows("pixel_shuffle pixel_unshuffle", axes=Axes.BUT_LAST, last=lambda node: 3),
     **_rows("".join((_POOLS + _RESIZERS).format(dims) for dims in (1, 2, 3)), axes=Axes.FIRST),
-    **_rows("upsample_linear1d upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d", axes=Axes.FIRST),
+    **_rows(_INTERPOLATIONS, axes=Axes.FIRST),
     **_rows("convolution", axes=Axes.FIRST, depth=_convolution_depth),
     **_rows("mm", axes=Axes.FIRST, depth=lambda args: args[0].shape[-1]),
     **_rows("addmm", axes=Axes.FIRST, operands=(0, 1), depth=lambda args: args[1].shape[-1]),
     **_rows("bmm", axes=Axes.FIRST, operands=(0, 1), depth=lambda args: args[0].shape[-1]),
     **_rows("baddbmm", axes=Axes.FIRST, operands=(0, 1, 2), depth=lambda args: args[1].shape[-1]),
     **_rows("native_batch_norm cudnn_batch_norm miopen_batch_norm", canonical=_batch_norm),
-    **_rows("_native_batch_norm_legit_no_training", canonical=_batch_norm),
+    **_rows("_native_batch_norm_legit_no_training", axes=Axes.FIRST, canonical=_batch_norm),
     **_rows("native_group_norm", canonical=_group_norm),
     **_rows(
         f"{_FLASH} {_FLASH}_for_cpu _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention",
         canonical=_attention,
         depth=lambda args: 2 * args[1].shape[-2],
     ),
-    **_rows("zeros_like ones_like full_like rand_like randn_like new_zeros new_ones new_full", reads=False),
+    **_rows("full_like", axes=Axes.ALL, reads=False),
+    **_rows("zeros_like ones_like rand_like randn_like new_zeros new_ones new_full", reads=False),
     **_rows("empty_like new_empty new_empty_strided", reads=False, uninitialised=True),
     **_rows("empty.memory_format empty_strided", uninitialised=True),
     **_rows("_pack_padded_sequence", sized_by_values=True),

@@ -11,20 +11,17 @@ from .._compiler.capture.cache import PlanCache, Recorded
 from .._compiler.capture.check import disagreement
 from .._compiler.capture.opaque import Mismatch, ModelError
 from .._compiler.explain import lost_speed
+from .._compiler.graph import Unplannable
 from .._compiler.plan import Plan
 from .._compiler.program import Run
 from .._kernels.workspace import BufferPool, Workspace
 from .._keys import Key
 from .._keys.key import SAMPLES
 from .._tree import Tree
-from .._warn import describe, is_out_of_memory, warn
+from .._warn import is_out_of_memory, warn
 from ._runtime.graphs import MOST_CHUNKS, Chunked, Graphs, Reduce, WholeCall
 from ._runtime.settings import Options, Settings
 from ._runtime.stopping import Stopping
-
-
-class _Rejected(Exception):
-    """A new plan has missed the pass that it was recorded from. The message says how."""
 
 
 @dataclasses.dataclass
@@ -139,9 +136,10 @@ class Engine:
             except Exception as error:
                 if is_out_of_memory(error) or call.plan.is_plain:
                     raise
-                failed = str(error) if isinstance(error, _Rejected) else f"its plan failed ({describe(error)})"
-                call.plan = call.plan.as_plain_passes(failed)
+                call.plan = call.plan.as_plain_passes(error)
             call.start = None
+        if call.plan.fault is not None:
+            raise call.plan.fault
         if call.plan is not first:  # only now: had the plain passes raised too, the input would be at fault
             self._cache.replace(first, call.plan)
 
@@ -196,6 +194,6 @@ class Engine:
         if not call.plan.is_plain and (
             reason := disagreement(chunk, recorded.output, call.plan, call.inputs, call.key)
         ):
-            raise _Rejected(reason)
+            raise Unplannable(reason)
         self._cache.add(recorded.signature, call.plan)
         call.recorded = None

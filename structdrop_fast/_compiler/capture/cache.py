@@ -13,10 +13,10 @@ from ..._kernels import select
 from ..._kernels.workspace import Workspace
 from ..._keys import Key
 from ..._tree import Tree
-from ..._warn import describe, is_out_of_memory
+from ..._warn import is_out_of_memory
 from ...nn._checks import check_dropout, check_gathered
 from ...nn._sites import ExtraLayers, is_named
-from ..graph import Call
+from ..graph import Call, Unplannable
 from ..plan import Plan
 from ..program import Run
 from .guards import CONSTANTS, is_plain
@@ -105,14 +105,14 @@ class PlanCache:
 
 def _new_plan(info: ModelInfo, inputs: Tree, key: Key) -> tuple[Plan, Tree]:
     if any(hasattr(type(module), "unshard") or "_fsdp_wrapped_module" in module._modules for module in info.names):
-        return Plan.unrecorded(info, key, "FSDP gathers its weights as it runs"), None
+        return Plan.unrecorded(info, key, Unplannable("FSDP gathers its weights as it runs")), None
     try:
         trace, output = record(info, inputs, key)
         return Plan(info, trace, key), output
     except Exception as error:  # if the input is at fault, a plain pass raises it again, and the plan is not kept
         if is_out_of_memory(error):
             raise
-        return Plan.unrecorded(info, key, f"it cannot be recorded ({describe(error)})"), None
+        return Plan.unrecorded(info, key, error), None
 
 
 def _check_model(model: nn.Module, extra_layers: ExtraLayers) -> None:

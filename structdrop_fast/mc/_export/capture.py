@@ -11,12 +11,12 @@ from torch.export.graph_signature import InputKind, OutputKind
 from ... import _tree
 from ..._compiler.capture.sandbox import ModelInfo, Sandbox
 from ..._compiler.graph import name_of
+from ..._compiler.traits import WHOLE
 from ..._keys import Key
 from ..._ops import CONVOLUTIONS
 from ..._ops.masks import MASK_SCHEMA
 from ..._tree import Tree
 from .._dataset.batches import Inputs
-from .batch import WHOLE
 
 
 class Function(nn.Module):
@@ -44,7 +44,7 @@ def capture(info: ModelInfo, key: Key, inputs: Inputs, dynamic_shapes: Tree, wan
     module, sandbox = Function(one_sample, info.model), Sandbox(info, key)
     module.model = info.model  # so that its tensors count as the module's
     table = torch.export.default_decompositions()
-    for op in [op for op, _ in table.items() if name_of(op) in WHOLE]:
+    for op in [op for op, _ in table.items() if op in WHOLE]:
         del table[op]
     for dims in CONVOLUTIONS:
         table[getattr(torch.ops.structdrop, f"drop_conv{dims}d").default] = _mask_then_convolve
