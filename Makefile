@@ -88,7 +88,7 @@ environment:
 		|| $(MAKE) $(VENV)/.installed-dev
 
 clean:
-	rm -rf $(VENV) build *.egg-info structdrop_fast/_kernels/*/*.so
+	rm -rf $(VENV) build *.egg-info structdrop_fast/_kernels/cpu/*.so structdrop_fast/_kernels/gpu/cuda/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

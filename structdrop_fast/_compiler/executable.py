@@ -50,7 +50,7 @@ class Executable:
             result = launch(run, *map(values.__getitem__, node.inputs))
             if isinstance(result, Tensor):
                 values[node.outputs[0]] = result
-            elif node.outputs:
+            elif result is not None:
                 values.update(zip(node.outputs, functions.tensors_in(result), strict=False))
             del result
             for value in dead:

@@ -88,7 +88,7 @@ class Plan:
     @staticmethod
     def _plain(info: ModelInfo, trace: Trace, key: Key, error: Exception) -> "Plan":
         """If plain passes get by where planning raised `error`, and the model is not to blame, the fault is ours."""
-        ours = not isinstance(error, Unplannable)
+        ours = not isinstance(error, (Unplannable, torch.linalg.LinAlgError))  # a model may catch the second
         reason = f"structdrop_fast failed to plan it ({describe(error)}); please report that" if ours else str(error)
         plan = Plan(info, trace, key, [GraphBreak(trace.root, 0, reason)])
         plan.fault = error if ours and is_strict() else None

@@ -84,7 +84,7 @@ def test_the_backbone_runs_once(name):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         mc.sample(x / 10)
-    assert re.match(r"work: (99|100)% shared", mc.explain(x))
+    assert re.search(r"one pass: (99|100)% shared", mc.explain(x))
     with sd.use_route("unfused"):  # so that the profiler sees every convolution
         mc.sample(x)
     with torch.profiler.profile() as profile, sd.use_route("unfused"):
@@ -223,7 +223,7 @@ def test_extra_layers_draw_as_in_plain_passes():
     for _ in range(2):
         torch.manual_seed(1)
         assert relative_error(mc.sample(x), torch.stack(expected)) < 1e-4
-    assert re.match(r"work: 100% shared", mc.explain(x))
+    assert re.search(r"one pass: 100% shared", mc.explain(x))
 
 
 def in_a_thread(m, x):
@@ -242,7 +242,7 @@ def test_what_cannot_be_seen_runs_as_plain_passes_and_warns_once(forward):
         results = [mc.sample(x)[2] for x in inputs]
     assert_same(results, [plain_pass(model, x, sample=2) for x in inputs])
     assert len(caught) == 1
-    assert mc.explain(inputs[0]).startswith("work: 0% shared, 0% fused, 0% left to PyTorch, 100% opaque")
+    assert mc.explain(inputs[0]).startswith("time: 0% in our kernels, 0% in PyTorch, 100% opaque")
 
 
 def test_an_object_in_the_output_is_each_samples_own():

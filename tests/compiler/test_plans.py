@@ -66,11 +66,12 @@ MASKED = "block mask (p=0.3) + conv2d"
         (lambda m, x: m.conv(m.torch_drop(x)), "channel mask (p=0.3) + conv2d"),
         (lambda m, x: m.conv(m.counted(x)), MASKED),
         (lambda m, x: x + m.rows(m.bn(m.conv(m.drop(x)))), f"{MASKED} + batch_norm + layer mask (p=0.4) + add"),
-        (post_activation, f"{MASKED} + batch_norm + add + relu"),
+        (post_activation, "conv2d + batch_norm + add + relu"),
     ],
 )
 def test_fusion_is_found_in_a_users_model(forward, step):
-    assert f"  {step}  [fused convolution" in assert_matches_plain_passes(Model(forward), image())
+    model = Model(lambda m, x: forward(m, m.rows(x).tanh()))  # so that no step is shared
+    assert f"  {step}  [fused convolution" in assert_matches_plain_passes(model, image())
 
 
 def test_what_no_mask_reaches_is_shared():
