@@ -81,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run_command(args: argparse.Namespace) -> None:
     packages = {"PIL": "pillow", "tifffile": "tifffile"}
-    packages |= {"sklearn": "scikit-learn", "tqdm": "tqdm"} if args.command == "demo" else {}
+    packages |= {"sklearn": "scikit-learn"} if args.command == "demo" else {}
     if args.command in ("evaluate", "study", "active") or getattr(args, "picture", None):
         packages |= {"matplotlib": "matplotlib", "jinja2": "jinja2"}
     for module, package in packages.items():

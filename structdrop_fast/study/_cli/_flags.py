@@ -136,7 +136,7 @@ def predict(parser: ArgumentParser) -> None:
 
 def _own_model(parser: ArgumentParser, source: _ActionsContainer) -> None:
     source.add_argument("--model", help="package.module:factory, which takes no arguments, or timm:NAME")
-    group = parser.add_argument_group("with --model", "Preprocessing defaults to timm's config, if the model has one.")
+    group = parser.add_argument_group("with --model", "Preprocessing defaults to timm's config or Hugging Face's.")
     about = "a checkpoint, a .safetensors file or a folder of save_pretrained (default: the factory's, or timm's)"
     group.add_argument("--weights", type=Path, metavar="PATH", help=about)
     group.add_argument("--image-size", type=_values.image_size, metavar="SIZE", help="a side or HEIGHTxWIDTH")

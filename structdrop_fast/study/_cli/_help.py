@@ -32,7 +32,8 @@ your own model:
   The factory may lie in the working directory. The weights may be inside a
   training checkpoint, under a prefix such as "module."; they load without
   running code. timm's config gives the preprocessing, as its train.py's flags
-  changed it; otherwise --image-size is needed. --mean and --std also take one
+  changed it. So does a Hugging Face model's image processor, unless there is
+  --mean. Otherwise --image-size is needed. --mean and --std also take one
   value. Classes are named by --classes, else by the checkpoint's or the
   model's id2label, label_names, class_to_idx, classes or class_names, else by
   tune's data, else by their numbers.

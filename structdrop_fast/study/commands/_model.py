@@ -1,13 +1,16 @@
 """The classifier that the arguments of `predict` and `tune` name."""
 
 import argparse
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypedDict, cast
 
 import torch
+from PIL import Image
 from torch import nn
 
+from ..._warn import describe
 from ...mc._tune.candidate import rates_of
 from ...mc._tune.tail import has_functional_dropout
 from .._errors import CommandError, say
@@ -43,20 +46,19 @@ def classifier(args: argparse.Namespace) -> Classifier:
     path = _checkpoint.file_of(args.checkpoint)
     if given := [name for name in _OWN_FLAGS if getattr(args, name) is not None]:
         raise CommandError(f"--{given[0].replace('_', '-')} goes with --model, in place of the checkpoint {path}")
-    if _classifier.FORMAT.matches(path):
-        return _classifier.of_tuned(path, args.model)
-    found = _classifier.of_checkpoint(path)
-    if args.model is not None:
+    tuned = _classifier.FORMAT.matches(path)
+    found = _classifier.of_tuned(path, args.model) if tuned else _classifier.of_checkpoint(path)
+    if args.model is not None and not isinstance(found.source, str):
         raise CommandError(f"{path} holds a network of structdrop train, so it takes no --model")
     return found
 
 
 def _own(args: argparse.Namespace) -> Classifier:
-    """Flags override timm's config."""
+    """Flags override timm's config, or Hugging Face's."""
     weights = _weights.read(args.weights) if args.weights else None
     model = _own_model.build(args.model, weights.state_dict if weights else None, args.weights)
     notes = weights.notes if weights else {}
-    config = _config(model, notes, args)
+    config = _of_timm(model, notes, args) or _of_hugging_face(model, args)
     size = args.image_size or config.get("input_size", ())[1:]
     if not size:
         raise CommandError("--image-size is needed, and --mean and --std if the model was trained with them")
@@ -75,14 +77,15 @@ def _own(args: argparse.Namespace) -> Classifier:
     places = [notes, vars(model), getattr(getattr(model, "config", None), "__dict__", {}), config]
     names = _classes.in_file(args.classes, count) if args.classes else _classes.recorded(places, count)
     numbers = [",".join(f"{value:g}" for value in values[:, 0, 0].tolist()) for values in (mean, std)]
-    framing = f"cropped to the central {crop.fraction:g}" if crop else "stretched"
+    stretched = crop is None or (crop.squash and math.isclose(crop.fraction, 1))
+    framing = "stretched" if stretched else f"cropped to the central {fraction:g}"
     say(f"images are {framing}, {size[0]}x{size[1]}, with mean {numbers[0]} and std {numbers[1]}")
     classes = names or tuple(map(str, range(count)))
     samples = bool(rates_of(model)) or has_functional_dropout(model, ((torch.zeros(2, *mean.shape),), {}))
     return Classifier(args.model, model, classes, mean, std, crop, samples, outputs=outputs, named=bool(names))
 
 
-def _config(model: nn.Module, notes: _weights.Notes, args: argparse.Namespace) -> _Config:
+def _of_timm(model: nn.Module, notes: _weights.Notes, args: argparse.Namespace) -> _Config:
     """A timm model's own, overridden by its folder's config.json or by the flags that timm's train.py recorded."""
     config, saved = dict(getattr(model, "pretrained_cfg", None) or {}), notes.get("pretrained_cfg")
     flags = getattr(notes.get("args"), "__dict__", {})
@@ -92,6 +95,41 @@ def _config(model: nn.Module, notes: _weights.Notes, args: argparse.Namespace) -
         config |= {"input_size": [3, side, side]} if (side := flags.get("img_size")) else {}
         config |= {name: flags[name] for name in _Config.__annotations__ if flags.get(name)}
     return cast(_Config, config | saved if config and isinstance(saved, dict) else config)
+
+
+def _of_hugging_face(model: nn.Module, args: argparse.Namespace) -> _Config:
+    """Unless there is --mean: what the image processor does that is beside the weights, or where the model is from."""
+    beside = args.weights and next(_weights.files_of(args.weights)[0].parent.glob("*processor_config.json"), None)
+    place = beside.absolute().parent if beside else getattr(model, "name_or_path", "")
+    if args.mean or not place or not hasattr(model, "base_model_prefix"):
+        return {}
+    from transformers import AutoImageProcessor
+
+    try:
+        processor = AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
+        colours = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white", "red")]
+        pixels = processor(colours, return_tensors="pt")["pixel_values"]
+        black, white, red = pixels.double().mean((2, 3))
+        if not torch.allclose(red, torch.cat([white[:1], black[1:]])):
+            raise ValueError("it reorders the channels")
+    except Exception as error:
+        if isinstance(error, OSError) and not beside:  # the model came without one
+            return {}
+        hint = "give --image-size, --mean and --std"
+        raise CommandError(f"cannot follow the image processor of {place} ({describe(error)}); {hint}") from None
+    saved, side = processor.to_dict(), pixels.shape[2]
+    edge = saved.get("size", {}).get("shortest_edge")
+    share = saved.get("crop_pct") or math.nextafter(side / (edge or saved.get("size", {}).get("height", side)), 0)
+    if "ConvNext" in type(processor).__name__ and side >= 384:  # it then ignores its crop_pct
+        share, edge = 1, None
+    return {
+        "input_size": pixels.shape[1:],
+        "mean": (black / (black - white)).tolist(),
+        "std": (1 / (white - black)).tolist(),
+        "crop_pct": share,
+        "crop_mode": "center" if edge else "squash",
+        "interpolation": Image.Resampling(saved.get("resample", 2)).name.lower(),
+    }
 
 
 def _by_channel(name: str, args: argparse.Namespace, default: Sequence[float], channels: int) -> torch.Tensor:

@@ -94,8 +94,6 @@ def of_tuned(path: Path, named: str | None) -> Classifier:
             if named is None and not source.startswith(_own_model.TIMM):
                 raise CommandError(f"{path} needs code to build its model; if you trust that, add --model {source}")
             model = _own_model.build(named or source, saved["state_dict"], path)
-        elif named is not None:
-            raise CommandError(f"{path} holds a network of structdrop train, so it takes no --model")
         else:
             model = _checkpoint.Architecture.of(source).build(len(classes), len(mean))
             model.load_state_dict(saved["state_dict"])

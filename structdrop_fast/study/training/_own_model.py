@@ -68,7 +68,9 @@ def _loaded(model: nn.Module, weights: StateDict, failure: str) -> nn.Module:
         missing, unexpected = model.load_state_dict({keys.get(key, key): x for key, x in own.items()}, strict=False)
         if missing and hasattr(model, "base_model_prefix"):  # Hugging Face renames and ties keys as it saves them
             options = {"config": model.config, "state_dict": dict(own), "output_loading_info": True}
+            origin = model.name_or_path  # its image processor is there
             model, found = type(model).from_pretrained(None, **options)  # type: ignore[attr-defined]
+            model.name_or_path = origin
             missing, unexpected = sorted(found["missing_keys"]), sorted(found["unexpected_keys"])
     except RuntimeError as error:
         raise CommandError(f"{failure}: {str(error).splitlines()[:2][-1].strip()}") from None

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import json
 import pickle
+import re
 import zipfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -20,8 +21,8 @@ from .._errors import CommandError, reason
 StateDict = Mapping[str, Tensor]
 Notes = Mapping[str, object]
 
-_AVERAGED = ("state_dict_ema", "model_ema")  # as timm and torchvision save them
-_KEYS = (*_AVERAGED, "state_dict", "model_state_dict", "model", "net")  # where scripts save weights, the best first
+_AVERAGED = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE).search  # "state_dict_ema", "ema.module."; not "schema"
+_KEYS = ("state_dict", "model_state_dict", "model", "net")  # where scripts save the raw weights, the best first
 _HUB_FILES = ("model.safetensors", "model-*-of-*.safetensors", "pytorch_model.bin", "pytorch_model-*-of-*.bin")
 _USUAL = ("numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")  # a score's objects
 _HINT = "other objects could run code, so save the weights with torch.save(model.state_dict(), ...)"
@@ -66,18 +67,12 @@ def read(path: Path) -> Weights:
         raise CommandError(f"{path} is no file of tensors and plain values; {_HINT}") from None
     except Exception as error:  # a damaged file raises many types
         raise CommandError(f"cannot read the weights in {path}: {describe(error)}") from None
-    notes, choice = config | content, ""
-    while found := {key: part for key in _KEYS if isinstance(part := content.get(key), Mapping) and part}:
-        key = next(iter(found))
-        if others := [name for name, part in content.items() if name != key and _is_state_dict(part)]:
-            choice = f"using the {'averaged ' * (key in _AVERAGED)}weights under {key!r}, and not {some(others)}"
-        content = dict(found[key])
-    if not _is_state_dict(content):
-        raise CommandError(f"{path} holds no state dict, alone or under {some(_KEYS)}; {_HINT}")
-    weights = {str(key): value for key, value in content.items() if isinstance(value, Tensor)}
+    if not _holds_weights(content):
+        raise CommandError(f"{path} holds no state dict; {_HINT}")
+    weights, choice = _chosen(content, path)
     if not all(value.isfinite().all() for value in weights.values()):
         raise CommandError(f"the weights in {path} are not finite")
-    return Weights(weights, notes, choice)
+    return Weights(weights, config | content, choice)
 
 
 def is_foreign(path: Path) -> bool:
@@ -97,7 +92,7 @@ def unprefixed(weights: StateDict, wanted: Collection[str]) -> tuple[StateDict, 
     cuts = ((key, at) for key in weights for at in range(len(key)) if at == 0 or key[at - 1] == ".")
     counts = collections.Counter(key[:at] for key, at in cuts if key[at:] in wanted)
     best = [prefix for prefix, count in counts.items() if count == max(counts.values())] or [""]
-    averaged = [prefix for prefix in best if "ema" in prefix.lower().replace("_", ".").split(".")]
+    averaged = list(filter(_AVERAGED, best))
     prefix, *rivals = averaged or [prefix for prefix in best if prefix in ("", "model.", "net.")] or best
     if rivals and counts[prefix] == len(wanted):
         raise CommandError(f"the weights fit the model under each of {some([prefix, *rivals])}; save one alone")
@@ -117,5 +112,27 @@ def _load(path: Path) -> Mapping[str, object]:
     return content if isinstance(content, Mapping) else {}
 
 
-def _is_state_dict(content: object) -> bool:
-    return isinstance(content, Mapping) and bool(content) and all(isinstance(x, Tensor) for x in content.values())
+def _chosen(content: Notes, path: Path) -> tuple[StateDict, str]:
+    """The averaged weights, or else those under the best of `_KEYS`, or else the only ones. Also `Weights.choice`."""
+    parts = {str(key): part for key, part in content.items() if isinstance(part, Mapping) and part}
+    if not (found := [key for key, part in parts.items() if _holds_weights(part)]):
+        return {str(key): value for key, value in content.items() if isinstance(value, Tensor)}, ""
+    raw = [key for key in _KEYS if key in found][:1]
+    key, *rivals = list(filter(_AVERAGED, found)) or raw or found
+    if rivals:
+        raise CommandError(f"{path} has weights under each of {some([key, *rivals])}; save one alone")
+    weights, choice = _chosen(parts[key], path)
+    if raw and set(weights) < set(whole := _chosen(parts[raw[0]], path)[0]):  # an average may leave out the buffers
+        weights = {**whole, **weights}
+    if others := [name for name in parts if name != key and (name in found or _AVERAGED(name))]:
+        kind = "averaged weights" if _AVERAGED(key) else "weights"
+        choice = choice or f"using the {kind} under {key!r}, and not {some(others)}"
+    return weights, choice
+
+
+def _holds_weights(content: object) -> bool:
+    """Whether it is a state dict, or has one at any depth. An optimizer's state is none, and nor are a few scores."""
+    if not isinstance(content, Mapping) or "param_groups" in content:
+        return False
+    flat = all(isinstance(x, Tensor) for x in content.values())
+    return any(x.dim() if flat else _holds_weights(x) for x in content.values())

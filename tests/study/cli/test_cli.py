@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+from study.command_runs import shallow
 
 import structdrop_fast as sd
 from structdrop_fast._kernels import select
@@ -19,7 +20,6 @@ from structdrop_fast.study.training import _baseline
 def demo(monkeypatch):
     """Runs a shortened demo on a pipe of the given encoding, and returns what it printed."""
     pytest.importorskip("sklearn")
-    pytest.importorskip("tqdm")
     from structdrop_fast.study.commands import _demo
     from structdrop_fast.study.data import _digits
 
@@ -30,9 +30,10 @@ def demo(monkeypatch):
     monkeypatch.setattr(_digits, "TEST", slice(1000, 1100))
     monkeypatch.setattr(_digits, "WIDTH", 8)  # narrower can crash torch's channels-last backward
     monkeypatch.setattr(_demo, "_TIMED_IMAGES", 2)
+    monkeypatch.setattr(_demo, "_TIMED_ROUNDS", 1)
 
     def run(*flags, encoding="utf-8"):
-        with monkeypatch.context() as patch:
+        with monkeypatch.context() as patch, shallow():
             patch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding))
             assert main(["demo", "--epochs", "1", "--samples", "3", *flags]) == 0
             return sys.stdout.buffer.getvalue().decode(encoding)
@@ -107,9 +108,8 @@ def test_a_bad_flag_is_named_with_its_value(flag, value, capsys):
     assert re.search(f"argument {flag}: .*{value}", capsys.readouterr().err)
 
 
-@pytest.mark.parametrize("module", ["sklearn", "tqdm"])
-def test_the_demo_names_the_missing_extra(module, monkeypatch):
-    monkeypatch.setitem(sys.modules, module, None)
+def test_the_demo_names_the_missing_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn", None)
     with pytest.raises(SystemExit, match=r"structdrop demo needs .*\n.*\[study\]"):
         main(["demo"])
 

@@ -66,11 +66,26 @@ def averaged(model):
     return torch.optim.swa_utils.AveragedModel(model).state_dict()
 
 
+def stepped(model):
+    optimizer = torch.optim.Adam(model.parameters())
+    model(INPUTS).sum().backward()
+    optimizer.step()
+    return optimizer.state_dict()
+
+
 SAVERS = {
     "DataParallel": lambda model: nn.DataParallel(model).state_dict(),
     "compiled": lambda model: torch.compile(nn.DataParallel(model)).state_dict(),
     "partly compiled": lambda model: nn.Sequential(torch.compile(model[0]), *model[1:]).state_dict(),
     "torchvision": lambda model: {"model": make().state_dict(), "model_ema": averaged(model)},
+    "another name for the average": lambda model: {"model": make().state_dict(), "ema_state_dict": model.state_dict()},
+    "a nested average": lambda model: {"model": make().state_dict(), "ema": {"module": model.state_dict(), "n": 3}},
+    "an average of the parameters": lambda model: {
+        "model": make().state_dict(),
+        "ema": {"shadow": dict(model.named_parameters()), "decay": 0.9},
+    },
+    "an average of scores": lambda model: {"model": model.state_dict(), "ema": {"loss": torch.tensor(0.5)}},
+    "any key": lambda model: {"weights": model.state_dict(), "optimizer": stepped(make())},
     "no average yet": lambda model: {"state_dict": model.state_dict(), "state_dict_ema": None},
     "NumPy": lambda model: {"net": model.state_dict(), "best": np.float32(0.9), "rng": np.random.get_state()},
     "Lightning": lambda model: {
@@ -97,6 +112,8 @@ def test_torchs_old_format_and_a_wrapped_factory(module, capsys):
 def test_two_models_in_one_file_are_refused(capsys):
     torch.save(nn.ModuleDict({"student": make(), "teacher": make()}).state_dict(), "w.pt")
     assert "each of 'student.', 'teacher.'" in refusal(capsys, "predict", *OWN, "w.pt", "data.npz")
+    torch.save({"student": make().state_dict(), "teacher": make().state_dict()}, "w.pt")
+    assert "each of 'student', 'teacher'" in refusal(capsys, "predict", *OWN, "w.pt", "data.npz")
 
 
 def test_no_code_in_a_file_runs(capsys):
@@ -125,6 +142,42 @@ def test_save_pretrained(shard, weights, module, capsys):
     config.num_hidden_layers = 2
     assert run("predict", *OWN, weights, "data.npz") == 1
     assert "does not fit --model saved:make: it lacks" in capsys.readouterr().err
+
+
+PROCESSORS = {
+    "ViT": {"size": {"height": 8, "width": 8}},
+    "ConvNext": {"size": {"shortest_edge": 8}, "crop_pct": 0.66},
+    "ConvNext 384": {"size": {"shortest_edge": 384}},
+    "Bit": {"size": {"shortest_edge": 12}, "crop_size": {"height": 8, "width": 8}},
+    "DeiT": {"size": {"height": 12, "width": 12}, "crop_size": {"height": 8, "width": 8}, "do_normalize": False},
+}
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_a_hugging_face_model_gets_its_processors_images(name, module, capsys):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], num_labels=3)
+    (model := transformers.ResNetForImageClassification(config).eval()).save_pretrained("hub")
+    (processor := getattr(transformers, f"{name.split()[0]}ImageProcessor")(**PROCESSORS[name])).save_pretrained("hub")
+    images = np.random.default_rng(0).integers(40, 210, (1, 24, 36, 3), np.uint8)
+    np.savez("data.npz", images=images)
+    due, seen = processor(list(images), return_tensors="pt")["pixel_values"], []
+
+    def watched(model):
+        model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+        return model
+
+    torch.save(model.state_dict(), "w.pt")
+    module.make = lambda: watched(type(model)(config))
+    module.pretrained = lambda: watched(model.from_pretrained("hub"))
+    for flags in ("saved:make --weights hub", "saved:pretrained", "saved:pretrained --weights w.pt"):
+        assert run("predict", "--model", *flags.split(), "data.npz") == 0
+        torch.testing.assert_close(seen.pop(), due, atol=0.02, rtol=0)  # a level of 255, over the deviation
+
+    transformers.MobileViTImageProcessor().save_pretrained("hub")
+    assert run("predict", *OWN, "hub", "data.npz") == 1
+    assert "reorders the channels); give --image-size, --mean and --std" in capsys.readouterr().err
+    assert run("predict", *OWN, "hub", "--mean", 0, "data.npz") == 0
 
 
 @pytest.mark.parametrize("command", ["predict", "tune"])

@@ -174,7 +174,8 @@ def test_the_shifts():
     assert torch.equal(sets["blur"].pixels[1:], pixels[1:])
 
 
-def test_tuned_and_shifted_rows_leave_the_others_as_they_are(tmp_path, capsys):
+def test_tuned_and_shifted_rows_leave_the_others_as_they_are(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("structdrop_fast.study.commands._study.KINDS", ["channel"])
     data, out = save_colours(tmp_path / "data.npz", 60), tmp_path / "study"
     study = ("study", "--data", data, "--out", out, "--epochs", 1, "--samples", 2, "--ensemble-size", 2, *TINY)
     network, results = out / "networks" / "deterministic-1", []
