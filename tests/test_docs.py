@@ -68,7 +68,9 @@ def given_to_commands():
     Path("mypackage/nets.py").write_text(
         "import timm\n\nbuild = lambda: timm.create_model('resnet18', num_classes=2)\n"
     )
-    torch.save(timm.create_model("resnet18", num_classes=2).state_dict(), "best.pt")
+    weights = timm.create_model("resnet18", num_classes=2).state_dict()
+    torch.save(weights, "best.pt")
+    torch.save({"state_dict": weights}, "model_best.pth.tar")
 
 
 def commands(code):
