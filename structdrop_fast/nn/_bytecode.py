@@ -20,7 +20,7 @@ from typing import NamedTuple
 # A term is a dotted name, a `_Constant`, the flag as a bool, or the hash of an operation and its operands.
 Terms = frozenset[Hashable]  # a value has one term for each path that leads to it
 
-_DROPOUT = re.compile(r"((feature_)?alpha_)?dropout([123]d)?")
+_DROPOUT = re.compile(r"(feature_)?(alpha_)?dropout([123]d|_)?|native_dropout")
 _ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
 _RATE = re.compile(r"(.*[._])?(dropout(_p|_prob|_rate)?|attn_p?drop)(\.p)?")
 _PURE_CALLS = ("bool", "int", "float", "min", "max", "getattr")

@@ -35,15 +35,22 @@ from ._sites import looks_stochastic
 VERSION = 2
 
 _ELEMENTS = MaskSpec("element")
+_CHANNELS = MaskSpec("channel")
 _ATTENTION = MaskSpec("attention")
 _DROPOUTS: dict[object, MaskSpec] = {
     F.dropout: _ELEMENTS,
     torch.dropout: _ELEMENTS,
     F.dropout1d: MaskSpec("channel", 1),
-    F.dropout2d: MaskSpec("channel"),  # 3 axes are (N, C, L)
+    F.dropout2d: _CHANNELS,  # 3 axes are (N, C, L)
     F.dropout3d: MaskSpec("channel", 3),
 }
-_ALPHA_DROPOUTS: dict[object, MaskSpec] = {F.alpha_dropout: _ELEMENTS, F.feature_alpha_dropout: MaskSpec("channel")}
+_FIRST_DROPOUTS = tuple(_DROPOUTS)  # those of version 1
+_DROPOUTS |= dict.fromkeys((torch.dropout_, torch.native_dropout), _ELEMENTS)
+_DROPOUTS |= dict.fromkeys((torch.feature_dropout, torch.feature_dropout_), _CHANNELS)
+_ALPHA_DROPOUTS: dict[object, MaskSpec] = {
+    **dict.fromkeys((F.alpha_dropout, torch.alpha_dropout, torch.alpha_dropout_), _ELEMENTS),
+    **dict.fromkeys((F.feature_alpha_dropout, torch.feature_alpha_dropout, torch.feature_alpha_dropout_), _CHANNELS),
+}
 _DROP_FUNCTIONS = {*_DROPOUTS, *_ALPHA_DROPOUTS, F.scaled_dot_product_attention, F.multi_head_attention_forward}
 _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
@@ -221,18 +228,21 @@ class FunctionalDropout(TorchFunctionMode):
 
     def _dropout(
         self,
-        func: object,
+        func: Callable[..., object],
         input: Tensor,
         p: float,
         training: object = False,
         inplace: bool = False,
         train: object = False,
-    ) -> Tensor | None:
-        flag = training if training is OFF or training else train
+    ) -> object:
+        flag, inplace = training if training is OFF or training else train, inplace or func.__name__.endswith("_")
         if func in _ALPHA_DROPOUTS:
             drop = self._dropper(p, flag)
             return drop and _replacements.alpha_dropout(drop, input, p, _ALPHA_DROPOUTS[func], inplace)
         drop, spec = self._dropper(p, flag), _DROPOUTS[func]
+        if drop and func is torch.native_dropout:  # it returns the mask too
+            scales = drop(torch.ones_like(input), p)
+            return input * scales, scales != 0
         return drop and drop(input, p, _ATTENTION if spec is _ELEMENTS and input is self._weights() else spec, inplace)
 
     def _softmax(self, func: Tree, input: Tensor, *args: Tree, **kwargs: Tree) -> Tensor:
@@ -314,13 +324,13 @@ def _takes_off(name: str, module: nn.Module, frame: FrameType) -> bool:
 
 
 _HANDLERS: dict[int, dict[object, Callable[..., object]]] = {}
-_HANDLERS[1] = dict.fromkeys(_DROPOUTS, FunctionalDropout._dropout) | {
+_HANDLERS[1] = dict.fromkeys(_FIRST_DROPOUTS, FunctionalDropout._dropout) | {
     F.scaled_dot_product_attention: FunctionalDropout._attention,
     F.multi_head_attention_forward: FunctionalDropout._multi_head,
 }
 _HANDLERS[2] = {
     **_HANDLERS[1],
-    **dict.fromkeys(_ALPHA_DROPOUTS, FunctionalDropout._dropout),
+    **dict.fromkeys(_DROPOUTS | _ALPHA_DROPOUTS, FunctionalDropout._dropout),
     **dict.fromkeys(_SOFTMAXES, FunctionalDropout._softmax),
     **dict.fromkeys(_CASTS, FunctionalDropout._cast),
     **dict.fromkeys(_RECURRENT, FunctionalDropout._recurrent),

@@ -133,6 +133,8 @@ SPELLINGS = {
     "flag": lambda m, x: F.dropout(x, m.p, m.training),
     "in place": lambda m, x: F.dropout(x.clone(), p=m.p, training=m.training, inplace=True),
     "builtin": lambda m, x: torch.dropout(x, m.p, m.training),
+    "builtin in place": lambda m, x: torch.dropout_(x.clone(), m.p, m.training),
+    "native": lambda m, x: torch.native_dropout(x, m.p, m.training)[0],
     "rate": lambda m, x: F.dropout(x, 0.0 if not m.training else m.p),
     "product": lambda m, x: F.dropout(x, m.p * m.training),
     "and": lambda m, x: F.dropout(x, m.p, m.training and m.use),
@@ -206,6 +208,21 @@ def test_channel_forms(dims):
     x = torch.randn(3, 8, *[2] * dims)
     assert_same(sampled(model, x), masked(x, function=getattr(sd.reference, f"drop_channel{dims}d")))
     assert_matches_plain_passes(model, x)
+
+
+@pytest.mark.parametrize(
+    ("builtin", "function"),
+    [
+        (lambda m, x: torch.feature_dropout(x, m.p, m.training), F.dropout2d),
+        (lambda m, x: torch.alpha_dropout_(x.clone(), m.p, m.training), F.alpha_dropout),
+        (lambda m, x: torch.feature_alpha_dropout(x, m.p, m.training), F.feature_alpha_dropout),
+    ],
+)
+def test_builtins_mask_as_their_functions(builtin, function):
+    x = torch.randn(3, 4, 5, 5)
+    samples = sd.MonteCarlo(Calls(builtin), 2, seed=0).sample(x)
+    torch.testing.assert_close(samples[0], sampled(Calls(lambda m, x: function(x, m.p, True)), x))
+    assert not torch.equal(*samples)
 
 
 def test_the_numbering_is_pinned():
