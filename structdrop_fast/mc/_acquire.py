@@ -17,8 +17,10 @@ from ._batch_bald import Candidates, sampling_job
 from ._dataset.batches import Batches, InputFinder, Inputs, Selector
 from ._dataset.ranks import Ranks
 from ._deep_ensemble import DeepEnsemble
-from ._monte_carlo import MonteCarlo, new_seed, unwrap
+from ._monte_carlo import MonteCarlo
 from ._prediction import Prediction
+from ._predictor import new_seed
+from ._reduce.padding import halved
 
 _FIELDS = {
     "entropy": "entropy",
@@ -64,7 +66,7 @@ def acquire(
     if not isinstance(predictor, (MonteCarlo, DeepEnsemble)):
         raise TypeError(f"predictor must be a MonteCarlo or a DeepEnsemble, got {type(predictor).__name__}")
     check_choice("score", score, (*_FIELDS, "batch_bald", "random"))
-    members = predictor.samples if isinstance(predictor, MonteCarlo) else len(predictor.models)
+    members = predictor.samples
     if score in ("bald", "power_bald", "batch_bald", "variance") and members < 2:
         raise ValueError(f"score={score!r} measures disagreement, so it needs at least 2 samples or models; got 1")
     seed = None if seed is None else check_int("seed", seed, 0, 2**64 - 1)
@@ -72,20 +74,21 @@ def acquire(
     best = _Best(check_int("k", k, 1), exclude)
     if size is not None:
         best.check(size)
-    model = unwrap(predictor.model) if isinstance(predictor, MonteCarlo) else predictor._as_one()
+    model = predictor._module()
     device = next((weight.device for weight in model.parameters()), None)
     ranks, find = Ranks(shard, device), InputFinder(model, inputs)
 
     drawn = 0
     if score in ("random", "power_bald", "batch_bald"):
-        seed = getattr(predictor, "seed", None) if seed is None else seed
+        seed = predictor.seed if seed is None else seed
         drawn = ranks.exchange(new_seed() if seed is None else int(seed))[0]
 
     if score == "batch_bald":
         with tempfile.SpooledTemporaryFile(_IN_MEMORY) as file:
             candidates = Candidates(file)
-            job, settings = sampling_job(predictor, model, find, lambda p, _, at: candidates.add(*best.free(p, at)))
-            job.run(loader, lambda: settings, progress, shard)
+            shared = predictor._subnetworks("score='batch_bald'")
+            job = sampling_job(shared, find, lambda p, _, at: candidates.add(*best.free(p, at)))
+            job.run(loader, shared._settings, progress, shard)
             best.check(max(ranks.exchange(best.seen)))
             return candidates.choose(int(k), members, drawn, ranks, progress)
     if score == "random":
@@ -228,11 +231,8 @@ class _Means:
 
     def _position_axes(self, values: Tensor, inputs: Inputs, length: int) -> list[int]:
         """Those that shrink with the input. Sizes alone cannot tell: 28 labels may meet a batch of 28 tokens."""
-
-        def halved(x: Tensor) -> Tensor:
-            return x.narrow(x.shape.index(length, 1), 0, (length + 1) // 2) if length in x.shape[1:] else x
-
-        args, kwargs = _tree.replace(inputs, Tensor, [halved(x).to(self._device) for x in _tree.leaves(inputs, Tensor)])
+        short = _tree.leaves(halved(inputs, length), Tensor)
+        args, kwargs = _tree.replace(inputs, Tensor, [x.to(self._device) for x in short])
         try:
             shape = _field(self._predictor(*args, **kwargs), self._score).shape
         except (RuntimeError, ValueError, AssertionError):  # the model takes one length only

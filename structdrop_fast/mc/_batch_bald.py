@@ -10,24 +10,23 @@ The formula takes a second label of one input for a fresh draw, and soon asks fo
 copy of a chosen example waits until no other is left.
 """
 
-import copy
 import math
 from typing import IO
 
 import numpy
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .. import _tree
 from .._tree import Tree
 from ..metrics._uncertainty import entropy_of
 from ._dataset.batches import Inputs, Selector
-from ._dataset.predict import Callback, Job, Settings
+from ._dataset.predict import Callback, Job
 from ._dataset.ranks import Ranks
-from ._deep_ensemble import DeepEnsemble
-from ._monte_carlo import MonteCarlo, new_seed
+from ._predictor import Predictor
 from ._reduce import tasks
 from ._reduce.moments import JOINT, probabilities, tempered
+from ._runtime.read import Reading
 
 _LABELLINGS = 512  # the most values of y that are followed
 _RESOLVED = 1e-6  # nats: an entropy of w under this leaves no gain that float32 could show
@@ -35,35 +34,17 @@ _ROUNDING = 1e-5  # examples whose probabilities all agree so closely are copies
 _BLOCK = 1 << 18  # values that a thread works on at once
 
 
-def sampling_job(
-    predictor: MonteCarlo | DeepEnsemble, model: nn.Module, selector: Selector, callback: Callback
-) -> tuple[Job, Settings]:
-    """A `predict` whose callback gets probabilities (examples, T, classes), and whose samples are subnetworks."""
-    if isinstance(predictor, MonteCarlo):
-        if predictor.extra_layers:
-            raise ValueError(
-                "score='batch_bald' needs the same masks for all examples, which extra_layers do not give; "
-                "use sd.convert on the model, or score='power_bald'"
-            )
-        shared = copy.copy(predictor)
-        shared.masks = "shared"
-        samples, seed = shared.samples, shared.seed
-    else:
-        samples, seed = len(predictor.models), 0
-    task = tasks.Task(predictor.task, predictor.class_axis, predictor.outputs, True, predictor.temperature)
+def sampling_job(predictor: Predictor, selector: Selector, callback: Callback) -> Job:
+    """A `predict` whose callback gets probabilities (examples, T, classes)."""
 
-    def reduce(inputs: Inputs, seed: int, first: int, _: bool) -> Tensor:
-        if isinstance(predictor, DeepEnsemble):
-            return _distributions(task, predictor._stacked(inputs, task), predictor._heads())
-        output = shared._reduce(inputs, seed, first, raw=True)
-        return _distributions(task, output, shared._engine.heads(task, inputs, output))
+    def reduce(inputs: Inputs, seed: int, first: int, _: Reading) -> Tensor:
+        output = predictor._reduce(inputs, seed, first, Reading(joined=True, raw=True))
+        return _distributions(output, predictor._heads(), predictor._temperatures())
 
-    drawn = new_seed() if seed is None else seed
-    settings: Settings = {"samples": samples, "seed": seed, "drawn_seed": drawn, **task.as_json()}
-    return Job(model, reduce, selector, callback, None, predictor._heads), settings
+    return Job(predictor._module(), reduce, selector, callback, None, predictor._heads)
 
 
-def _distributions(task: tasks.Task, output: Tree, found: tasks.Heads) -> Tensor:
+def _distributions(output: Tree, found: tasks.Heads, temperatures: list[float]) -> Tensor:
     pairs = zip(found, _tree.leaves(output, Tensor), strict=True)
     heads = [(head, y) for head, y in pairs if head and head.link != "identity"]
     if not heads:
@@ -78,7 +59,8 @@ def _distributions(task: tasks.Task, output: Tree, found: tasks.Heads) -> Tensor
             f"score='batch_bald' needs one label for each example, but {head.path}, of shape {(examples, *rest)}, "
             f"predicts {math.prod(rest) // width}; use score='power_bald'"
         )
-    values = tempered(chunk.reshape(samples, examples, width, 1), head.link, 2, task.temperature)
+    members = chunk.reshape(samples, examples, width, 1).chunk(len(temperatures))
+    values = torch.cat([tempered(y, head.link, 2, own) for y, own in zip(members, temperatures, strict=True)])
     probs = probabilities(head.link, values)[..., 0].transpose(0, 1)
     probs = probs if head.link in JOINT else torch.cat([1 - probs, probs], 2).clamp_min(0)
     return (probs / probs.sum(2, keepdim=True)).float().cpu()

@@ -179,10 +179,10 @@ def fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     return [size for size in shape if size != 1] == [size for size in wanted if size != 1]
 
 
-def like(source: object, result: Tensor) -> Tensor:
+def like(source: object, result: Tensor, move: bool = True) -> Tensor:
     """`result` on the device of `source`, and with a copy of its metadata if that is a MONAI MetaTensor."""
     source = source.mean if is_prediction(source) else source
-    result = result.to(source.device) if isinstance(source, Tensor) else result
+    result = result.to(source.device) if move and isinstance(source, Tensor) else result
     if hasattr(source, "applied_operations") and isinstance(source, Tensor):
         result = result.as_subclass(type(source))
         vars(result).update(copy.deepcopy(vars(source)))

@@ -157,7 +157,8 @@ def test_a_hugging_face_batch_with_labels(head, classes, tolerance):
     result = mc.predict([transformers.BatchEncoding(inputs | {"labels": labels})], **NO_BAR)
     logits = torch.stack([output.logits for output in loop(model, 9, **inputs)])
     assert result.loss is None
-    torch.testing.assert_close(result.logits.mean, (logits if classes == 1 else logits.softmax(-1)).mean(0))
+    real = inputs["attention_mask"][..., None] if head == "Token" else 1
+    torch.testing.assert_close(result.logits.mean, (logits if classes == 1 else logits.softmax(-1)).mean(0) * real)
 
 
 def test_one_call_still_averages_a_scalar_quantity():

@@ -146,7 +146,7 @@ def test_a_callback_gets_each_batch_and_nothing_is_held(x):
         (lambda x: [("name", x)], {}, "no tensor .*str"),
         (lambda x: [x], {"callback": 3}, "callback .*3"),
         (lambda x: [x], {"directory": 3}, "directory .*3"),
-        (lambda x: [x, x[:, :2]], {}, r"example 11 on .*\(2,\).*\(3,\)"),
+        (lambda x: [x, x[:, :2, None]], {}, r"example 11 on .*\(2, 1\).*\(3,\)"),
     ],
 )
 def test_bad_input(x, loader, options, message):
@@ -290,6 +290,7 @@ def test_the_format(x, saved):
         "seed": 0,
         "masks": "independent",
         "stratified": False,
+        "functional": True,
         "task": "regression",
         "output": {"prediction": {name: f"0.{name}.npy" for name in ("mean", "variance", "samples", "standard_error")}},
     }

@@ -122,7 +122,7 @@ def test_nan_stays_in_its_example():
     samples = torch.randn(4, 3, 5)
     samples[2, 1, 0] = math.nan
     for name, value in vars(reduce(samples, "softmax", 3)).items():
-        if name in ("samples", "aleatoric_variance"):
+        if name in ("samples", "aleatoric_variance", "volumes"):
             continue
         assert value[1].isnan().all()
         assert value[::2].isfinite().all()

@@ -22,7 +22,7 @@ Selector = int | str | Callable[[Tree], object] | None
 
 _INPUT_KEYS = ("image", "images", "img", "input", "inputs", "pixel_values", "x")
 _OTHER_KEYS = ("label", "labels", "target", "targets", "y", "id", "idx", "index")
-_MASK = "attention_mask"
+_MASK, _ = _MASKS = "attention_mask", "src_key_padding_mask"
 
 
 class Batch(NamedTuple):
@@ -61,16 +61,16 @@ class InputFinder:
         self.latest = _tree.tree_map(lambda x: torch.tensor(x) if isinstance(x, numpy.ndarray) else x, found)
         return self.latest
 
-    def unpadded(self, batch: object) -> Tensor | None:
-        """For the latest batch, if it has a padding mask: booleans (examples, length) that are False at padding."""
-        args, kwargs = self.latest
+    def unpadded(self, batch: object, inputs: Inputs | None = None) -> Tensor | None:
+        """If a batch, by default the latest, has a padding mask: booleans (examples, length), False at padding."""
+        args, kwargs = inputs = inputs or self.latest
         by_place = dict(zip([p.name for p in self._named], args, strict=False))
         given = {
             k: x for part in (batch, *args, by_place, kwargs) if isinstance(part, Mapping) for k, x in part.items()
         }
-        names = [f"decoder_{_MASK}"] if "decoder_input_ids" in given else [_MASK, "src_key_padding_mask"]
+        names = (f"decoder_{_MASK}",) if "decoder_input_ids" in given else _MASKS
         for name in names:
-            if isinstance(x := given.get(name), (Tensor, numpy.ndarray)) and x.shape[:-1] == (_rows(self.latest),):
+            if isinstance(x := given.get(name), (Tensor, numpy.ndarray)) and x.shape[:-1] == (_rows(inputs),):
                 mask = torch.as_tensor(x).cpu()  # torch's masks, and those added to logits, are 0 at the real positions
                 return mask > 0 if name.endswith(_MASK) and (mask > 0).any() else mask == 0
         return None
@@ -148,6 +148,24 @@ class Batches:
                     "theirs; pass iter(loader), and every rank reads every batch"
                 )
             yield Batch(len(members), zlib.crc32(repr(members).encode()), content, inputs)
+
+
+def is_encoding(argument: Mapping[str, object], model: nn.Module) -> bool:
+    """Whether a lone argument holds the model's keywords, as a tokenizer's output does, and is no input of its own."""
+    first = next(iter(inspect.signature(model.forward).parameters.values()), None)
+    if first is None or first.kind == first.VAR_KEYWORD:
+        return True
+    return first.name in argument and (not isinstance(argument, dict) or first.name in ("input_ids", "pixel_values"))
+
+
+def may_be_padded(inputs: Inputs) -> bool:
+    """A quick look for a mask whose values can be read."""
+    args, kwargs = inputs
+    given = [
+        x for part in (*args, kwargs) if isinstance(part, Mapping) for k, x in part.items() if str(k).endswith("_mask")
+    ]
+    masks = [x for x in (*args[1:], *given) if isinstance(x, Tensor) and x.dim() == 2]
+    return any(not x.is_meta and not (x.is_cuda and torch.cuda.is_current_stream_capturing()) for x in masks)
 
 
 def describe(batch: object) -> str:

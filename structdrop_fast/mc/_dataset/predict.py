@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ... import _tree
 from ..._tree import Tree
 from .._reduce.tasks import Heads, heads_as_json
+from .._runtime.read import Reading
 from .batches import Batch, Batches, InputFinder, Inputs, Selector
 from .ranks import Ranks
 from .stores import DiskStore, Store
@@ -30,7 +31,7 @@ class Job:
     """One call of `MonteCarlo.predict`."""
 
     model: nn.Module
-    reduce: Callable[[Inputs, int, int, bool], Tree]  # (inputs, seed, first example, whether results are joined)
+    reduce: Callable[[Inputs, int, int, Reading], Tree]  # of the inputs, the seed and the first example
     selector: Selector
     callback: Callback | None
     directory: str | os.PathLike[str] | None
@@ -79,7 +80,11 @@ class Job:
     def _batches(self, loader: Any, ranks: Ranks, settings: Settings, /) -> Iterable[Batch]:
         """A subclass may add to the `settings` that the ranks must agree on."""
         find = self.selector if isinstance(self.selector, InputFinder) else InputFinder(self.model, self.selector)
+        self._find = find
         return Batches(loader, find, ranks)
+
+    def _reading(self, batch: Batch, number: int, /) -> Reading:
+        return Reading(self._keeps, unpadded=self._find.unpadded(batch.content, batch.inputs))
 
     def _store(self, settings: Settings, /) -> Store:
         return Store() if self.directory is None else DiskStore(self.directory, settings)
@@ -141,9 +146,11 @@ class Job:
                     f"a batch of {batch.rows} examples gave an output of shape {tuple(x.shape)}, but predict joins "
                     "outputs along axis 0; leave that output out with task=, or use a callback"
                 )
-            return x.to("cpu", copy=self.callback is not None).numpy()  # a callback may change its argument
+            return (
+                x.as_subclass(Tensor).to("cpu", copy=self.callback is not None).numpy()
+            )  # a callback may change its argument
 
-        prediction = self.reduce(inputs, seed, first_example, self._keeps)
+        prediction = self.reduce(inputs, seed, first_example, self._reading(batch, first_example))
         ahead()
         arrays = _tree.tree_map(lambda x: array(x) if self._keeps and isinstance(x, Tensor) else None, prediction)
         if self.callback is not None:

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import io
 import itertools
 import json
+import math
 import mmap
 import os
 import shutil
@@ -32,29 +34,40 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 
 
 class Store:
-    """Joins batches, which are trees of arrays, along axis 0. Buffers grow in place, so nothing is held twice."""
+    """Joins batches, which are trees of arrays, along axis 0. Buffers grow in place, so nothing is held twice.
+
+    An array may have one more axis whose length varies. Its batches are then padded with zeros at the end.
+    """
 
     def __init__(self) -> None:
         self.examples = 0
         self._template: Tree = None  # the first batch, with no rows
         self._columns: list[ndarray] = []  # its arrays
+        self._shapes: list[list[tuple[int, ...]]] = []  # of each column's batches
+        self._varying: dict[int, int] = {}  # a column's axis of varying length
 
     def append(self, batch: Tree) -> None:
         arrays = _tree.leaves(batch, ndarray)
         if not self._columns:
-            self._columns = [array[:0].copy() for array in arrays]
+            self._columns, self._shapes = [array[:0].copy() for array in arrays], [[] for _ in arrays]
             self._template = _tree.replace(batch, ndarray, self._columns)
             self._open()
-        if (layout := _layout(batch)) != _layout(self._template):
+        if _layout(batch, len) != _layout(self._template, len) or not all(map(self._fits, itertools.count(), arrays)):
             raise ValueError(
-                f"results cannot be joined: from example {self.examples} on they are {layout}, "
+                f"results cannot be joined: from example {self.examples} on they are {_layout(batch)}, "
                 f"and before that {_layout(self._template)}; a callback takes results of any shape"
             )
         for column, array in enumerate(arrays):
-            self._write(column, numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8).data)
+            self._write(column, _bytes(array))
+            self._shapes[column].append(array.shape)
         self.examples += len(arrays[0])
 
     def finish(self) -> Tree:
+        for column in self._varying:
+            padded = bytearray()
+            for block in self._padded(column, io.BytesIO(self._buffers[column])):
+                padded += block
+            self._buffers[column] = padded
         pairs = zip(self._buffers, self._columns, strict=True)
         arrays = [numpy.frombuffer(buffer, x.dtype).reshape(self.examples, *x.shape[1:]) for buffer, x in pairs]
         return _tree.replace(self._template, ndarray, map(torch.from_numpy, arrays))
@@ -67,6 +80,18 @@ class Store:
 
     def _write(self, column: int, values: memoryview) -> None:
         self._buffers[column] += values
+
+    def _fits(self, column: int, array: ndarray) -> bool:
+        axes = [axis for axis in range(1, array.ndim) if array.shape[axis] != self._columns[column].shape[axis]]
+        return not axes or axes == [self._varying.setdefault(column, axes[0])]
+
+    def _padded(self, column: int, written: BinaryIO) -> Iterator[memoryview]:
+        """Reads a column's batches back, each at the greatest length."""
+        dtype, shapes = self._columns[column].dtype, self._shapes[column]
+        largest = numpy.max(shapes, 0)[1:].tolist()
+        self._columns[column] = numpy.empty((0, *largest), dtype)
+        blocks = (numpy.frombuffer(written.read(math.prod(s) * dtype.itemsize), dtype).reshape(s) for s in shapes)
+        return (_bytes(numpy.pad(x, [(0, gap) for gap in numpy.subtract((len(x), *largest), x.shape)])) for x in blocks)
 
 
 class DiskStore(Store):
@@ -108,6 +133,17 @@ class DiskStore(Store):
         return list(maps)
 
     def finish(self) -> None:
+        for number in self._varying:
+            self._files[number].close()
+            path = Path(self._files[number].name)
+            with path.open("rb") as written:
+                path.unlink()
+                numpy.lib.format.read_magic(written)
+                numpy.lib.format.read_array_header_1_0(written)
+                self._files[number] = path.open("xb")
+                blocks = self._padded(number, written)
+                _write_header(self._files[number], self._columns[number], 0)
+                self._files[number].writelines(blocks)
         for file, column in zip(self._files, self._columns, strict=True):
             file.seek(0)
             _write_header(file, column, self.examples)
@@ -139,10 +175,12 @@ def load_prediction(directory: str | os.PathLike[str]) -> Tree:
     - `format` ("structdrop_fast.prediction") and `version` (1); another version is refused;
     - `examples`, `samples` (the most), `tolerance` (or null), `seed` (also a drawn one), `masks`, `stratified` and
       `task`, as text;
-    - `functional` and `temperature`, and as text `class_axis` and `outputs`; if absent, False, 1, 1 and "logits";
+    - `functional` and `temperature`, and as text `class_axis`, `outputs` and `augment`; if absent, False, 1, 1,
+      "logits" and None;
     - `output`, the structure: `{"prediction": {field: file}}`, `{"dict": [[key, node], ...]}`, `{"list": [...]}`,
       `{"tuple": [...]}` or null;
     - from `tiled`, also `shape`, `tile`, `blend`, any `crop`, and `starts`, the cropped windows' places on each axis.
+      Its file of `volumes` is (examples, samples, classes).
     """
     root = Path(directory)
     if not (root / MANIFEST).is_file():
@@ -153,7 +191,9 @@ def load_prediction(directory: str | os.PathLike[str]) -> Tree:
             return None
         ((kind, parts),) = node.items()
         if kind == "prediction":
-            return Prediction(**{field: _map(root, name, manifest["examples"]) for field, name in parts.items()})
+            return samples_first(
+                Prediction(**{key: _map(root, name, manifest["examples"]) for key, name in parts.items()})
+            )
         if kind == "dict":
             return {key: build(part) for key, part in parts}
         return {"list": list, "tuple": tuple}[kind](map(build, parts))
@@ -170,8 +210,21 @@ def load_prediction(directory: str | os.PathLike[str]) -> Tree:
         raise ValueError(f"cannot read the prediction in {root}: {error}") from error
 
 
-def _layout(batch: Tree) -> str:
-    return repr(_tree.tree_map(lambda x: f"{x.dtype} {x.shape[1:]}" if isinstance(x, ndarray) else None, batch))
+def _layout(batch: Tree, of_shape: Callable[[tuple[int, ...]], object] = tuple) -> str:
+    return repr(
+        _tree.tree_map(lambda x: f"{x.dtype} {of_shape(x.shape[1:])}" if isinstance(x, ndarray) else None, batch)
+    )
+
+
+def _bytes(array: ndarray) -> memoryview:
+    return numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8).data
+
+
+def samples_first(node: object) -> object:
+    """Stores keep `volumes` with the examples on axis 0, as they keep every field."""
+    if isinstance(node, Prediction) and node.volumes is not None:
+        node.volumes = node.volumes.transpose(0, 1)
+    return node
 
 
 def _outline(node: object, names: dict[int, str], numbers: Iterator[int]) -> Json:

@@ -30,6 +30,7 @@ class Resolver:
 
     def __init__(self) -> None:
         self.latest: dict[str, Heads] = {}  # by the repr of the task
+        self.positions: dict[Hashable, list[list[int]]] = {}  # for `Padding`
         self._heads: dict[Hashable, Heads] = {}
         self._traced: weakref.WeakKeyDictionary[Trace, tuple[Ending, ...]] = weakref.WeakKeyDictionary()
         self._info: ModelInfo | None = None  # of a model without plans, whose passes are recorded here

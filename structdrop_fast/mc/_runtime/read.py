@@ -2,10 +2,10 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ... import _tree
 from ..._tree import Tree
@@ -13,8 +13,11 @@ from ..._undo import interruptible
 from .._engine import Engine
 from .._reduce import tasks
 from .._reduce.gaussian import join_pairs
+from .._reduce.moments import Moments
+from .._reduce.padding import Padding
 from .._reduce.resolve import Resolver
 from .._reduce.tasks import Heads, Task
+from .._reduce.volumes import Volumes, Weights
 from .settings import Settings
 from .stopping import Stopping
 
@@ -40,6 +43,31 @@ class ResolvingEngine(Engine):
         return self.resolver.heads(task, self._thread.trace, inputs, chunk)
 
 
+class Reading(NamedTuple):
+    """What one call makes of its samples."""
+
+    joined: bool = False  # results are joined by example: a loss is left out, and padding gets zeros
+    raw: bool = False  # all the samples, in place of a `Prediction`
+    unpadded: Tensor | None = None  # booleans (examples, length), False at padding
+    weights: Weights | None = None  # asks for volumes
+
+    @property
+    def repeats(self) -> bool:
+        """Whether the same ops reduce any later input of this shape."""
+        return self.unpadded is None and self.weights is None
+
+    def reducers(
+        self, heads: Heads, chunk: Tree, task: Task, model: nn.Module, inputs: Tree, resolver: Resolver
+    ) -> list[Moments | None]:
+        found = tasks.reducers(heads, chunk, task.temperature)
+        if self.weights is not None:
+            parts = zip(found, heads, strict=True)
+            return [Volumes(m, head, self.weights) if m and head and not head.is_noise else m for m, head in parts]
+        if self.unpadded is not None and not self.unpadded.all():
+            return Padding(self.unpadded, model, inputs, self.joined, resolver.positions).applied(found, heads, chunk)
+        return found
+
+
 class Reducer(Protocol):
     def add(self, chunk: Tensor, /) -> None: ...
 
@@ -63,17 +91,12 @@ def stacks(chunks: Chunks, samples: int) -> Tree:
     return _reduce(chunks, lambda chunk: [_Stack(tensor, samples) for tensor in _tree.leaves(chunk, Tensor)])
 
 
-def predictions(chunks: Chunks, settings: Settings, task: Task, heads: Callable[[Tree], Heads]) -> Tree:
-    """The model's output, with a `Prediction` for each tensor that has a task. `heads` gets the first chunk."""
-    stopping = None
-    if settings.tolerance is not None and len(settings.rounds) > 1:
-        stopping = Stopping(settings.samples, settings.tolerance)
-
-    def make(chunk: Tree) -> Sequence[Reducer | None]:
-        moments = tasks.reducers(heads(chunk), chunk, task.temperature)
-        return moments if stopping is None else stopping.watch(moments)
-
-    return join_pairs(_reduce(chunks, make, stopping))
+def predictions(chunks: Chunks, settings: Settings, reducers: Callable[[Tree], list[Moments | None]]) -> Tree:
+    """The model's output, with a `Prediction` for each tensor that has a task. `reducers` gets the first chunk."""
+    if settings.tolerance is None or len(settings.rounds) == 1:
+        return join_pairs(_reduce(chunks, reducers))
+    stopping = Stopping(settings.samples, settings.tolerance)
+    return join_pairs(_reduce(chunks, lambda chunk: stopping.watch(reducers(chunk)), stopping))
 
 
 def _reduce(chunks: Chunks, make: Callable[[Tree], Sequence[Reducer | None]], stopping: Stopping | None = None) -> Tree:

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from ... import _tree
 from ..._tree import Tree
-from .._dataset.stores import DiskStore, Store
+from .._dataset.stores import DiskStore, Store, samples_first
 from .._prediction import Prediction
 from .._reduce.moments import JOINT, measures_of_mean
 from .._reduce.tasks import Head, Heads
 from .grid import Box, Grid
 
-_BY_EXAMPLE = ("samples", "standard_error")
+_BY_EXAMPLE = ("samples", "standard_error", "volumes")
 _OF_THE_MEAN = ("entropy", "variation_ratio")  # any other field is a weighted mean of the windows'
 
 
@@ -44,7 +44,8 @@ class Blend(Store):
                 maps.finish(example)
         if self._disk is not None:
             return self._disk.finish()
-        return _tree.replace(self._whole, ndarray, [torch.from_numpy(opened()) for opened in self._arrays])
+        whole = _tree.replace(self._whole, ndarray, [torch.from_numpy(opened()) for opened in self._arrays])
+        return _tree.tree_map(samples_first, whole, lambda node: isinstance(node, Prediction))
 
     def close(self) -> None:
         if self._disk is not None:
@@ -64,19 +65,23 @@ class _Maps:
     """The fields of one output. On disk, each is mapped only while one box of it is worked on."""
 
     def __init__(self, grid: Grid, head: Head, shape: tuple[int, ...]) -> None:
-        self._link, self._shape, tile = head.link, shape[1:], space_of(head, shape, grid.window)
-        self._axis = head.class_axis % len(shape) - 1 if len(self._shape) > len(tile) else 0
-        scales = all(a and max(a, b) % min(a, b) == 0 for a, b in zip(tile, grid.tile, strict=True))
-        if not (scales if len(self._shape) > len(tile) else tile == grid.tile):
-            raise _no_map(head, shape, grid.window)
+        window, wanted = grid.seen(grid.window), grid.seen(grid.tile)
+        self._link, self._shape, self._seen, tile = head.link, shape[1:], len(window), space_of(head, shape, window)
+        self._seen_axis = head.class_axis % len(shape) - 1 if len(self._shape) > len(tile) else 0
+        self._axis = self._seen_axis + (grid.sliced is not None and self._seen_axis > 0)  # of the classes in a map
+        scales = all(a and max(a, b) % min(a, b) == 0 for a, b in zip(tile, wanted, strict=True))
+        if not (scales if len(self._shape) > len(tile) else tile == wanted):
+            raise _no_map(head, shape, window)
         self._grid = grid.scaled(tile)
         self.arrays: dict[str, Callable[[], ndarray]] = {}
 
     def shape(self, name: str, field: ndarray) -> tuple[int, ...]:
         """Of one example's map, for a window's `field`."""
-        shape = [] if name in _BY_EXAMPLE else list(self._grid.size)
-        if field.ndim - 1 > len(shape):
-            shape.insert(self._axis, self._shape[self._axis])
+        if name in _BY_EXAMPLE:
+            return field.shape[1:]
+        shape = list(self._grid.size)
+        if field.ndim - 1 > self._seen:
+            shape.insert(self._axis, self._shape[self._seen_axis])
         return tuple(shape)
 
     def add(self, example: int, window: int, prediction: Prediction) -> None:
@@ -88,8 +93,13 @@ class _Maps:
             if name == "samples":
                 least = self.arrays[name]()
                 least[example] = min(least[example], field[0]) if window else field[0]
+            elif name == "volumes":
+                self.arrays[name]()[example] += field[0]
             elif name not in (*_BY_EXAMPLE, *_OF_THE_MEAN):
-                self._part(self.arrays[name]()[example], whole).addcmul_(self._part(field[0], inner), shares)
+                own = torch.from_numpy(field[0])
+                own = own.movedim(self._seen_axis, 0) if own.dim() == len(self._shape) > self._seen else own
+                own = own.reshape(-1, *self._grid.tile)[(slice(None), *inner)]
+                self._part(self.arrays[name]()[example], whole).addcmul_(own, shares)
 
     def finish(self, example: int) -> None:
         largest = numpy.zeros((), self.arrays["variance"]().dtype)

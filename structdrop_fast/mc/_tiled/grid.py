@@ -44,16 +44,22 @@ class Axis(NamedTuple):
 
 
 class Grid:
-    """The windows of one example, in row-major order. `tile` is what is left of a window after the network's `crop`."""
+    """The windows of one example, in row-major order. `tile` is what is left of a window after the network's `crop`.
 
-    def __init__(self, axes: Sequence[Axis], weights: Tensor, crop: Sequence[int]) -> None:
-        self.axes, self._weights, self.crop = axes, weights, crop
+    Along the spatial axis `sliced`, if there is one, a window is one cell thick, and the network does not see the axis.
+    """
+
+    def __init__(self, axes: Sequence[Axis], weights: Tensor, crop: Sequence[int], sliced: int | None) -> None:
+        self.axes, self._weights, self.crop, self.sliced = axes, weights, crop, sliced
         self.size, self.tile = tuple(axis.size for axis in axes), tuple(axis.tile for axis in axes)
         self.count = math.prod(len(axis.starts) for axis in axes)
         self.window = tuple(side + 2 * cut for side, cut in zip(self.tile, crop, strict=True))
 
     @staticmethod
-    def of(size: Sequence[int], tile: Sides, overlap: float | Sequence[float], blend: str, crop: Sides) -> "Grid":
+    def of(
+        size: Sequence[int], tile: Sides, overlap: float | Sequence[float], blend: str, crop: Sides, sliced: int | None
+    ) -> "Grid":
+        whole, size = size, [side for axis, side in enumerate(size) if axis != sliced]
         sides = [check_int("tile", side, 1) for side in _for_each_axis("tile", tile, size)]
         filled = math.prod(map(min, sides, size))
         if math.prod(sides) > (most := min(2**27, max(2**22, 64 * filled))):
@@ -68,11 +74,28 @@ class Grid:
         sides = [side - 2 * cut for side, cut in zip(sides, crop, strict=True)]
         gaussian = check_choice("blend", blend, ("gaussian", "constant")) == "gaussian"
         weights = _gaussian(sides) if gaussian else torch.ones(sides, dtype=torch.float32, device="cpu")
-        return Grid(list(map(Axis.of, size, sides, overlaps)), weights, crop)
+        axes = list(map(Axis.of, size, sides, overlaps))
+        if sliced is None:
+            return Grid(axes, weights, crop, None)
+        axes.insert(sliced, Axis.of(whole[sliced], 1, 0))
+        return Grid(axes, weights.unsqueeze(sliced), [*crop[:sliced], 0, *crop[sliced:]], sliced)
 
-    def scaled(self, tile: Sequence[int]) -> "Grid":
-        weights = F.interpolate(self._weights[None, None], tuple(tile), mode="nearest-exact")[0, 0]
-        return Grid(list(map(Axis.scaled, self.axes, tile)), weights, [0] * len(tile))
+    def seen(self, sides: Sequence[int]) -> tuple[int, ...]:
+        """The sides that the network sees."""
+        return tuple(side for axis, side in enumerate(sides) if axis != self.sliced)
+
+    def scaled(self, seen: Sequence[int]) -> "Grid":
+        """For an output that has these sides for each window."""
+        tile = tuple(seen) if self.sliced is None else (*seen[: self.sliced], 1, *seen[self.sliced :])
+        weights = F.interpolate(self._weights[None, None], tile, mode="nearest-exact")[0, 0]
+        return Grid(list(map(Axis.scaled, self.axes, tile)), weights, [0] * len(tile), self.sliced)
+
+    def voxels(self, window: int, seen: Sequence[int]) -> Tensor:
+        """For each cell of an output with these sides, how many of the input's cells it counts for in the blend."""
+        grid = self.scaled(seen)
+        voxels, inner = torch.zeros_like(grid._weights), grid.boxes(window)[1]
+        voxels[inner] = grid.shares(window)[inner] * (math.prod(self.tile) / math.prod(seen))
+        return voxels.view(*seen)
 
     def boxes(self, window: int) -> tuple[Box, Box]:
         """What the window and the whole have in common, as an index into the whole and one into the window."""
@@ -102,7 +125,7 @@ def _for_each_axis(name: str, value: float | Sequence[float], size: Sequence[int
     if len(values) != len(size):
         raise ValueError(
             f"{name}={value!r} is for {len(values)} axes, but the input is read as (batch, channels, *space), with the "
-            f"space {tuple(size)}; x[None, None] adds the first two"
+            f"space {tuple(size)}; x[None, None] adds the first two, and slice_axis= serves a 2d model"
         )
     return values
 

@@ -44,8 +44,8 @@ class Reader(NamedTuple):
         scores = scores_of(output)
         labels = _fitted(batch.labels, scores, self.class_axis).reshape(len(scores), -1)
         valid = (labels != _PADDING) & (labels != (_PADDING if self.ignore_index is None else self.ignore_index))
-        if (outside := labels[valid & ((labels < 0) | (labels >= scores.shape[self.class_axis]))]).numel():
-            last = scores.shape[self.class_axis] - 1
+        last = max(1, scores.shape[self.class_axis] - 1)
+        if (outside := labels[valid & ((labels < 0) | (labels > last))]).numel():
             raise ValueError(f"labels must be from 0 to {last}, or equal ignore_index, got {int(outside[0])}")
         # Ignored positions are drawn too and then left out, so that an example weighs as much as it has labels.
         draws = torch.rand(labels.shape, generator=torch.Generator().manual_seed(batch.first), device="cpu")
@@ -62,6 +62,8 @@ class Reader(NamedTuple):
         """From samples (T, *output's shape) to logits (T, positions, classes), on the CPU."""
         rows = scores.movedim(self.class_axis + (self.class_axis > 0), -1).flatten(1, -2)
         rows = rows[:, indices.to(rows.device)].cpu().float()
+        if rows.shape[2] == 1:  # a sigmoid of z is a softmax of (0, z)
+            rows = torch.cat([1 - rows if self.outputs == "probabilities" else torch.zeros_like(rows), rows], 2)
         return rows.clamp_(min=torch.finfo().tiny).log_() if self.outputs == "probabilities" else rows
 
 
@@ -92,14 +94,14 @@ def head_of(model: nn.Module, inputs: Inputs, task: Task) -> Head:
     args, kwargs = _tree.replace(inputs, Tensor, [x[:2].to(device, copy=True) for x in _tree.leaves(inputs, Tensor)])
     with eval_mode(model):
         output = model(*args, **kwargs)
-    if scores_of(output).shape[1] == 1 and (scores_of(output).dim() == 2 or task.task == "segmentation"):
-        raise ValueError("tune needs two classes or more; for a single logit z, let the model return (0, z)")
-    task = dataclasses.replace(task, task=task_for(output, str(task.task)))
+    shape, axis = scores_of(output).shape, task.class_axis if isinstance(task.class_axis, int) else 1
+    single = abs(axis) < len(shape) and shape[axis] == 1 and (len(shape) != 3 or task.task != "classification")
+    task = dataclasses.replace(task, task=task_for(output, "multilabel" if single else str(task.task)))
     chunk = _tree.replace(output, Tensor, [y[None] for y in _tree.leaves(output, Tensor)])
     head = next(filter(None, Resolver().heads(task, model, (args, kwargs), chunk)))
-    if head.task == "multilabel":
+    if head.task == "multilabel" and not single:
         raise ValueError(f"tune needs logits or a softmax over classes, but {head.path} holds separate probabilities")
-    return head
+    return head._replace(class_axis=axis) if single else head
 
 
 def split(

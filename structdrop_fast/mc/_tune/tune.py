@@ -15,7 +15,8 @@ from ...metrics._inputs import check_ignore_index
 from ...nn._checks import check_model
 from ...nn._modes import eval_mode
 from .._dataset.batches import Selector
-from .._monte_carlo import MonteCarlo, unwrap
+from .._monte_carlo import MonteCarlo
+from .._predictor import unwrap
 from .._reduce.tasks import Task
 from . import data, places
 from .result import Row, Tuning
@@ -49,8 +50,8 @@ def tune(
     size.
 
     Args:
-        model: a classifier of examples, pixels or tokens. Of several outputs, "logits", "out" or the first counts,
-            and the predictor gives None for the others.
+        model: a classifier of examples, pixels or tokens; one channel is the logit or probability of class 1. Of
+            several outputs, "logits", "out" or the first counts, and the predictor gives None for the others.
         loader: batches of labelled examples that the model was not trained on. They are all held in memory.
         samples: how many stratified samples each candidate draws.
         seed: fixes the halves and the masks.
@@ -80,7 +81,7 @@ def tune(
         warnings.simplefilter("ignore")  # each candidate would repeat what the winner says when it is called
         search = Search(model, choose + report, len(choose), reader, samples, seed, bar)
         winner, finalists = search.run()
-        tasks = data.task_for(places.run(model, search.example(0)), task)
+        tasks = data.task_for(places.run(model, search.example(0)), head.task)
 
     plain = search.samples(None, slice(search.choosing))
     if (errors := int((plain.logits[0].argmax(1) != plain.labels).sum())) < _ENOUGH_ERRORS:

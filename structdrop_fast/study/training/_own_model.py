@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..._warn import describe
-from ...mc._monte_carlo import unwrap
+from ...mc._predictor import unwrap
 from ...nn._checks import some
 from .._errors import CommandError, say
 from ._weights import StateDict, unprefixed
