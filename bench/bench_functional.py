@@ -1,4 +1,4 @@
-"""`functional=True` on DistilBERT against a loop in training mode. At full size it downloads the weights."""
+"""DistilBERT, with attention's dropout, against a loop in training mode. At full size it downloads the weights."""
 
 import copy
 from collections.abc import Callable
@@ -36,7 +36,7 @@ def test_distilbert(run: Callable, record: Callable, tiny: bool) -> None:
     else:
         model = hf.AutoModelForSequenceClassification.from_pretrained(NAME)
         batch = dict(hf.AutoTokenizer.from_pretrained(NAME)(SENTENCES, padding=True, return_tensors="pt"))
-    mc, trained = sd.MonteCarlo(model, SAMPLES, functional=True), copy.deepcopy(model).train()
+    mc, trained = sd.MonteCarlo(model, SAMPLES), copy.deepcopy(model).train()
     tiled = {name: x.repeat(SAMPLES, 1) for name, x in batch.items()}
     contenders = {
         OURS: lambda: mc(**batch).logits.mutual_information,
@@ -47,7 +47,7 @@ def test_distilbert(run: Callable, record: Callable, tiny: bool) -> None:
     run(race, 5)
     assert "opaque:" not in mc.explain(**batch)
 
-    modules_only = sd.MonteCarlo(model, SAMPLES)
+    modules_only = sd.MonteCarlo(model, SAMPLES, functional=False)
     calls = {OURS: contenders[OURS], "loop": contenders["loop"]}
     calls["functional=False"] = lambda: modules_only(**batch).logits.mutual_information
     found = {name: torch.stack([call() for _ in range(REPEATS)]) for name, call in calls.items()}
