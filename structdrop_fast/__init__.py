@@ -29,6 +29,7 @@ from .nn import (
     remove_dropout,
     sampling,
 )
+from .study.report._report import report
 
 __all__ = [
     "Conformal",
@@ -63,6 +64,7 @@ __all__ = [
     "models",
     "reference",
     "remove_dropout",
+    "report",
     "sampling",
     "tune",
     "use_backend",

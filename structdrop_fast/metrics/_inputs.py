@@ -57,7 +57,7 @@ class Table:
     def __init__(self, name: str, values: Probs, class_axis: int = 1, *, members: bool = False, kind: str = "") -> None:
         """`kind` is "logits", or "any" for probabilities that may be NaN."""
         if is_prediction(values):
-            values, class_axis = _by_class(name, values)
+            values, class_axis = by_class(name, values)
         self._name, self._kind, array = name, kind, as_array(name, values)
         self._shape = shape = tuple(array.shape)
         if len(shape) < 2 + members or 0 in shape[:members]:
@@ -195,7 +195,7 @@ def check_class_axis(class_axis: int, rank: int) -> int:
     return int(class_axis)
 
 
-def _by_class(name: str, prediction: Predicted) -> tuple[Tensor, int]:
+def by_class(name: str, prediction: Predicted) -> tuple[Tensor, int]:
     """The probabilities and their axis, which is the one that the entropy lacks. A sigmoid gets two columns."""
     mean, entropy = prediction.mean.as_subclass(Tensor), prediction.entropy
     if entropy is None:

@@ -265,7 +265,7 @@ X, Y = torch.ones(8, 2, 4, 4), torch.zeros(8, dtype=torch.int64)
     ("loader", "options", "message"),
     [
         ([], {}, "at least 4 examples"),
-        ([X], {}, "finds no labels"),
+        ([X], {}, "no labels in the batch"),
         ([(X, Y)], {"labels": "y"}, "no class numbers at 'y'"),
         ([(X, Y + 0.5)], {}, "got fractions"),
         ([(X, Y + 4)], {}, "from 0 to 3, or equal ignore_index, got 4"),

@@ -42,7 +42,7 @@ class Reader(NamedTuple):
     def positions(self, batch: Batch, output: Tree) -> tuple[Tensor, Tensor]:
         """Indices into the flattened labels of `batch`, and those labels. `output` is that of a plain pass."""
         scores = scores_of(output)
-        labels = _fitted(batch.labels, scores, self.class_axis).reshape(len(scores), -1)
+        labels = fitted(batch.labels, scores, self.class_axis).reshape(len(scores), -1)
         valid = (labels != _PADDING) & (labels != (_PADDING if self.ignore_index is None else self.ignore_index))
         last = max(1, scores.shape[self.class_axis] - 1)
         if (outside := labels[valid & ((labels < 0) | (labels > last))]).numel():
@@ -122,7 +122,10 @@ def _examples(loader: Iterable[object], model: nn.Module, inputs: Selector, labe
     find = InputFinder(model, inputs)
     for batch in Batches(loader, find, Ranks(False, None)):
         assert batch.inputs is not None
-        key, targets = _labels(batch.content, batch.inputs, labels)
+        key, targets = labels_of(batch.content, batch.inputs, labels)
+        if targets.is_floating_point() and (targets % 1 != 0).any():
+            raise ValueError("labels must be class numbers, got fractions; tune serves classification and segmentation")
+        targets = targets.to(torch.int64, copy=True)
         if targets.shape[:1] != (batch.rows,):
             raise ValueError(f"a batch of {batch.rows} examples has labels of shape {tuple(targets.shape)}")
         unpadded = find.unpadded(batch.content)
@@ -138,8 +141,8 @@ def _examples(loader: Iterable[object], model: nn.Module, inputs: Selector, labe
             yield Batch(_tree.replace(given, Tensor, [x[row, None] for x in tensors]), targets[row, None])
 
 
-def _labels(batch: Tree, inputs: Inputs, selector: Selector) -> tuple[object, Tensor]:
-    """Their key in the batch, and the labels in int64."""
+def labels_of(batch: Tree, inputs: Inputs, selector: Selector) -> tuple[object, Tensor]:
+    """Their key in the batch, and the labels on the CPU."""
     key = selector
     if key is None and isinstance(batch, Mapping):
         key = next((key for key in _LABEL_KEYS if key in batch), None)
@@ -154,15 +157,13 @@ def _labels(batch: Tree, inputs: Inputs, selector: Selector) -> tuple[object, Te
                 f"say which, as in labels={key}"
             )
     if key is None:
-        raise ValueError("tune finds no labels in the batch; yield (inputs, labels), or point to them with labels=")
+        raise ValueError("there are no labels in the batch; yield (inputs, labels), or point to them with labels=")
     try:
         found = key(batch) if callable(key) else batch[key]
         labels = torch.as_tensor(found).detach().as_subclass(Tensor).cpu()
     except (LookupError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(f"the batch has no class numbers at {key!r} ({error}); see labels=") from error
-    if labels.is_floating_point() and (labels % 1 != 0).any():
-        raise ValueError("labels must be class numbers, got fractions; tune serves classification and segmentation")
-    return key, labels.to(torch.int64, copy=True)
+    return key, labels
 
 
 def _batches(examples: list[Batch], first: int) -> Iterator[Batch]:
@@ -185,7 +186,7 @@ def _batches(examples: list[Batch], first: int) -> Iterator[Batch]:
         first += len(piece)
 
 
-def _fitted(labels: Tensor, scores: Tensor, class_axis: int) -> Tensor:
+def fitted(labels: Tensor, scores: Tensor, class_axis: int) -> Tensor:
     """The labels in the shape of `scores` without its classes. They may have an axis of 1, or a finer grid."""
     shape = scores.select(class_axis, 0).shape
     if labels.dim() == scores.dim():

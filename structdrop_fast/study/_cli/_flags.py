@@ -45,8 +45,12 @@ def train(parser: ArgumentParser) -> None:
 
 
 def evaluate(parser: ArgumentParser) -> None:
-    about = "a model.pt, or its folder; several are evaluated as a deep ensemble"
-    parser.add_argument("checkpoints", nargs="+", type=Path, metavar="CHECKPOINT", help=about)
+    about = "a model.pt or its folder, or the result of tune; several are evaluated as a deep ensemble"
+    parser.add_argument("checkpoints", nargs="+", type=Path, metavar="CHECKPOINT", help=about).required = False
+    parser.usage = "%(prog)s (CHECKPOINT [CHECKPOINT ...] | --model MODEL) [options]"
+    parser.set_defaults(
+        finish=lambda args: args.checkpoints or args.model or parser.error("CHECKPOINT or --model is required")
+    )
     parser.add_argument("--data", help="what it was trained on, for the validation images and any held-out test images")
     parser.add_argument("--test-data", help=_SOURCE)
     _unfamiliar(parser)
@@ -55,6 +59,7 @@ def evaluate(parser: ArgumentParser) -> None:
     _samples(parser)
     _tune_and_shift(parser, "the first network")
     _seed_and_device(parser)
+    _own_model(parser, parser)
 
 
 def study(parser: ArgumentParser) -> None:

@@ -101,6 +101,9 @@ dropout, by its samples' mean and agreement. Of several, the first one's pass
 and their ensemble are; train each with its own --seed. Images that any of them
 was trained or validated on are not scored. --data is the training data: its
 validation images add temperature scaling, and the rest is the test set.
+
+A tuned file or --model gets the page of sd.report, on --test-data or --data.
+Images that the file was trained or tuned on are not scored.
 """
 
 _STUDY = """
@@ -141,7 +144,7 @@ such an escape as \\x5c.
 DETAILS = {
     "demo": _DEMO,
     "train": _TRAIN + _TRAINING,
-    "evaluate": _EVALUATE + _SHIFT,
+    "evaluate": _EVALUATE + _SHIFT + _OWN_MODEL,
     "study": _STUDY + _SHIFT + _TRAINING,
     "active": _ACTIVE + _TRAINING,
     "tune": _OWN_MODEL,

@@ -1,31 +1,41 @@
-"""`structdrop evaluate`: the measures of one checkpoint, or of several as an ensemble."""
+"""`structdrop evaluate`: the measures of a checkpoint or an ensemble of them, or the report on any other classifier."""
 
 import argparse
 import itertools
+import sys
 from pathlib import Path
 
 import torch
 
 from ... import _compat
+from ...mc import DeepEnsemble
 from .._errors import CommandError, warn
 from .._presets import DATA_SETS
 from ..data import _splits
 from ..data._sources import normal
 from ..report import _publish
 from ..report._measures import Measures
+from ..report._report import report
 from ..report._summary import summary
 from ..storage import _folders, _formats
 from ..storage._results import Results, Setting
-from ..training import _checkpoint, _devices, _outputs
+from ..training import _checkpoint, _classifier, _devices, _outputs
 from ..training._checkpoint import Checkpoint
-from . import _options
+from . import _model, _options, _tune
+
+_BATCH = 16
 
 
 def run(args: argparse.Namespace) -> None:
     device = _devices.alone("evaluate", args.device).device
     if args.data is None and args.test_data is None:
         raise CommandError("--test-data is needed, or --data if test images were held out of the training data")
+    args.checkpoints = args.checkpoints or []
     paths = [_checkpoint.file_of(path) for path in args.checkpoints]
+    if args.model is not None or any(map(_classifier.FORMAT.matches, paths)):
+        return _report(args, device)
+    if given := [name for name in _model.OWN_FLAGS if getattr(args, name) is not None]:
+        raise CommandError(f"--{given[0].replace('_', '-')} goes with --model")
     checkpoints = [(path, _checkpoint.load(path)) for path in paths]
     first = checkpoints[0][1]
     for path, checkpoint in checkpoints:
@@ -68,6 +78,40 @@ def run(args: argparse.Namespace) -> None:
     print(summary(results))
     if args.out is not None:
         _publish.publish(args.out, results)
+
+
+def _report(args: argparse.Namespace, device: torch.device) -> None:
+    """`sd.report`, for a tuned file or the user's own model."""
+    if args.checkpoints[1:] or args.tune or args.shift or args.unfamiliar:
+        raise CommandError("ensembles, --tune, --shift and --unfamiliar are only for checkpoints of structdrop train")
+    args.checkpoint, data = next(iter(args.checkpoints), None), args.test_data or args.data
+    classifier = _model.classifier(args)
+    mc = classifier.predictor(device, args.samples, args.seed)
+    classifier, images = _tune.labelled(args, data, classifier, device)
+    if classifier.seen is not None:
+        images = images.unseen(data, classifier.seen, "training or tuning")
+    elif args.checkpoint is not None:
+        warn(f"{args.checkpoint} does not list the images that it was tuned on, so make sure that none is in {data}")
+    if args.out is not None:
+        settings: dict[str, Setting] = {"samples": args.samples, "seed": args.seed, "model": args.model}
+        settings |= {name: str(getattr(args, name)) for name in ("image_size", "mean", "std", "crop", "outputs")}
+        settings |= {
+            "files": list(map(_formats.digest, _model.files(args))),
+            "data": images.fingerprint(classifier.classes),
+        }
+        _folders.claim(args.out, "evaluate", settings)
+    batches = zip(map(classifier.preprocess, images.pixels.split(_BATCH)), images.labels.split(_BATCH), strict=True)
+    predictor = mc if classifier.samples else DeepEnsemble([mc.model], task=mc.task, outputs=mc.outputs)
+    title, progress = f"{args.checkpoint or args.model} on {_splits.name_of(data)}", sys.stderr.isatty()
+    try:
+        page = report(
+            predictor, batches, title=title, classes=classifier.classes, groups=images.groups, progress=progress
+        )
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    print(page)
+    if args.out is not None:
+        _publish.publish(args.out, page.results, page.html)
 
 
 def _data(args: argparse.Namespace, checkpoints: list[tuple[Path, Checkpoint]]) -> _splits.Splits:

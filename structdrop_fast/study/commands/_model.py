@@ -19,7 +19,7 @@ from ..training import _checkpoint, _classifier, _own_model, _weights
 from ..training._classifier import Classifier
 from . import _classes
 
-_OWN_FLAGS = ("weights", "image_size", "mean", "std", "crop", "classes", "outputs")
+OWN_FLAGS = ("weights", "image_size", "mean", "std", "crop", "classes", "outputs")
 
 
 class _Config(TypedDict, total=False):
@@ -44,7 +44,7 @@ def classifier(args: argparse.Namespace) -> Classifier:
     if args.checkpoint is None:
         return _own(args)
     path = _checkpoint.file_of(args.checkpoint)
-    if given := [name for name in _OWN_FLAGS if getattr(args, name) is not None]:
+    if given := [name for name in OWN_FLAGS if getattr(args, name) is not None]:
         raise CommandError(f"--{given[0].replace('_', '-')} goes with --model, in place of the checkpoint {path}")
     tuned = _classifier.FORMAT.matches(path)
     found = _classifier.of_tuned(path, args.model) if tuned else _classifier.of_checkpoint(path)

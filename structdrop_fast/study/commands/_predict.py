@@ -19,8 +19,8 @@ from tqdm import tqdm
 from ... import _tree
 from ..._files import atomic
 from ..._version import __version__
-from ...mc import MonteCarlo, Prediction
-from ...mc._tune.data import scores_of, task_for
+from ...mc import Prediction
+from ...mc._tune.data import scores_of
 from .._errors import SOME_UNREADABLE, CommandError, say
 from ..data._images import warn_if_dark
 from ..data._inputs import Inputs, open_inputs
@@ -81,14 +81,8 @@ def _digest(options: list[object], files: list[Path]) -> str:
 
 def _measure(classifier: Classifier, device: torch.device, args: argparse.Namespace) -> Callable[[Tensor], Tensor]:
     """A function from uint8 images to their outcomes, (N, 4)."""
-    model, temperature = classifier.model.to(device), classifier.temperature
-    stratified = args.stratified or (temperature is not None and args.tolerance is None)  # as it was tuned
-    with torch.no_grad():  # the user's own model may return more than its scores
-        task = task_for(model(torch.zeros(2, *classifier.mean.shape, device=device)), "classification")
-    # Shared masks make an image's row independent of its place, and so of the other files in the folder.
-    mc = MonteCarlo(model, args.samples, seed=args.seed, masks="shared", task=task, outputs=classifier.outputs)
-    mc.stratified, mc.tolerance, mc.temperature = stratified, args.tolerance, temperature or 1.0
-    mc.functional = classifier.functional
+    model, mc = classifier.model, classifier.predictor(device, args.samples, args.seed)
+    mc.stratified, mc.tolerance = args.stratified or (mc.stratified and args.tolerance is None), args.tolerance
     if deterministic := not classifier.samples:
         say("this network is deterministic: it runs once, and mutual information is 0; see structdrop tune")
 

@@ -25,7 +25,13 @@ def run(args: argparse.Namespace) -> None:
         raise CommandError(f"{args.checkpoint} is tuned already; tune the model that it was made from")
     target = _options.target(args.out, [*_model.files(args), args.data], args, _classifier.FORMAT.matches)
     model = classifier.model.to(device)
-    classifier, images = _labelled(args, classifier, device)
+    classifier, images = labelled(args, args.data, classifier, device)
+    seen = {} if args.checkpoint is None else _checkpoint.load(args.checkpoint).recognise(images)
+    if seen:
+        images = images.unseen(args.data, seen["train"], "training")
+    elif args.checkpoint is not None:
+        warn(f"{args.checkpoint} {_checkpoint.UNLISTED}")
+    classifier = dataclasses.replace(classifier, seen=torch.cat([x.flatten() for x in (images.hashes, *seen.values())]))
     images = _halved(images, args)
     batches = zip(map(classifier.preprocess, images.pixels.split(_BATCH)), images.labels.split(_BATCH), strict=True)
     outputs, progress = classifier.outputs, sys.stderr.isatty()
@@ -43,24 +49,21 @@ def run(args: argparse.Namespace) -> None:
 
 
 @torch.no_grad()
-def _labelled(args: argparse.Namespace, classifier: Classifier, device: torch.device) -> tuple[Classifier, Images]:
-    """The classifier with its classes named, and the images of --data that it was not trained on."""
+def labelled(
+    args: argparse.Namespace, data: str, classifier: Classifier, device: torch.device
+) -> tuple[Classifier, Images]:
+    """The classifier with its classes named, and the images of `data`."""
     channels, height, width = classifier.mean.shape
-    source = _sources.read(args.data, train=False, size=(height, width), channels=channels, crop=classifier.crop)
+    source = _sources.read(data, train=False, size=(height, width), channels=channels, crop=classifier.crop)
     order = classifier.classes
     only_numbers = all(name.isdigit() and name not in order for name in source.classes)
     if not classifier.named or (only_numbers and args.checkpoint is None):
         inputs = (classifier.preprocess(part.to(device)) for part in torch.from_numpy(source.images).split(_BATCH))
         predicted = torch.cat([scores_of(classifier.model(part)).argmax(1).cpu() for part in inputs])
-        order = _classes.inferred(source, predicted.numpy(), len(order), args.data)
+        order = _classes.inferred(source, predicted.numpy(), len(order), data)
         classifier = classifier if classifier.named else dataclasses.replace(classifier, classes=order)
     hint = "" if args.checkpoint else "; --classes renames the model's"
-    images = Images.of(source, labels_among(order, source, args.data, hint), groups=not args.no_groups)
-    if args.checkpoint is not None and (seen := _checkpoint.load(args.checkpoint).recognise(images)):
-        images = images.unseen(args.data, seen["train"], "training")
-    elif args.checkpoint is not None:
-        warn(f"{args.checkpoint} {_checkpoint.UNLISTED}")
-    return classifier, images
+    return classifier, Images.of(source, labels_among(order, source, data, hint), groups=not args.no_groups)
 
 
 def _halved(images: Images, args: argparse.Namespace) -> Images:

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from ..storage._results import ActiveCurve, Bin, MembersCurve, Method, RateCurve, RiskCurve, Unfamiliar
+from ..storage._results import ActiveCurve, Bin, Intervals, MembersCurve, Method, RateCurve, RiskCurve, Unfamiliar
 from ._styles import Style, style_of
 from ._svg import Chart, Panel
 
@@ -85,6 +85,23 @@ def risks(curves: list[RiskCurve]) -> Chart:
     panel = Panel("Errors among the most confident", "Coverage (%)", "Risk (%)", draw)
     styles = [(style_of(curve["method"]), curve["area"]) for curve in curves]
     return Chart([panel], [style._replace(label=f"{style.label}, area {area:.2%}") for style, area in styles])
+
+
+def intervals(rows: list[Intervals], curves: list[RiskCurve]) -> Chart:
+    def covered(axes: Axes) -> None:
+        axes.plot([0, 100], [0, 100], color="0.35", linewidth=0.8)
+        for row in rows:
+            _line(axes, [100 * x for x in row["levels"]], 100 * np.array(row["covered"]), style_of(row["method"]))
+
+    def errors(axes: Axes) -> None:
+        for curve in curves:
+            _line(axes, [100 * x for x in curve["coverage"]], np.sqrt(curve["risk"]), style_of(curve["method"]))
+
+    panels = [
+        Panel("Reliability", "Level (%)", "Targets covered (%)", covered),
+        Panel("Error among the most certain", "Coverage (%)", "RMSE", errors),
+    ]
+    return Chart(panels, [style_of(row["method"]) for row in rows])
 
 
 def members(curves: list[MembersCurve]) -> Chart:

@@ -1,7 +1,5 @@
 """From networks' outputs to the sections of results.json."""
 
-import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from typing import cast
 
@@ -13,6 +11,7 @@ from ...mc._tune.result import Tuning
 from ..data._shifts import SHIFTS
 from ..storage import _results
 from ..training._outputs import Outputs
+from ._methods import add_method, estimates, finite
 
 _Sets = Mapping[str, Tensor]  # by "validation", "test", "unfamiliar" and the names of the shifts
 
@@ -78,9 +77,9 @@ class Measures:
             "method": method,
             "p": p,
             "members": len(members),
-            "kappa": _finite(scores.interrater_agreement()),
+            "kappa": finite(scores.interrater_agreement()),
             "member_accuracy": (members.argmax(2) == self._test).double().mean().item(),
-            "correlation": _finite(scores.member_correlation().correlation),
+            "correlation": finite(scores.member_correlation().correlation),
         }
         self.results.setdefault("agreement", []).append(row)
 
@@ -94,21 +93,17 @@ class Measures:
             "method": method,
             "chosen": chosen,
             "p": rates,
-            "validation_nll": [_finite(scores.nll()) for scores in validation],
+            "validation_nll": [finite(scores.nll()) for scores in validation],
             "validation_accuracy": [scores.accuracy() for scores in validation],
-            "test_nll": [_finite(scores.nll()) for scores in test],
+            "test_nll": [finite(scores.nll()) for scores in test],
             "test_accuracy": [scores.accuracy() for scores in test],
         }
         self.results.setdefault("against_p", []).append(curve)
         return chosen
 
     def _add_method(self, head: _results.Members, probs: _Sets, temperature: float | None = None) -> None:
-        method, test, labels = head["method"], probs["test"], self._test
-        bins, parts = _bins(metrics.reliability(test, labels)), metrics.calibration_decomposition(test, labels)
-        row = {**head, "temperature": temperature, **self._estimates(test), "reliability": bins}
-        row["calibration"] = dataclasses.asdict(parts)
-        self.results.setdefault("methods", []).append(cast(_results.Method, row))
-        self.results.setdefault("risk_coverage", []).append(_risk_curve(method, test, labels))
+        method, test = head["method"], probs["test"]
+        add_method(self.results, head, test, self._test, self._groups, temperature)
         for name in ("test", *SHIFTS) if SHIFTS[0] in probs else ():
             self.results.setdefault("shifted", []).append(self._shifted(name, method, probs[name]))
         if "unfamiliar" in probs:
@@ -119,49 +114,16 @@ class Measures:
             self.results.setdefault("unfamiliar", []).append(cast(_results.Unfamiliar, row))
 
     def _shifted(self, name: str, method: str, probs: Tensor) -> _results.Shifted:
-        estimates, wrong = self._estimates(probs), probs.argmax(1) != self._test
+        found, wrong = estimates(probs, self._test, self._groups), probs.argmax(1) != self._test
         return {
             "shift": name if name in SHIFTS else "none",
             "method": method,
-            "accuracy": estimates["accuracy"],
-            "nll": estimates["nll"],
-            "ece": estimates["ece"],
+            "accuracy": found["accuracy"],
+            "nll": found["nll"],
+            "ece": found["ece"],
             "auroc": metrics.auroc(metrics.entropy(probs), wrong) if wrong.any() and not wrong.all() else None,
         }
-
-    def _estimates(self, probs: Tensor) -> dict[str, _results.Estimate]:
-        """The bootstrap draws whole groups: each goes in as one image, whose pixels are the group's images."""
-        scores, parts = metrics.Scores(keep_examples=True), [(probs, self._test)]
-        if self._groups is not None and len(groups := self._groups.unique()) > 1:
-            parts = [(probs[rows].T[None], self._test[rows][None]) for rows in map(self._groups.eq, groups)]
-        for part in parts:
-            scores.update(*part)
-        alone = self._groups is not None and len(parts) == 1  # one group shows no spread
-        return {
-            name: {"value": _finite(found.value), "standard_error": None if alone else _finite(found.standard_error)}
-            for name, found in scores.bootstrap().items()
-        }
-
-
-def _risk_curve(method: str, probs: Tensor, labels: Tensor) -> _results.RiskCurve:
-    curve = metrics.risk_coverage(metrics.variation_ratio(probs), probs.argmax(1) != labels)
-    ends = ((torch.arange(1, 101) * len(labels) - 1) // 100).unique()  # of each hundredth of the images
-    coverage, risk = curve.coverage[ends].tolist(), curve.risk[ends].tolist()
-    return {"method": method, "coverage": coverage, "risk": risk, "area": curve.area}
 
 
 def _softmax(logits: _Sets, temperature: float = 1.0) -> dict[str, Tensor]:
     return {name: metrics.apply_temperature(values, temperature) for name, values in logits.items()}
-
-
-def _finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
-
-
-def _bins(bins: metrics.Reliability) -> list[_results.Bin]:
-    columns = (bins.edges[:-1], bins.edges[1:], bins.count, bins.confidence, bins.accuracy)
-    return [
-        {"low": low, "high": high, "count": int(count), "confidence": confidence, "accuracy": accuracy}
-        for low, high, count, confidence, accuracy in zip(*(column.tolist() for column in columns), strict=True)
-        if count
-    ]

@@ -17,9 +17,10 @@ REPORT = "report.html"
 _ACTIVE = "active.json"  # apart from the results, as it may come before the study ends
 
 
-def publish(folder: Path, results: Results) -> None:
+def publish(folder: Path, results: Results, page: str | None = None) -> None:
+    """Without a `page`, it is that of a study."""
     with _locks.lock(folder):
-        _write(folder, {"software": {"structdrop_fast": __version__, "torch": torch.__version__}, **results})
+        _write(folder, {"software": {"structdrop_fast": __version__, "torch": torch.__version__}, **results}, page)
 
 
 def add_active(study: Path, active: Active) -> None:
@@ -36,9 +37,9 @@ def add_active(study: Path, active: Active) -> None:
                 _write(study, FORMAT.load(study / RESULTS))
 
 
-def write_report(results: Results, path: Path) -> None:
+def write_report(results: Results, path: Path, page: str | None = None) -> None:
     with atomic(path) as file:
-        file.write(render("study.html", results=results).encode())
+        file.write((page or render("study.html", results=results)).encode())
 
 
 def _added(folder: Path) -> list[Active]:
@@ -49,9 +50,9 @@ def _added(folder: Path) -> list[Active]:
         return [Active(settings=run["settings"], data=run["data"], curves=run["curves"]) for run in runs]
 
 
-def _write(folder: Path, results: Results) -> None:
+def _write(folder: Path, results: Results, page: str | None = None) -> None:
     if added := _added(folder):
         results = {**results, "active": added}
     FORMAT.save(folder / RESULTS, results)
-    write_report(results, folder / REPORT)
+    write_report(results, folder / REPORT, page)
     print(f"Report: {folder / REPORT}")

@@ -15,6 +15,8 @@ class Style(NamedTuple):
 _STYLES = {
     "deterministic": Style("Deterministic", "#000000", "o"),
     "one pass": Style("One pass", "#777777", "o"),
+    "plain": Style("Plain model", "#000000", "o"),
+    "samples": Style("Monte Carlo", "#0072B2", "D"),
     "temperature": Style("Temperature", "#CC79A7", "X"),
     "tuned": Style("Tuned", "#999933", "*"),
     "element": Style("Element", "#E69F00", "v"),

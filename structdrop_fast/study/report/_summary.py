@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ..data._shifts import SHIFTS
 from ..storage._results import ActiveCurve, Results
 
 # For each key of a row in results.json: its column's heading, the factor, and the format.
@@ -16,6 +15,11 @@ _COLUMNS = {
     "brier": ("Brier", 1, ".4f"),
     "ece": ("ECE %", 100, ".2f"),
     "auroc": ("AUROC", 1, ".3f"),
+    "risk": ("risk %", 100, "g"),
+    "coverage": ("coverage %", 100, ".1f"),
+    "error": ("wrong %", 100, ".2f"),
+    "rmse": ("RMSE", 1, ".4g"),
+    "width": ("width", 1, ".4g"),
     "kappa": ("kappa", 1, ".3f"),
     "member_error": ("one member", 1, ".4f"),
     "ensemble_error": ("all", 1, ".4f"),
@@ -28,9 +32,11 @@ _COLUMNS = {
 
 def summary(results: Results) -> str:
     shifted, tuned = results.get("shifted", []), results.get("settings", {}).get("tuned")
-    shifts = {name: [row for row in shifted if row["shift"] == name] for name in ("none", *SHIFTS)}
+    shifts = {name: [row for row in shifted if row["shift"] == name] for name in (row["shift"] for row in shifted)}
     tables = [
         _methods("Test set", results.get("methods", []), "p", "accuracy", "nll", "brier", "ece"),
+        _methods("Intervals", results.get("intervals", []), "rmse", "coverage", "width"),
+        _methods("Referral", results.get("referral", []), "risk", "coverage", "error", "auroc"),
         f"Tuned: {tuned}\n" if tuned else "",
         *(_methods(f"Shift: {name}", rows, "accuracy", "nll", "ece", "auroc") for name, rows in shifts.items()),
         _methods("Agreement", results.get("agreement", []), "p", "members", "kappa"),

@@ -5,7 +5,8 @@ undefined or infinite is None. Lists are in the order in which they should be sh
 
 A method is "deterministic", "temperature" (that network, temperature-scaled), "element", "block", "channel", "layer",
 "ensemble" or "tuned" (the first network, with the dropout and temperature that `tune` chose). `structdrop evaluate`
-calls a dropout network's pass with dropout off "one pass".
+calls a dropout network's pass with dropout off "one pass". `sd.report` has "plain", "temperature", and "samples" or
+"ensemble".
 """
 
 from collections.abc import Mapping, Sequence
@@ -152,6 +153,47 @@ class Active(TypedDict):
     curves: list[ActiveCurve]
 
 
+class Rule(TypedDict):
+    """The attributes of a `Referral`, and how well its score finds errors."""
+
+    method: str
+    risk: float
+    score: str
+    threshold: float
+    coverage: float
+    error: float
+    auroc: float | None
+
+
+class ClassCoverage(TypedDict):
+    name: str
+    count: int
+    accuracy: float
+    coverage: float
+
+
+class Sets(TypedDict):
+    """Of `Conformal`, with its mean size, and the classes that have a label."""
+
+    method: str
+    level: float
+    size: float
+    classes: list[ClassCoverage]
+
+
+class Intervals(TypedDict):
+    """Of a regression. `coverage` and the mean `width` are at `level`, and `covered` is at each of `levels`."""
+
+    method: str
+    rmse: float
+    nll: float | None
+    level: float
+    coverage: float
+    width: float
+    levels: list[float]
+    covered: list[float]
+
+
 class Results(TypedDict, total=False):
     """Any section may be absent. The results of `structdrop active` alone have only `active`."""
 
@@ -169,4 +211,8 @@ class Results(TypedDict, total=False):
     risk_coverage: list[RiskCurve]
     unfamiliar: list[Unfamiliar]
     shifted: list[Shifted]
+    against_temperature: Estimate  # the NLL of `sd.report`'s predictor, less temperature scaling's
+    referral: list[Rule]
+    sets: list[Sets]
+    intervals: list[Intervals]
     active: list[Active]  # one for each kind and rate of dropout

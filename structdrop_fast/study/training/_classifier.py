@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from ... import _compat
 from ..._warn import describe
+from ...mc import MonteCarlo
 from ...mc._reduce.tasks import Task
 from ...mc._tune.candidate import Dropout
-from ...mc._tune.data import head_of, scores_of
+from ...mc._tune.data import head_of, scores_of, task_for
 from .._errors import CommandError
 from ..data._images import Crop
 from ..storage._formats import Format
@@ -34,11 +35,21 @@ class Classifier:
     outputs: str = "logits"  # or "probabilities"
     named: bool = True  # False if `classes` are only the outputs' numbers
     functional: bool = True  # False if it was tuned with its functional dropout off
+    seen: Tensor | None = None  # if it is tuned, `Images.hashes` of what it was trained or tuned on
 
     def preprocess(self, images: Tensor) -> Tensor:
         """The model's input for uint8 images (N, *mean.shape), on their device."""
         inputs = _checkpoint.centre(images, self.mean.to(images.device)) / self.std.to(images.device)
         return inputs.contiguous() if isinstance(self.source, str) else inputs  # its code may `view` a feature map
+
+    def predictor(self, device: torch.device, samples: int, seed: int) -> MonteCarlo:
+        """As it was tuned. Shared masks make an image's result independent of its place, and so of the other files."""
+        with torch.no_grad():  # the user's own model may return more than its scores
+            task = task_for(self.model.to(device)(torch.zeros(2, *self.mean.shape, device=device)), "classification")
+        mc = MonteCarlo(self.model, samples, seed=seed, masks="shared", task=task, outputs=self.outputs)
+        mc.stratified, mc.temperature = self.temperature is not None, self.temperature or 1.0
+        mc.functional = self.functional
+        return mc
 
 
 class _SavedDropout(TypedDict):
@@ -57,6 +68,7 @@ class _Saved(TypedDict):
     dropout: _SavedDropout
     functional: bool
     temperature: float
+    seen: Tensor | None  # an older file lacks it
 
 
 FORMAT = Format[_Saved]("tuned", tensors=True)
@@ -74,6 +86,7 @@ def save(classifier: Classifier, dropout: Dropout, temperature: float, path: Pat
         "dropout": {"kind": dropout.kind, "p": dropout.p, "where": dropout.where},
         "functional": dropout.functional,
         "temperature": temperature,
+        "seen": classifier.seen,
     }
     FORMAT.save(path, content)
 
@@ -100,7 +113,9 @@ def of_tuned(path: Path, named: str | None) -> Classifier:
         model = Dropout(**saved["dropout"]).apply(model.eval())
         crop = Crop._make(saved["crop"][name] for name in Crop._fields) if saved["crop"] else None
         std, temperature, functional = saved["std"].float(), float(saved["temperature"]), _compat.is_functional(saved)
-        classifier = Classifier(source, model, classes, mean, std, crop, True, temperature, functional=functional)
+        classifier = Classifier(
+            source, model, classes, mean, std, crop, True, temperature, functional=functional, seen=saved.get("seen")
+        )
         if read_output(model, mean.shape, classifier.outputs)[0] != len(classes):
             raise ValueError("its classes do not fit its model")
     return classifier

@@ -203,3 +203,19 @@ def test_tuned_and_shifted_rows_leave_the_others_as_they_are(tmp_path, monkeypat
     capsys.readouterr()
     assert run("predict", tmp_path / "tuned.pt", data) == 0
     assert all(float(row["mutual_information"]) > 0 for row in csv.DictReader(io.StringIO(capsys.readouterr().out)))
+
+
+def test_evaluate_reports_on_a_tuned_file_and_on_a_model(model, tmp_path, capsys):
+    run("evaluate", *OWN, "--test-data", "data.npz", "--samples", 3, "--out", "own")
+    with np.load("data.npz") as data:
+        arrays = dict(data)
+    rows = json.loads((tmp_path / "own/results.json").read_text())["methods"]
+    assert [row["method"] for row in rows] == ["plain", "temperature", "samples"]
+    assert rows[0]["nll"]["value"] == pytest.approx(sd.metrics.nll(model(inputs()).softmax(1), arrays["labels"]))
+    np.savez("half.npz", **arrays | {name: arrays[name][:18] for name in ("images", "labels")})
+    run("tune", *OWN, "--data", "half.npz", "--samples", 2, "--out", "tuned.pt")
+    tuned = ("evaluate", "tuned.pt", *OWN[:2], "--samples", 3)
+    run(*tuned, "--data", "data.npz", "--out", "tuned")
+    assert "left out 18 of the 30 images of data.npz: they are training or tuning images" in capsys.readouterr().err
+    assert (tmp_path / "tuned/report.html").read_text(encoding="utf-8").count("<img ") == 12
+    assert "only for checkpoints" in refusal(capsys, *tuned, "--data", "data.npz", "--shift")
