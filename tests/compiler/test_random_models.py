@@ -1,11 +1,12 @@
 """Random small models against plain passes: branches, in-place ops, views, keyword operands, reads of data, hooks."""
 
+import copy
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import LAYERS, assert_same, plain_pass, randomise_norms
+from support import CONV_BOUND, LAYERS, assert_same, plain_pass, randomise_norms, relative_error
 from torch import nn
 
 import structdrop_fast as sd
@@ -124,12 +125,14 @@ def check(seed, breaks):
     torch.manual_seed(seed)
     model = randomise_norms(Random(rng, breaks))
     mc = sd.MonteCarlo(model, 4, seed=0, chunk_size=rng.choice([1, 3, 4]))
-    shape = (rng.choice([1, 3]), WIDTH, 6, 5)
+    shape, double = (rng.choice([1, 3]), WIDTH, 6, 5), copy.deepcopy(model).double()
     for x in (torch.randn(shape), 20 * torch.randn(shape), torch.randn(2, WIDTH, 4, 7) / 3):
         before, samples = x.clone(), mc.sample(x)
         assert_same(x, before)
         expected = torch.stack([plain_pass(model, x, sample=t) for t in range(4)])
         assert (samples - expected).abs().max() <= 1e-4 * expected.abs().max()
+        exact = plain_pass(double, x.double(), sample=3)
+        assert relative_error(samples[3], exact) <= max(2 * relative_error(expected[3], exact), CONV_BOUND)
     explanation = mc.explain(x)
     assert "its plan" not in explanation
     assert "cannot be recorded" not in explanation
