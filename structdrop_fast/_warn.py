@@ -8,6 +8,7 @@ import warnings
 import torch
 
 _NO_MEMORY = re.compile("can't allocate memory|not enough memory|std::bad_alloc|out of memory")
+_TOO_LARGE = re.compile("invalid configuration argument|CUDA error: invalid argument|65535|32.?bit.?index", re.I)
 
 
 def warn(message: str) -> None:
@@ -24,9 +25,19 @@ def is_out_of_memory(error: BaseException) -> bool:
     return plain or isinstance(error, (torch.OutOfMemoryError, MemoryError))
 
 
+def is_too_large(error: BaseException) -> bool:
+    """Whether a launch was refused for the size of its grid or its indices. That leaves CUDA usable."""
+    return isinstance(error, RuntimeError) and _TOO_LARGE.search(str(error)) is not None
+
+
 def is_strict() -> bool:
     """Whether an error in our own code is raised, where otherwise a slower path would take over. Tests always are."""
     return os.environ.get("STRUCTDROP_STRICT") == "1"
+
+
+def last_words(error: BaseException) -> str:
+    """As `describe`, for a compiler's error, whose cause comes after a listing."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
 
 
 def describe(error: BaseException) -> str:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._kernels import select
+from .._kernels.fallback import with_fallback
 from .._kernels.target import Context, Schedule
 from .._keys import Mask
 from . import functions
@@ -33,7 +34,7 @@ class Executable:
         for schedule in [step.op for step in program.instructions if isinstance(step.op, Schedule)]:
             for op in schedule.pipeline.ops:
                 masks[op.device] += filter(None, (*op.masks, op.live))
-        self._draws = {device: select.target_of(device).bind_words(own, device) for device, own in masks.items() if own}
+        self.draws = {device: select.target_of(device).bind_words(own, device) for device, own in masks.items() if own}
         values = {
             slot: x
             for step in program.instructions
@@ -72,13 +73,13 @@ class Executable:
         if isinstance(node.op, Guard):
             return _bind_guard(node)
         if node.op is functions.fold_norms and (fold := select.target_of(node.outputs[0].type.device).fold_norms()):
-            call = bind(dataclasses.replace(node, op=fold))
+            call = bind(dataclasses.replace(node, op=with_fallback(fold, lambda: functions.fold_norms)))
             return lambda run, *tensors: call(*tensors)
         return batched(node, sampled, count)
 
     def _bind_schedule(self, schedule: Schedule, shapes: Sequence[tuple[int, ...]]) -> Launch:
         kernel, device = select.bind(schedule), schedule.pipeline.ops[0].device
-        draw = self._draws.get(device)  # not `self`, whose cycle would keep a forgotten program's tables alive
+        draw = self.draws.get(device)  # not `self`, whose cycle would keep a forgotten program's tables alive
 
         def launch(run: Run, *tensors: Tensor) -> list[Tensor]:
             if device not in run.contexts:

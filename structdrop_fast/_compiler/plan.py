@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import _tree
 from .._cache import LRUCache
 from .._ir.cores import TensorType
+from .._ir.ops import FusedOp
 from .._kernels import select
 from .._kernels.workspace import Workspace
 from .._keys import Key
@@ -20,7 +21,7 @@ from .._warn import describe, is_strict
 from .capture.opaque import Mismatch, as_chunks
 from .capture.sandbox import ModelInfo, Sandbox, Snapshot, autocast_state, leave_inference_mode
 from .executable import Executable
-from .graph import Call, Graph, GraphBreak, Guard, Opaque, Trace, Unplannable, Value, masks_in
+from .graph import Call, Graph, GraphBreak, Guard, Opaque, Site, Trace, Unplannable, Value, masks_in
 from .lower import lower
 from .passes.canonicalize import canonicalize
 from .passes.early_exit import EarlyExit, Watched, Whole
@@ -30,9 +31,11 @@ from .passes.hoist import hoist
 from .passes.layout import layout
 from .passes.liveness import liveness
 from .program import Run, last_uses
+from .traits import trait_of
 from .verify import verify
 
 _MOST_PROGRAMS = 32
+_MOST_BLOCKS = 65535  # along the second or third axis of a CUDA grid
 
 
 def rewrite(trace: Trace, breaks: Sequence[GraphBreak], key: Key) -> Iterator[tuple[str, Graph]]:
@@ -71,7 +74,7 @@ class Plan:
         masked = [node.outputs[0] for node in nodes if masks_in(node)]
         self.masked_rows = max((value.shape[0] for value in masked), default=0)
         self.sample_bytes = self._count_bytes()
-        self.most_samples = SAMPLES if trace.complete else 1
+        self.most_samples = self._most_samples() if trace.complete else 1
 
         self._early_exits: dict[Watched, EarlyExit | str] = {}
         self._subsets = LRUCache[tuple[Watched, int], tuple[Value, Executable, Graph]](_MOST_PROGRAMS)
@@ -161,6 +164,15 @@ class Plan:
 
         return self._programs.get_or_make((count, graph), make)
 
+    def programs(self) -> list[Executable]:
+        """Those for chunks that it has now."""
+        return self._programs.values()
+
+    def forget_programs(self) -> None:
+        """Autotuning has made new choices."""
+        self._programs.clear()
+        vars(self).pop("shared_program", None)
+
     def _chunks(self, start: Run, first: int, count: int) -> list[tuple[Tree, int]]:
         run = start.chunk(first, count)
         if run.before_sample is not None and self.opaque[0].call is not self.trace.root:
@@ -191,6 +203,12 @@ class Plan:
         if generator is not None:
             trace.draws = [(0, site) for site in sandbox.state.calls]
             trace.random |= not torch.equal(generator, torch.get_rng_state())
+
+    def _most_samples(self) -> int:
+        """Some of PyTorch's CUDA kernels, such as attention's, give the batch of a 4d tensor an axis of their grid."""
+        left = [n for n in self.sampled if not (isinstance(n.op, (FusedOp, Site, Opaque)) or trait_of(n.op).free)]
+        rows = [y.shape[0] for n in left for y in n.outputs if len(y.shape) > 3 and y.type.device.type == "cuda"]
+        return max(1, _MOST_BLOCKS // max(1, *rows)) if rows else SAMPLES
 
     def _count_bytes(self) -> int:
         """The most that one more sample in a chunk takes."""

@@ -15,7 +15,6 @@ import torch
 
 from .._files import atomic
 from .._version import __version__
-from .target import ALGORITHMS
 
 FORMAT = 3
 
@@ -27,16 +26,21 @@ def load(device: torch.device, kind: str) -> str | None:
     except (OSError, ValueError, RuntimeError):  # RuntimeError: there is no home folder, or the nesting is too deep
         return None
     fits = isinstance(entry, dict) and all(entry.get(name) == value for name, value in header.items())
-    return entry["algorithm"] if fits and entry.get("algorithm") in ALGORITHMS else None
+    return entry["choice"] if fits and isinstance(entry.get("choice"), str) else None
 
 
-def store(device: torch.device, kind: str, algorithm: str, seconds: dict[str, float]) -> None:
+def store(device: torch.device, kind: str, choice: str, seconds: dict[str, float]) -> None:
     header = _header(device, kind)
     with contextlib.suppress(OSError, RuntimeError):
         path = _path(header)
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(path) as file:
-            file.write(json.dumps(header | {"algorithm": algorithm, "seconds": seconds}, indent=1).encode())
+            file.write(json.dumps(header | {"choice": choice, "seconds": seconds}, indent=1).encode())
+
+
+def remove(device: torch.device, kind: str) -> None:
+    with contextlib.suppress(OSError, RuntimeError):
+        _path(_header(device, kind)).unlink()
 
 
 def folder() -> Path:

@@ -1,93 +1,141 @@
-"""Which convolutions autotuning takes for one kind, and the random call on which it checks and times a kind.
+"""Checks and times the schedules of one op, at its real size, so on the very kernels that will run.
 
-The caller's own values would not do: zeros, as in a warm-up, or a mask that drops everything let any kernel pass.
+The operands are random. The caller's own would not do: zeros, as in a warm-up, let any kernel pass.
 """
 
+import functools
 import math
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from time import perf_counter
 
 import torch
 from torch import Tensor
 
-from .._ir.cores import Conv, WeightGradient
-from .._ir.ops import FusedOp
-from .._ir.steps import Add, Drop, Multiply, Step, operand_of
-from .._keys import Mask
-from .._keys.rates import CERTAIN
+from .._ir.cores import Conv, TensorType, WeightGradient
+from .._ir.ops import FusedOp, Pipeline
+from .._ir.steps import Multiply, operand_of
+from .._warn import is_out_of_memory, is_strict, last_words
+from ..reference import _masks
+from .gpu import hardware, recorder
+from .target import Context, Kernel
+from .workspace import Workspace
 
-SATURATING_VALUES = 1 << 25  # a batch with more in one map is timed with fewer rows: time grows in step from here
-SATURATING_PIXELS = 1 << 14
-SEED = 42  # under which the first row outlives layer dropout at every rate up to a half
+_ROUNDS = 3
+_SLOW_SECONDS = 0.02  # a schedule that takes longer is timed once
 
-
-def kind_of(op: FusedOp, note: str) -> str:
-    """All that may decide which algorithm is faster. Sizes and rates are coarse, and seldom make a new kind."""
-    conv, cells = _conv(op), math.prod(op.out_size)
-
-    def coarse(step: Step) -> object:
-        if isinstance(step, Drop):
-            boxes = "map" if step.mask.covers_map else "cell" if max(step.mask.block) == 1 else "block"
-            return boxes, step.by_row, step.mask.shared, "skips" in note and min(7, 8 * step.mask.threshold // CERTAIN)
-        return type(step).__name__ if isinstance(step, (Add, Multiply)) and not operand_of(step) else step
-
-    kind = {
-        "weight": (conv.weight.shape, conv.weight.dtype, conv.weight.channels_last),
-        "geometry": (*conv.window[1:4], conv.groups, conv.transposed),
-        "log4 of cells and pixels": (_log4(cells), _log4(min(op.rows, _most_rows(op)) * cells)),
-        "steps": [
-            list(map(coarse, steps)) for steps in (op.prologue, op.epilogue, (Drop(op.live),) if op.live else ())
-        ],
-        "fans out": not op.inputs[0].sampled and op.samples > 1,
-    }
-    return f"{type(op.core).__name__}, {note}, {kind}"
+Run = Callable[[], list[Tensor]]
 
 
-def smaller(op: FusedOp, skips_channels: bool) -> FusedOp:
-    """An op of the same kind with no more rows than a measurement needs, whose masks drop some and keep some."""
-    most = _most_rows(op)
-    # A sample's examples share the cost of packing its weights, so such an op gives up samples before it does them.
-    examples = min(op.examples, most if skips_channels else -(-most // op.samples))
-    op = op.resized(min(op.samples, max(2, -(-most // examples))), examples)
-
-    def moderate(mask: Mask, eighths: int = 4) -> Mask:
-        cover = 1 if mask.covers_map else math.prod(mask.block)
-        threshold = min(max(mask.threshold, CERTAIN // (16 * cover)), CERTAIN * eighths // (8 * cover))
-        return mask._replace(threshold=threshold, scale=1.25, site_word=0 if mask.coupled else mask.site_word, strata=0)
-
-    def step(of: Step, eighths: int = 4) -> Step:
-        if isinstance(of, Drop):
-            return replace(of, mask=moderate(of.mask, eighths))
-        return type(of)(0.75) if isinstance(of, (Add, Multiply)) and not operand_of(of) else of
-
-    prologue = tuple(step(of, 7 if skips_channels else 4) for of in op.prologue)
-    return replace(op, prologue=prologue, epilogue=tuple(map(step, op.epilogue)), live=op.live and moderate(op.live))
+def estimate(op: FusedOp) -> float:
+    """Its seconds by count, on a GPU that does 5e13 multiply-adds or moves 1e12 bytes in one, and launches in 5e-6."""
+    conv = op.core.conv if isinstance(op.core, WeightGradient) else op.core
+    products = op.rows * math.prod((*conv.window.out_size, *conv.weight.shape)) if isinstance(conv, Conv) else 0
+    moved = sum(math.prod(a.shape) * a.dtype.itemsize for a in op.arguments)
+    moved += sum(math.prod(op.result_shape) * dtype.itemsize for dtype in op.results)
+    return max(products / 5e13, moved / 1e12, 5e-6)
 
 
-def random_arguments(op: FusedOp) -> list[Tensor]:
+def empty(of: TensorType) -> Tensor:
+    """Dense, with its axes in the order of the strides. A sampled value has none for its samples, and is contiguous."""
+    axes = list(range(len(of.shape)))
+    order = sorted(axes, key=lambda axis: -of.strides[axis]) if len(of.strides) == len(axes) else axes
+    return torch.empty_permuted(of.shape, order, dtype=of.dtype, device=of.device)
+
+
+def random_inputs(pipeline: Pipeline) -> list[Tensor]:
     """From a generator of their own, and scaled so that no step hides behind another."""
-    generator, conv = torch.Generator(op.device).manual_seed(SEED), _conv(op)
-    tensors = [torch.randn(a.shape, generator=generator, dtype=a.dtype, device=op.device) for a in op.arguments]
-    readers = [*op.inputs, *filter(operand_of, op.prologue), op.core, *filter(operand_of, op.epilogue)]
-    for at, reader in enumerate(readers):
+    (op,), (numbers,) = pipeline.ops, pipeline.arguments
+    generator = torch.Generator(op.device).manual_seed(0)
+    tensors = [empty(of).normal_(generator=generator) for of in pipeline.inputs]
+    readers = [*op.inputs, *filter(operand_of, op.prologue), *filter(None, [op.core]), *filter(operand_of, op.epilogue)]
+    for at, reader in zip(numbers, readers, strict=True):
         if isinstance(reader, Conv):
-            weight = tensors[at] / math.sqrt(tensors[at].numel() / conv.out_channels)
-            tensors[at] = weight.movedim(1, -1).contiguous().movedim(-1, 1) if conv.weight.channels_last else weight
+            tensors[at] /= math.sqrt(tensors[at].numel() / reader.out_channels)
         elif isinstance(reader, Multiply):
             tensors[at].sigmoid_().add_(0.5)
     return tensors
 
 
-def _conv(op: FusedOp) -> Conv:
-    conv = op.core.conv if isinstance(op.core, WeightGradient) else op.core
-    assert isinstance(conv, Conv)
-    return conv
+def measure(pipeline: Pipeline, kernels: dict[str, Kernel]) -> tuple[dict[str, float], dict[str, str]]:
+    """The seconds of each kernel that agrees with the first, and what is wrong with the others."""
+    (op,), tensors = pipeline.ops, random_inputs(pipeline)
+    state, expected = _state(op), None
+    live = slice(None) if op.live is None else ~_masks.dropped_cells(op.live, state).flatten()
+    bound, clock_of = max(tolerance(dtype, op.device) for dtype in (op.dtype, *op.results)), _clocks(op)
+    clocks, seconds, faults = {}, {}, {}
+    for name, kernel in kernels.items():
+
+        def run(kernel: Kernel = kernel) -> list[Tensor]:
+            return kernel(tensors, Context(Workspace(), state))
+
+        try:
+            if expected is None:
+                expected = [y[live] for y in run()]
+            else:
+                _compare([y[live] for y in run()], expected, bound)
+            clocks[name] = clock_of(run)
+            seconds[name] = clocks[name]()
+        except Exception as error:
+            if is_strict() or is_out_of_memory(error):
+                raise
+            faults[name] = last_words(error)
+            if expected is None:  # with nothing to compare with, the errors of the first are those a user can act on
+                break
+    # The kernels take turns, so that a device that is still speeding up favours none.
+    for name in [*seconds] * _ROUNDS if len(seconds) > 1 else []:
+        if seconds[name] < _SLOW_SECONDS:
+            seconds[name] = min(seconds[name], clocks[name]())
+    return seconds, faults
 
 
-def _most_rows(op: FusedOp) -> int:
-    cells = math.prod(_conv(op).window.out_size)
-    values = max(math.prod(op.size) * op.channels, cells * _conv(op).out_channels)
-    return max(-(-SATURATING_VALUES // values), -(-SATURATING_PIXELS // cells))
+def tolerance(dtype: torch.dtype, device: torch.device) -> float:
+    """Four roundings of the product's type, as a share of the largest value; for float32, what cuDNN's FFTs need."""
+    if dtype == torch.float32:
+        return 2.0**-8 if hardware.allows_tf32(device) else 2.0**-12  # TF32 has float16's precision
+    return 4 * torch.finfo(dtype).eps
 
 
-def _log4(count: int) -> int:
-    return (count.bit_length() - 1) // 2
+def _state(op: FusedOp) -> Tensor:
+    """One under which layer dropout keeps the first row, if any does."""
+    masks = [mask for mask in (*op.masks, op.live) if mask and mask.coupled and mask.covers_map]
+    for seed in range(64):
+        state = torch.tensor([seed, 0, 0], device="cpu")
+        if not any(_masks.dropped_cells(mask.resized(1, 1), state).any() for mask in masks):
+            break
+    return state.to(op.device)
+
+
+def _compare(results: Sequence[Tensor], expected: Sequence[Tensor], bound: float) -> None:
+    for ours, theirs in zip(results, expected, strict=True):
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            raise ValueError(f"it disagrees, giving {ours.dtype} of shape {tuple(ours.shape)}")
+        error, largest = (float(y.abs().max()) if y.numel() else 0.0 for y in (ours - theirs, theirs))
+        if not error <= bound * largest:  # true of NaN
+            raise ValueError(f"it disagrees by {error:.3g}, among values up to {largest:.3g}")
+
+
+def _clocks(op: FusedOp) -> Callable[[Run], Callable[[], float]]:
+    """From a call to a function that measures the device's seconds for it, by events around the replay of a graph."""
+    if op.device.type != "cuda":
+        return lambda run: functools.partial(_host_seconds, run)
+    graphs, calls = recorder.Recorder(op.device, uses_cublas=False), max(1, min(8, int(1e-3 / estimate(op))))
+
+    def clock(replay: Callable[[], None]) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        with torch.cuda.device(op.device):
+            replay()  # the device is busy with this one while the host launches the next
+            start.record()
+            replay()
+            end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / calls
+
+    # Each result is freed at once, so all the graphs hold the memory of one call.
+    return lambda run: functools.partial(clock, graphs.record(lambda: [len(run()) for _ in range(calls)])[0])
+
+
+def _host_seconds(run: Run) -> float:
+    """For Triton's interpreter."""
+    start = perf_counter()
+    run()
+    return perf_counter() - start

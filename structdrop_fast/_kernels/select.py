@@ -16,6 +16,7 @@ from .._ir.cores import Conv, TensorType, WeightGradient
 from .._ir.ops import Pipeline
 from .._keys import Mask, check_choice
 from . import autotune, checks, self_check, unfused
+from .fallback import with_fallback
 from .target import ALGORITHMS, FUSED, UNFUSED, Kernel, Reference, Schedule, Target, capturing
 
 Launch = TypeVar("Launch")
@@ -129,30 +130,53 @@ def joins_ops(device: torch.device) -> bool:
 
 
 def plan(pipeline: Pipeline, alone: bool = False) -> Schedule:
-    """How the pipeline runs under the `modes` that hold now. On a GPU this may time both algorithms.
+    """How the pipeline runs under the `modes` that hold now. Nothing is timed here.
 
     A layer that is `alone`, outside any plan, may be one that the target rejects, and keeps the layout of its input.
     """
     op = pipeline.ops[0]
     target, forced = target_of(op.device), forced_algorithm()
+    targets = [target, load("triton")] if target.name == "cuda" and not (alone or _backend.get()) else [target]
     if len(pipeline.ops) > 1 or not isinstance(op.core, (Conv, WeightGradient)):
-        return target.plan(pipeline)
+        return autotune.choose(*[each.plan(pipeline) for each in targets])
     reason = "the route is set to unfused" if forced == UNFUSED else target.rejects(op) or target.lacks_convolution(op)
-    if reason is None and forced != FUSED:
-        reason = target.is_slower(pipeline) if alone else None
-        reason = reason or (autotune.why_unfused(target, pipeline) if target.autotunes else None)
-    return target.plan(pipeline) if reason is None else unfused.plan(target, pipeline, reason, alone)
+    if reason is None and forced != FUSED and alone:
+        reason = target.is_slower(pipeline)
+    if reason is None and (forced == FUSED or not target.autotunes):
+        return target.plan(pipeline)
+    found = [unfused.plan(each, pipeline, reason or autotune.UNTIMED, alone) for each in targets]
+    return autotune.choose(*found, *([] if reason else [targets[-1].plan(pipeline)]))
 
 
 def bind(schedule: Schedule) -> Kernel:
     """The launch of a schedule. It decides nothing again, and threads may share it."""
-    target = load(schedule.target)
-    kernel = unfused.bind(target, schedule) if schedule.algorithm == UNFUSED else target.bind(schedule)
+    kernel, (op, *_) = bind_unchecked(schedule), schedule.pipeline.ops
+    if load(schedule.target).autotunes:
+        slower = schedule._replace(target="reference")
+        if schedule.algorithm == FUSED and op.core is not None:
+            slower = unfused.plan(load(schedule.target), schedule.pipeline, "")
+        kernel = with_fallback(kernel, lambda: bind(slower))
     return checks.checked(schedule.pipeline, kernel)
 
 
+def bind_unchecked(schedule: Schedule) -> Kernel:
+    target, numbers = load(schedule.target), schedule.pipeline.arguments[0]
+    kernel = unfused.bind(target, schedule) if schedule.algorithm == UNFUSED else target.bind(schedule)
+    if (target.joins_ops and schedule.algorithm == FUSED) or numbers == tuple(range(len(numbers))):
+        return kernel
+    return lambda tensors, context: kernel([tensors[at] for at in numbers], context)  # the op reads one input twice
+
+
+def bind_layer(pipeline: Pipeline) -> Kernel:
+    """The launch of one op outside any plan."""
+    schedule = plan(pipeline, alone=True)
+    return autotune.for_layer(schedule, bind_unchecked, bind) if schedule.rivals else bind(schedule)
+
+
 def bind_mask(x: TensorType, mask: Mask) -> checks.MaskLaunch:
-    return checks.mask_launch(target_of(x.device), checks.mask_op(x, mask))
+    target, op = target_of(x.device), checks.mask_op(x, mask)
+    launch = checks.mask_launch(target, op)
+    return with_fallback(launch, lambda: checks.mask_launch(load("reference"), op)) if target.autotunes else launch
 
 
 def cached(prepare: Callable[..., Launch], x: TensorType, *arguments: Hashable) -> Launch:
@@ -160,6 +184,6 @@ def cached(prepare: Callable[..., Launch], x: TensorType, *arguments: Hashable) 
     key = (prepare, x, arguments, modes(x.device))
     if (launch := _launches.get(key)) is None:
         launch = prepare(x, *arguments)
-        if not capturing(x.device):  # which cannot autotune, so a later launch may be faster
+        if not capturing(x.device):  # which postpones the self-checks, so a later launch may be faster
             _launches[key] = launch
     return cast(Launch, launch)

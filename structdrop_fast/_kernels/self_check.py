@@ -11,6 +11,7 @@ from .._ir.cores import TensorType
 from .._ir.ops import FusedOp, Input, Pipeline
 from .._ir.steps import Activate, Add, Drop, Multiply, Normalise, Operand, Store
 from .._keys import Mask, MaskSpec
+from .._warn import is_strict, last_words
 from ..reference import _masks
 from ..reference.fused import evaluate
 from .checks import mask_launch, mask_op
@@ -26,18 +27,22 @@ MASK_CASES = (  # the last field says whether the case is channels-last
 
 
 @functools.cache
-def failure(target: Target, device: torch.device) -> str | None:
-    """How the backend fails on `device`, or None if it agrees with the reference. It warns of a failure, once."""
+def failure(target: Target, device: torch.device, masks: bool = True) -> str | None:
+    """How the backend fails on `device`, or None if it agrees with the reference. It warns of a failure, once.
+
+    Without `masks` it leaves out the mask kernels, each of which Triton would have to compile.
+    """
     state = torch.tensor([-0x0123456789ABCDEF, 3, 5], device="cpu")
     try:
-        for case in MASK_CASES:
+        for case in MASK_CASES * masks:
             _compare_mask(target, device, state, *case)
         _compare_steps(target, device, state)
     except torch.OutOfMemoryError:
         raise  # says nothing about the backend
     except Exception as error:
-        found = f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
-        reason = f"the {target.name} backend failed its self-check on {device}: {found}"
+        if is_strict():
+            raise
+        reason = f"the {target.name} backend failed its self-check on {device}: {last_words(error)}"
         warnings.warn(f"{reason}; structdrop_fast will not use it there", stacklevel=2)
         return reason
     return None

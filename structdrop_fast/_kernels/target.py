@@ -49,6 +49,7 @@ class Schedule(NamedTuple):
     notes: tuple[str, ...]  # for each op, in words
     details: Hashable = None  # the target's own
     algorithm: str = FUSED
+    rivals: tuple["Schedule", ...] = ()  # other ways to run it, until autotuning has timed them
 
 
 class Target(Protocol):
@@ -93,7 +94,7 @@ class Target(Protocol):
 
     def bind(self, schedule: Schedule) -> Kernel:
         (op,) = schedule.pipeline.ops
-        return lambda tensors, context: evaluate(op, tensors, context.state)
+        return lambda tensors, context: [y.contiguous() for y in evaluate(op, tensors, context.state)]
 
     def bind_mask(self, op: FusedOp) -> MaskKernel:
         """For an op that only masks. Every backend takes one, in any floating-point type and in both layouts."""
@@ -109,6 +110,10 @@ class Target(Protocol):
 
     def fold_norms(self) -> Callable[..., tuple[Tensor, ...]] | None:
         """A kernel for the compiler's `fold_norms` in float32, if launches are worth saving."""
+        return None
+
+    def pack_weights(self) -> Callable[..., tuple[Tensor, ...]] | None:
+        """A kernel from convolutions' weights and a dtype to channels-last copies, if its convolutions read those."""
         return None
 
 

@@ -164,7 +164,7 @@ def _prepare(
     x: TensorType, weight: TensorType, job: str, given: tuple[TensorType, ...], options: tuple, mask: tuple
 ) -> Kernel:
     op = _fused_op(x, weight, job, len(given) > 2, options, mask)
-    return select.bind(select.plan(Pipeline.of(op, given), alone=True))
+    return select.bind_layer(Pipeline.of(op, given))
 
 
 def _memory_format(x: Tensor, weight: Tensor) -> torch.memory_format:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Iterator
 
 from torch import nn
@@ -14,12 +15,15 @@ from .._compiler.explain import lost_speed
 from .._compiler.graph import Unplannable
 from .._compiler.plan import Plan
 from .._compiler.program import Run
+from .._kernels import select
+from .._kernels.autotune import Meter
+from .._kernels.target import Schedule, capturing
 from .._kernels.workspace import BufferPool, Workspace
 from .._keys import Key
 from .._keys.key import SAMPLES
 from .._tree import Tree
-from .._warn import is_out_of_memory, warn
-from ._runtime.graphs import MOST_CHUNKS, Chunked, Graphs, Reduce, WholeCall
+from .._warn import is_out_of_memory, is_too_large, warn
+from ._runtime.graphs import MOST_CHUNKS, Chunked, Graphs, Reduce, WholeCall, keep_for_other_graph
 from ._runtime.settings import Options, Settings
 from ._runtime.stopping import Stopping
 
@@ -40,10 +44,12 @@ class Request:
     most_samples: int = SAMPLES  # in a chunk
 
     def halve_chunks(self, error: Exception) -> bool:
-        """For the rest of this call, if memory has run out and a chunk has several samples."""
-        if self.latest_chunk < 2 or not is_out_of_memory(error):
+        """If a chunk has several samples: for this call if memory has run out, and for good if a launch was refused."""
+        if self.latest_chunk < 2 or not (is_out_of_memory(error) or is_too_large(error)):
             return False
         self.most_samples, self.latest_chunk = self.latest_chunk // 2, 0
+        if is_too_large(error):
+            self.plan.most_samples = self.most_samples
         return True
 
 
@@ -54,12 +60,15 @@ class Engine:
         self._cache = PlanCache()
         self._workspace = Workspace(BufferPool())
         self._warned = False
+        self._meters = weakref.WeakKeyDictionary[Plan, dict[tuple[int, ...], Meter]]()  # by the sizes of the chunks
 
     def __reduce__(self) -> tuple[object, ...]:
         return Engine, ()  # all that it holds is a cache
 
     def begin(self, model: nn.Module, inputs: Tree, key: Key, settings: Settings, stopping: Stopping | None) -> Request:
         found = self._cache.find(model, settings.extra_layers, settings.functional, inputs, key, self._workspace)
+        if any(map(capturing, found[0].devices)):
+            keep_for_other_graph(found[0])
         return Request(inputs, key, settings, stopping, *found)
 
     def chunks(
@@ -72,6 +81,7 @@ class Engine:
         call = self.begin(model, inputs, key, settings, stopping)
         yield from self.run(call)
         self._warn_about(call)
+        self._autotune(call)
 
     def reduced(self, model: nn.Module, inputs: Tree, key: Key, settings: Settings, reduce: Reduce, name: str) -> Tree:
         """`reduce` of the chunks. On a GPU all of that is one graph, which serves every reduction of this `name`."""
@@ -103,7 +113,23 @@ class Engine:
             if recording is None and call.most_samples == SAMPLES:
                 self.graphs.note((graph, name), sizes())
         self._warn_about(call)
+        self._autotune(call)
         return result
+
+    def _autotune(self, call: Request) -> None:
+        """Count a call on a GPU. Once its shape has earned autotuning, later calls get the kernels that it chooses."""
+        plan = call.plan
+        tunes = any(select.target_of(device).autotunes for device in plan.devices)
+        if not tunes or plan.is_plain or call.most_samples < SAMPLES or any(map(capturing, plan.devices)):
+            return
+        sizes, meters = tuple(call.settings.chunks(plan)), self._meters.setdefault(plan, {})
+        if sizes not in meters:
+            steps = [s for each in (plan.shared_program, *map(plan.program, sizes)) for s in each.program.instructions]
+            meters[sizes] = Meter([step.op for step in steps if isinstance(step.op, Schedule)])
+        if meters[sizes].earned():
+            meters[sizes].tune(select.bind_unchecked)
+            plan.forget_programs()
+            self.graphs.outdate(plan)
 
     def _warn_about(self, call: Request) -> None:
         key, settings = call.key, call.settings

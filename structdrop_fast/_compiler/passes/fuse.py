@@ -74,6 +74,8 @@ class _Fuser:
                 return None
         if op.core is not None and Placement.EPILOGUE not in target.placement(tail, self._as_prologue(reader)):
             return None
+        if op.core is not None and len(op.epilogue) == 1 and value not in self._sampled and self._fans_out(reader):
+            return None  # PyTorch's convolution would need a launch for these steps, and the mask's kernel needs none
         ready = all(self._ready(operand) < self._places[node] for operand in operands)
         if kept and not ready:  # an op can wait for an operand, unless other nodes wait for its results
             return None
@@ -108,6 +110,13 @@ class _Fuser:
             if Placement.PROLOGUE in target.placement(maker.op, as_prologue) and not target.rejects(joined.op)
             else None
         )
+
+    def _fans_out(self, node: Node | None) -> bool:
+        """Whether cheap steps lead from this node to the first mask, which on a GPU takes them all."""
+        while node and _is_pointwise(node) and node.outputs[0] not in self._sampled:
+            readers, placement = self._readers[node.outputs[0]], self._targets(node.op.device).placement(node.op, None)
+            node = readers[0] if len(readers) == 1 and _is_cheap(node.op) and placement == Placement.EPILOGUE else None
+        return bool(node and _is_pointwise(node) and node.op.masks)
 
     def _as_prologue(self, node: Node) -> FusedOp | None:
         """What the only reader of a mask would become with it, if that reader has a core."""

@@ -15,6 +15,7 @@ from ..._keys import Key
 from ..graph import Graph, Node, Value
 from ..traits import trait_of
 from .fold_norms import fold_together
+from .pack_weights import pack_weights
 from .patterns import Builder, Candidate, NoMatch, axis_of, pattern_of
 from .views import MapView, from_map, through
 
@@ -33,7 +34,7 @@ def layout(graph: Graph, targets: Targets, key: Key) -> Graph:
         result = builder.maps[view] = y.resized((op.examples, y.numel // (op.examples * view.channels), view.channels))
         builder.nodes += [Node(op, arguments, {}, (result,), node.call, node.time, node.work, parts=(node.op,))]
         builder.nodes += from_map(result, view, node)
-    return fold_together(graph.with_nodes(builder.nodes))
+    return pack_weights(fold_together(graph.with_nodes(builder.nodes)), targets)
 
 
 def _build(builder: Builder, node: Node, axes: dict[Value, int], targets: Targets) -> Candidate | str:

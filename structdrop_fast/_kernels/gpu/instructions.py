@@ -86,35 +86,5 @@ def words_of(mask: Mask, context: Context) -> Tensor:
     return context.words[mask] if mask in context.words else dropped_words(mask, context.state)
 
 
-class Binder:
-    """Finds the arguments for the code of an op without a core. That draws its masks' words, and sums for its norm."""
-
-    def __init__(self, op: FusedOp, drawn: Mask | None = None) -> None:
-        self._op, self._drawn, self.code = op, drawn, assemble(op, drawn)
-
-    def __call__(
-        self, x: Tensor | None, operands: Sequence[Tensor], context: Context
-    ) -> tuple[Arguments, list[Tensor]]:
-        """The arguments, and the results among them. A kernel that computes the input itself needs no `x`."""
-        op, dense, tensors, results = self._op, context.workspace.contiguous, iter(operands), []
-        arguments: list[Tensor | float] = [0.0 if x is None else dense(x)]
-        for step in op.epilogue:
-            if isinstance(step, Drop):
-                arguments += [0.0 if step.mask == self._drawn else words_of(step.mask, context), float(step.mask.scale)]
-            elif isinstance(step, Normalise):
-                arguments += self._statistics(step, arguments, context)
-            elif isinstance(step, Store):
-                results.append(torch.empty(op.result_shape, dtype=step.dtype, device=op.device))
-                arguments.append(results[-1])
-            else:
-                arguments.append(dense(next(tensors)) if isinstance(step.operand, Operand) else float(step.operand))
-        return arguments, results
-
-    def _statistics(self, norm: Normalise, arguments: Arguments, context: Context) -> tuple[Tensor, Tensor]:
-        """The kernel that sums computes the steps before the norm too, and stores nothing of them."""
-        from .triton.pointwise.norms import scale_and_shift
-
-        kept = [at for at in range(len(arguments)) if self.code[at].op != Op.STORE]
-        return scale_and_shift(
-            self._op, norm, tuple(self.code[at] for at in kept), [arguments[at] for at in kept], context
-        )
+def norm_of(op: FusedOp) -> Normalise | None:
+    return next((step for step in op.epilogue if isinstance(step, Normalise)), None)

@@ -5,7 +5,7 @@ import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,10 +14,15 @@ from ..._tree import Tree
 Result = TypeVar("Result")
 
 lock = threading.RLock()  # torch allows one capture at a time in a process, and autotuning runs would time each other
+_WAITED = "called a synchronizing"
+
+
+class WaitsForDevice(Exception):
+    """The work reads a result on the host, so it cannot be a graph."""
 
 
 class Recorder:
-    """Graphs of one recorder share memory, and are replayed in the order made."""
+    """Graphs of one recorder share memory, so a replay of one may overwrite the results of any other."""
 
     def __init__(self, device: torch.device, uses_cublas: bool = True) -> None:
         self._device, self._uses_cublas = device, uses_cublas
@@ -48,18 +53,30 @@ class Recorder:
         return graph.replay, result
 
     def _rehearse(self, work: Callable[[], object]) -> None:
-        """Warm the stream up, and refuse work that waits for the device: that would fail the capture."""
-        mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode(mode or "warn")  # the mode is global, so "error" would hit other threads
+        """Warm the stream up, and refuse work that waits for the device: that would fail the capture.
+
+        torch's debug mode and Python's warnings are both global, so only the warnings of this thread count.
+        """
+        mode, thread, waits, show = torch.cuda.get_sync_debug_mode(), threading.get_ident(), [], warnings.showwarning
+
+        def note(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+            if _WAITED not in str(message):
+                show(message, *args, **kwargs)
+            elif threading.get_ident() == thread:
+                waits.append(message)
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("always", f".*{_WAITED}")
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+            warnings.showwarning = note
+            torch.cuda.set_sync_debug_mode(mode or "warn")
             try:
                 work()
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
                 self._stream.synchronize()
-        if any("called a synchronizing" in str(warning.message) for warning in caught):
-            raise RuntimeError("the model waits for the device")
+        if waits:
+            raise WaitsForDevice
 
     def _capture(self, work: Callable[[], Result], pool: Tree) -> tuple[torch.cuda.CUDAGraph, Result]:
         graph, inference = torch.cuda.CUDAGraph(), torch.is_inference_mode_enabled()
@@ -93,9 +110,9 @@ class Recorder:
         finally:
             self._idle.record(stream)
 
-    def __del__(self) -> None:
-        with contextlib.suppress(Exception):
-            self._idle.synchronize()  # before the memory goes to other work
+    def wait(self) -> None:
+        """For the last turn to end."""
+        self._idle.synchronize()
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ the steps between two convolutions go to the first one's epilogue, and the secon
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial, wraps
 from typing import Protocol
 
 import torch
@@ -15,8 +16,11 @@ from ..._ir.cores import Conv, WeightGradient
 from ..._ir.ops import FusedOp, Pipeline
 from ..._ir.steps import Drop, Normalise, Store
 from ..._keys import Mask
+from ..fallback import with_fallback
 from ..target import Context, Kernel, Placement, Schedule, Target, capturing
-from .instructions import MOST_STEPS, Binder, Code, CodeKernel
+from . import hardware
+from .binder import Binder, Statistics
+from .instructions import MOST_STEPS, Code, CodeKernel, Op, norm_of
 from .triton.conv import kept_plan, masked_plan, plain_plan
 from .triton.mask.plan import draws_while_applying
 
@@ -55,7 +59,10 @@ class Gpu(Target, Protocol):
         return Placement.EPILOGUE | Placement.PROLOGUE if reads_once else Placement.EPILOGUE
 
     def lacks_convolution(self, op: FusedOp) -> str | None:
-        if any(isinstance(step, Normalise) for step in op.epilogue) and not getattr(op.core, "depthwise", False):
+        norm, depthwise = norm_of(op), masked_plan.conv_of(op).depthwise
+        if op.dtype.itemsize == 2 and not depthwise and hardware.of(op.device).major < 8:
+            return "ours has no tensor cores before sm_80"
+        if norm and (op.prologue or (norm.groups is None and not depthwise)):
             return "the norm after it needs all its result"
         return (masked_plan if op.prologue or masked_plan.is_input_gradient(op) else plain_plan).unsupported(op)
 
@@ -82,24 +89,29 @@ class Gpu(Target, Protocol):
             return self._bind_pointwise(op)
         if isinstance(op.core, WeightGradient) or masked_plan.is_input_gradient(op):
             return masked.weight_gradient(op) if op.prologue else masked.input_gradient(op)
-        first = len(op.arguments) - len(op.tail().arguments) + 1
-        if any(isinstance(step, Normalise) for step in op.epilogue):  # whose sums need the whole product
+        first, norm = len(op.arguments) - len(op.tail().arguments) + 1, norm_of(op)
+        if norm is not None and norm.groups is None:  # whose sums need all the channels of the product
             product = self.bind(self.plan(Pipeline.of(replace(op, epilogue=(Store(op.dtype),)))))
             after = self._bind_pointwise(op.tail())
             return lambda tensors, context: after([*product(tensors[:first], context), *tensors[first:]], context)
         bind = Binder(op.tail())
-        launch = (
-            masked.output(op, bind.code[1:], bool(schedule.details)) if op.prologue else plain.output(op, bind.code[1:])
-        )
+        # Before a norm, the convolution stores its product and sums. The pointwise kernel then runs all the steps.
+        code = (replace(bind.code[0], op=int(Op.STORE)), *bind.norm_code[1:]) if norm else bind.code[1:]
+        launch = masked.output(op, code, bool(schedule.details)) if op.prologue else plain.output(op, code)
+        rest = self._bind_pointwise(op.tail()) if norm else None
 
         def kernel(tensors: Sequence[Tensor], context: Context) -> list[Tensor]:
+            convolve = partial(launch, [context.workspace.contiguous(tensors[0]), *tensors[1:first]])
+            if rest is not None:
+                y = torch.empty(op.result_shape, dtype=op.dtype, device=op.device)
+                return rest([y, *tensors[first:]], context, convolve)
             arguments, results = bind(None, tensors[first:], context)
-            launch([context.workspace.contiguous(tensors[0]), *tensors[1:first]], tuple(arguments[1:]), context)
+            convolve(tuple(arguments[1:]), context)
             return results
 
         return kernel
 
-    def _bind_pointwise(self, op: FusedOp) -> Kernel:
+    def _bind_pointwise(self, op: FusedOp) -> Callable[..., list[Tensor]]:
         # The sums for a norm read stored words, so the kernel can draw only a mask that comes after it.
         norm = next((at for at, step in enumerate(op.epilogue) if isinstance(step, Normalise)), 0)
         masks = [step.mask for step in op.epilogue[norm:] if isinstance(step, Drop)]
@@ -107,8 +119,8 @@ class Gpu(Target, Protocol):
         bind = Binder(op, drawn)
         launch = self.bind_code(op, bind.code, drawn)
 
-        def kernel(tensors: Sequence[Tensor], context: Context) -> list[Tensor]:
-            arguments, results = bind(tensors[0], tensors[1:], context)
+        def kernel(tensors: Sequence[Tensor], context: Context, statistics: Statistics | None = None) -> list[Tensor]:
+            arguments, results = bind(tensors[0], tensors[1:], context, statistics)
             launch(arguments, drawn and context.state)
             return results
 
@@ -121,9 +133,22 @@ class Gpu(Target, Protocol):
             return lambda state: {}
         from .triton.mask.words import prepare_maps
 
-        return prepare_maps(wanted, device)
+        return with_fallback(prepare_maps(wanted, device), lambda: lambda state: {})
 
     def fold_norms(self) -> Callable[..., tuple[Tensor, ...]] | None:
         from .triton.pointwise.norms import fold
 
         return fold
+
+    def pack_weights(self) -> Callable[..., tuple[Tensor, ...]] | None:
+        return _packer()
+
+
+@cache
+def _packer() -> Callable[..., tuple[Tensor, ...]]:
+    from .triton.conv.plain import pack_weights
+
+    def one_by_one(weights: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:
+        return tuple(weight.movedim(1, -1).contiguous().to(dtype).movedim(-1, 1) for weight in weights)
+
+    return wraps(pack_weights)(with_fallback(pack_weights, lambda: one_by_one))

@@ -44,7 +44,7 @@ class Uploader:
         if not isinstance(x, Tensor):
             return x
         if self._stream is None or not x.is_cpu:
-            return x.to(self._device)
+            return x.to(self._device, copy=self._stream is not None)  # the loader may reuse it for the next batch
         # The host waits for this stream alone. After that the loader may reuse its memory, and any stream may read.
         with torch.cuda.stream(self._stream):
             x = x.to(self._device)

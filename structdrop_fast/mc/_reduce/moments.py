@@ -14,7 +14,8 @@ from torch import Tensor
 from ..._kernels import select
 from ..._kernels.checks import check_storage
 from ..._kernels.cpu import moments as cpu_moments
-from ..._warn import warn
+from ..._kernels.fallback import with_fallback
+from ..._warn import is_strict, warn
 from .._prediction import Prediction
 
 # Values that torch works on at once. On the CPU their copies stay in the cache; on a GPU they are worth a launch.
@@ -61,7 +62,8 @@ class Moments:
         if chunk.numel():
             chunk = tempered(chunk, self.link, self._axis + 1, self._temperature)
             fuses = self.link not in ("categorical", "bernoulli") and _fuses(chunk.device)
-            add = add_fused if fuses else add_native if self._is_native(chunk) else add_in_blocks
+            fused = with_fallback(add_fused, lambda: add_in_blocks)
+            add = fused if fuses else add_native if self._is_native(chunk) else add_in_blocks
             add(self._sums, self.count, chunk.reshape(len(chunk), *self._sums.mean.shape), self.link)
         self.count += len(chunk)
 
@@ -91,7 +93,8 @@ class Moments:
         sums = self._sums
         shapes = [sums.mean.shape] * 2 + ([] if sums.entropies is None else [sums.entropies.shape] * 3)
         measures = [sums.mean.new_empty(shape, dtype=self._dtype) for shape in shapes]
-        write = write_fused if sums.mean.numel() and _fuses(sums.mean.device) else write_in_blocks
+        fused = with_fallback(write_fused, lambda: write_in_blocks)
+        write = fused if sums.mean.numel() and _fuses(sums.mean.device) else write_in_blocks
         by_example = write(measures, sums, self.count, self.link, math.prod(self.shape[:1]))
         rest = self.shape[: self._axis] + self.shape[self._axis + 1 :] if self.link in JOINT else self.shape
         fields = [x.view(self.shape) for x in measures[:2]] + [x.view(rest) for x in measures[2:]]
@@ -272,6 +275,8 @@ def _kernel_works(device: torch.device) -> bool:
     except torch.OutOfMemoryError:
         raise  # says nothing about the kernel
     except Exception as error:
+        if is_strict():
+            raise
         warn(f"the Triton reduction failed its self-check on {device}, so torch reduces the samples there: {error}")
         return False
     return True

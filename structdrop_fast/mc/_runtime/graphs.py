@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 
 from ... import _tree
+from ..._cache import LRUCache
+from ..._compiler.capture.guards import is_plain
 from ..._compiler.plan import Plan
 from ..._compiler.program import Run
-from ..._kernels.gpu.recorder import Recorder
+from ..._kernels.gpu.recorder import Recorder, WaitsForDevice
 from ..._kernels.workspace import Workspace
 from ..._keys import Key
 from ..._keys.key import check_examples, state_of, write_state
 from ..._tree import Tree
-from ..._warn import describe
+from ..._warn import describe, is_out_of_memory, is_strict
 
 Result = TypeVar("Result")
 Kind = TypeVar("Kind", bound="Recording")
@@ -28,28 +30,34 @@ Reduce = Callable[[Callable[[Tree], Iterator[Tree]]], Tree]  # from a function t
 
 Name = tuple[Hashable, str | None]  # a call, and the reduction in its graph
 
-_MOST_RECORDINGS = 3  # each holds the memory of a chunk
+_MOST_RECORDINGS = 16  # as many as a predictor has plans
 _MOST_SEEN = 64
+_MOST_FAILURES = 3  # of one plan's captures; another thread can spoil one, by waiting for the whole device
+# A capture costs about three calls. After the first few, there is at most one for so many calls.
+_FIRST_CAPTURES, _CALLS_FOR_CAPTURE = 4, 64
 MOST_CHUNKS = 64  # in one graph
+
+_read_by_other_graphs: dict[int, object] = {}  # by id
 
 
 class Recording:
     """Graphs for one kind of input, and the copy of it that they read."""
 
-    def __init__(self, plan: Plan, inputs: Tree, sizes: list[int]) -> None:
-        self.lock, self._plan = threading.Lock(), plan
+    name: Name
+
+    def __init__(self, plan: Plan, inputs: Tree, sizes: list[int], recorder: Recorder) -> None:
+        self.plan, self.recorder = plan, recorder
         # A plan forgets old programs, and a graph has only the addresses of the tables that they own.
         self._programs = [plan.program(size) for size in dict.fromkeys(sizes)]
         self._inputs = [x.as_subclass(Tensor).clone() for x in _tree.leaves(inputs, Tensor)]
         self._device = self._inputs[0].device
-        self._recorder = Recorder(self._device)
 
-    def turn(self) -> contextlib.AbstractContextManager[None]:
-        """The context in which to replay, and to read the results."""
-        return self._recorder.turn()
+    def __del__(self) -> None:
+        with contextlib.suppress(Exception):
+            self.recorder.wait()  # before the memory goes to other work
 
     def _take(self, inputs: Tree, key: Key) -> None:
-        check_examples(key.first_example, self._plan.masked_rows)
+        check_examples(key.first_example, self.plan.masked_rows)
         for own, given in zip(self._inputs, _tree.leaves(inputs, Tensor), strict=True):
             own.copy_(given)
 
@@ -58,9 +66,10 @@ class WholeCall(Recording):
     """One graph, from the input to the predictions."""
 
     def __init__(
-        self, plan: Plan, inputs: Tree, key: Key, workspace: Workspace, reduce: Reduce, sizes: list[int]
-    ) -> None:
-        super().__init__(plan, inputs, sizes)
+        self, plan: Plan, inputs: Tree, key: Key, workspace: Workspace, reduce: Reduce, sizes: list[int],
+        recorder: Recorder,
+    ) -> None:  # fmt: skip
+        super().__init__(plan, inputs, sizes, recorder)
         firsts, self._first_example = [0, *itertools.accumulate(sizes)], 0
         self._states = torch.tensor([[0, first, 0] for first in firsts[:-1]], device="cpu").to(self._device)
 
@@ -69,7 +78,7 @@ class WholeCall(Recording):
             for state, first, size in zip(self._states, firsts, sizes, strict=False):
                 yield plan.chunks(dataclasses.replace(start, fixed_state=state), first, size)[0][0]
 
-        self._replay, self._result = self._recorder.record(lambda: reduce(chunks))
+        self._replay, self._result = self.recorder.record(lambda: reduce(chunks))
         self._tensors = _tree.leaves(self._result, Tensor)
 
     def __call__(self, inputs: Tree, key: Key) -> Tree:
@@ -91,8 +100,10 @@ class WholeCall(Recording):
 class Chunked(Recording):
     """The shared nodes as one graph, and one for each size of chunk: for calls that read samples as they come."""
 
-    def __init__(self, plan: Plan, inputs: Tree, key: Key, workspace: Workspace, sizes: list[int]) -> None:
-        super().__init__(plan, inputs, sizes)
+    def __init__(
+        self, plan: Plan, inputs: Tree, key: Key, workspace: Workspace, sizes: list[int], recorder: Recorder
+    ) -> None:
+        super().__init__(plan, inputs, sizes, recorder)
         self.sizes, self._state = frozenset(sizes), torch.zeros(3, dtype=torch.int64, device=self._device)
         self._shared, self._start = self._record(lambda: plan.start(self._inputs, key, workspace))
         fixed = dataclasses.replace(self._start, fixed_state=self._state)
@@ -103,7 +114,7 @@ class Chunked(Recording):
             torch.zeros(1, device=self._device)
             return work()
 
-        return self._recorder.record(never_empty)
+        return self.recorder.record(never_empty)
 
     def start(self, inputs: Tree, key: Key) -> Run:
         """Replay the shared nodes. The result also serves chunks that have no graph."""
@@ -120,13 +131,21 @@ class Chunked(Recording):
 
 
 class Graphs:
-    """The recordings of one predictor. A call is recorded the second time it is seen: the first one warms it up."""
+    """The recordings of one predictor. A call is recorded the second time it is seen: the first one warms it up.
+
+    The recordings on a device share one pool of memory, so one call at a time uses any of them.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._seen: dict[Name, list[int]] = {}
-        self._recordings: dict[Name, Recording] = {}
-        self._refusals: weakref.WeakKeyDictionary[Plan, str] = weakref.WeakKeyDictionary()
+        self._seen, self._recordings = (
+            LRUCache[Name, list[int]](_MOST_SEEN),
+            LRUCache[Name, Recording](_MOST_RECORDINGS),
+        )
+        # torch lets no graph join a pool whose graphs are all gone, so a recorder ends with its last recording.
+        self._recorders = weakref.WeakValueDictionary[torch.device, Recorder]()
+        self._failures = weakref.WeakKeyDictionary[Plan, list[str]]()
+        self._credit, self._pause = _FIRST_CAPTURES * _CALLS_FOR_CAPTURE, _CALLS_FOR_CAPTURE  # in calls
 
     def refusal(self, plan: Plan) -> str | None:
         """Why this plan cannot be a graph, or None if it can."""
@@ -135,7 +154,8 @@ class Graphs:
             return "the model's own Python has to run" if plan.opaque else "the model waits for the device"
         if len(devices) != 1 or not all(value.numel for value in plan.trace.inputs):
             return "not every tensor is on one GPU"
-        return self._refusals.get(plan)
+        failures = self._failures.get(plan, [])
+        return failures[-1] if len(failures) >= _MOST_FAILURES else None
 
     def call_of(self, plan: Plan, sizes: Callable[[], list[int]]) -> Hashable | None:
         """All that a graph depends on, or None if this call cannot be one."""
@@ -146,45 +166,69 @@ class Graphs:
         return weakref.ref(plan), tuple(sizes()), flags, tuple(map(Tensor.data_ptr, plan.stored.values()))
 
     def has(self, call: Hashable) -> bool:
-        return any(call == own for own, _ in list(self._recordings))
+        return any(call == recording.name[0] for recording in self._recordings.values())
 
     @contextlib.contextmanager
-    def reserved(self, call: Name, plan: Plan, make: Callable[[list[int]], Kind]) -> Iterator[Kind | None]:
-        """The recording for this call, made now if the call has been seen before, unless another thread has it."""
-        with self._lock:
-            if call in self._seen and call not in self._recordings:
-                _trim(self._recordings, _MOST_RECORDINGS - 1)
-                try:
-                    self._recordings[call] = make(self._seen.pop(call))
-                    with self._recordings[call].turn():  # the first replay may come from another stream
-                        pass
-                except Exception as error:
-                    if not isinstance(error, torch.OutOfMemoryError):
-                        self._refusals[plan] = f"capturing failed ({describe(error)})"
-                    self.forget()
-            recording = self._recordings.get(call)
-        if recording is None or not recording.lock.acquire(blocking=False):
-            yield None
+    def reserved(self, call: Name, plan: Plan, make: Callable[[list[int], Recorder], Kind]) -> Iterator[Kind | None]:
+        """The recording for this call, made now if the call has been seen before, unless another call has the pool."""
+        self._credit = min(self._credit + 1, _FIRST_CAPTURES * _CALLS_FOR_CAPTURE)
+        with contextlib.ExitStack() as stack:
+            if self._lock.acquire(blocking=False):
+                stack.callback(self._lock.release)
+                if self._credit >= _CALLS_FOR_CAPTURE and call not in self._recordings:
+                    self._record(call, plan, make)
+                if (recording := self._recordings.get(call)) is not None:
+                    with recording.recorder.turn():
+                        yield cast(Kind, recording)
+                    return
+        yield None
+
+    def _record(self, call: Name, plan: Plan, make: Callable[[list[int], Recorder], Recording]) -> None:
+        if (sizes := self._seen.pop(call)) is None:
             return
+        self._credit -= _CALLS_FOR_CAPTURE
+        (device,) = plan.devices
         try:
-            with recording.turn():
-                yield cast(Kind, recording)
-        finally:
-            recording.lock.release()
+            self._recorders[device] = recorder = self._recorders.get(device) or Recorder(device)
+            with recorder.turn():
+                recording = make(sizes, recorder)
+            recording.name, self._recordings[call] = call, recording
+        except WaitsForDevice:
+            self._failures[plan] = ["the model waits for the device"] * _MOST_FAILURES
+        except Exception as error:
+            self._recorders.clear()
+            if is_out_of_memory(error):
+                self._give_way()
+            elif is_strict():
+                raise
+            else:
+                self._failures.setdefault(plan, []).append(f"capturing failed ({describe(error)})")
 
     def note(self, call: Name, sizes: list[int]) -> None:
-        """This call has run chunks of these sizes, so their kernels are compiled and their routes chosen."""
-        with self._lock:
-            self._seen[call] = sizes
-            _trim(self._seen, _MOST_SEEN)
+        """This call has run chunks of these sizes, so their kernels are compiled."""
+        self._seen[call] = sizes
+
+    def outdate(self, plan: Plan) -> None:
+        """The plan has other kernels now, which its next call warms up."""
+        self._seen.clear()
+        for name in [recording.name for recording in self._recordings.values() if recording.plan is plan]:
+            self._recordings.pop(name)
 
     def forget(self) -> bool:
-        """Free the recordings' memory. Returns whether there were any."""
-        held = bool(self._recordings)
-        self._recordings.clear()
+        """Memory has run out, so free the recordings'. Returns whether there were any."""
+        if held := bool(self._recordings):
+            self._give_way()
         return held
 
+    def _give_way(self) -> None:
+        """Each time, it is twice as long until the next capture."""
+        self._recordings.clear()
+        self._recorders.clear()
+        self._credit, self._pause = _CALLS_FOR_CAPTURE - self._pause, 2 * self._pause
 
-def _trim(entries: dict[Name, Result], most: int) -> None:
-    while len(entries) > most:
-        del entries[next(iter(entries))]
+
+def keep_for_other_graph(plan: Plan) -> None:
+    """The caller is capturing a graph, which may outlive the plan. So keep for good what it reads, but for weights."""
+    weights = {x.untyped_storage().data_ptr() for x in filter(is_plain, plan.info.guards.tensors)}
+    constants = [x for x in plan.stored.values() if x.untyped_storage().data_ptr() not in weights]
+    _read_by_other_graphs.update({id(x): x for x in (*constants, *[program.draws for program in plan.programs()])})

@@ -68,7 +68,7 @@ def _lacks_triton(device: torch.device) -> str | None:
     if device not in _triton_failures:
         if capturing(device):
             return "Triton has not had its self-check, which a graph capture forbids"
-        _triton_failures[device] = TRITON.missing() or self_check.failure(TRITON, device)
+        _triton_failures[device] = TRITON.missing() or self_check.failure(TRITON, device, masks=False)
     return _triton_failures[device]
 
 

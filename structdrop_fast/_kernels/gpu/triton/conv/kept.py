@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ..jit import launch
 from ..mask.apply import Stored
 from .kept_kernels import list_kernel, pack_kernel
 from .kept_plan import Packing, plan_pack
@@ -31,16 +32,15 @@ def pack(
     tiles = plan_pack(depth)
     options = {"TILES": tiles, "num_warps": tiles.warps, "maxnreg": tiles.registers}
 
-    def copy(source: Tensor, rows: int, affine: Affine, activation: str, row_mask: Stored | None) -> Tensor:
+    def copy(source: Tensor, rows: int, activation: str, *operands: Affine | Stored | Tensor) -> Tensor:
         out = weight.new_empty((rows, *source.shape[1:3], depth))
         cells = source.shape[1] * source.shape[2]
         span = rows // groups * cells
         extents = (span, len(source) * cells // span, cells, mask.examples)
-        kernel = pack_kernel[(groups * count(span, tiles.m) * (depth // tiles.n),)]
-        kernel(source, out, order, steps, affine, row_mask, *extents, activation, **sizes, **options)
+        grid = (groups * count(span, tiles.m) * (depth // tiles.n),)
+        launch(pack_kernel, grid, x, source, out, order, steps, *operands, *extents, activation, **sizes, **options)
         return out
 
-    with torch.cuda.device_of(x):
-        list_kernel[(groups,)](words, order, steps, BLOCK=1 << (depth - 1).bit_length(), **sizes)
-        weights = copy(weight, groups * len(weight), None, "identity", None)
-        return copy(x, mask.rows, affine, prologue.activation, row_mask), weights, steps
+    launch(list_kernel, (groups,), x, words, order, steps, BLOCK=1 << (depth - 1).bit_length(), **sizes)
+    weights = copy(weight, groups * len(weight), "identity", None, None, words)
+    return copy(x, mask.rows, prologue.activation, affine, row_mask, None), weights, steps

@@ -11,6 +11,7 @@ from ....._ir.ops import FusedOp
 from ....._keys import Mask
 from ....target import Context, Kernel
 from ...instructions import Arguments, Code, words_of
+from ..jit import launch
 from ..mask.apply import Stored
 from ..mask.words import count_dropped
 from .gradient_kernels import input_gradient_kernel, weight_gradient_kernel
@@ -51,16 +52,10 @@ def _options(filter: Filter, tiles: Tiles) -> dict[str, object]:
 
 def output(op: FusedOp, code: Code, skips_channels: bool) -> ConvKernel:
     """The activated input is rounded to the weight's dtype. To skip channels, the kept ones are packed."""
-    filter, maps, prologue, rows, itemsize = (
-        Filter.of(op),
-        Maps.of(op),
-        prologue_of(op),
-        skipped_rows(op),
-        op.dtype.itemsize,
-    )
+    filter, maps, prologue, rows = Filter.of(op), Maps.of(op), prologue_of(op), skipped_rows(op)
     assert prologue is not None
     pixels, groups, packing = op.rows * maps.out_height * maps.out_width, 1, None
-    tiles = plan_gather(pixels, filter.out_channels, filter.in_channels, itemsize, filter.tf32)
+    tiles = plan_gather(pixels, filter.out_channels, filter.in_channels, op.dtype.itemsize, filter.tf32)
     if skips_channels:
         groups, depth, tiles = packing = Packing.of(op, prologue.mask)
         filter = replace(filter, in_channels=depth)
@@ -68,18 +63,18 @@ def output(op: FusedOp, code: Code, skips_channels: bool) -> ConvKernel:
     sizes = maps, pixels // groups, op.rows if packing or op.inputs[0].sampled else op.examples, op.examples
     options = _options(filter, tiles) | {"ACTIVATION": "identity" if packing else prologue.activation, "CODE": code}
 
-    def kernel(tensors: Sequence[Tensor], arguments: Arguments, context: Context) -> None:
+    def kernel(tensors: Sequence[Tensor], arguments: Arguments, context: Context) -> tuple[Tensor, ...]:
         x, *vectors, weight = tensors
         affine, weight = tuple(map(context.workspace.contiguous, vectors)) or None, weight.movedim(1, -1)
         (stored, gain), weight = _mask(prologue.mask, context), context.workspace.contiguous(weight)
         row_mask = rows and Stored.of(rows, words_of(rows, context))
-        with torch.cuda.device_of(x):
-            if packing is None:
-                conv_kernel[grid](x, weight, arguments, affine, stored, None, gain, row_mask, *sizes, **options)
-            else:
-                x = x.view(-1, *op.size, op.channels)
-                x, weight, steps = pack(x, weight, prologue, affine, stored.words, row_mask, packing)
-                conv_kernel[grid](x, weight, arguments, None, None, steps, gain, row_mask, *sizes, **options)
+        if packing is None:
+            launch(conv_kernel, grid, x, x, weight, arguments, affine, stored, None, gain, row_mask, *sizes, **options)
+        else:
+            x = x.view(-1, *op.size, op.channels)
+            x, weight, steps = pack(x, weight, prologue, affine, stored.words, row_mask, packing)
+            launch(conv_kernel, grid, x, x, weight, arguments, None, None, steps, gain, row_mask, *sizes, **options)
+        return ()
 
     return kernel
 
@@ -94,8 +89,7 @@ def input_gradient(op: FusedOp) -> Kernel:
     def kernel(tensors: Sequence[Tensor], context: Context) -> list[Tensor]:
         upstream, weight = map(context.workspace.contiguous, (tensors[0], tensors[1].movedim(0, -1)))
         out, mask = upstream.new_empty(op.result_shape), _mask(op.masks[0], context)
-        with torch.cuda.device_of(out):
-            input_gradient_kernel[grid](upstream, weight, out, *mask, maps, rows, **_options(filter, tiles))
+        launch(input_gradient_kernel, grid, out, upstream, weight, out, *mask, maps, rows, **_options(filter, tiles))
         return [out]
 
     return kernel
@@ -110,9 +104,8 @@ def weight_gradient(op: FusedOp) -> Kernel:
     def kernel(tensors: Sequence[Tensor], context: Context) -> list[Tensor]:
         x, upstream = map(context.workspace.contiguous, tensors)
         shape = count(pixels, span), filter.out_channels, filter.taps, filter.taps, filter.in_channels
-        parts = x.new_empty(shape, dtype=torch.float32)
-        with torch.cuda.device_of(x):
-            weight_gradient_kernel[grid](upstream, x, parts, *_mask(op.masks[0], context), maps, rows, span, **options)
+        parts, mask = x.new_empty(shape, dtype=torch.float32), _mask(op.masks[0], context)
+        launch(weight_gradient_kernel, grid, x, upstream, x, parts, *mask, maps, rows, span, **options)
         return [(parts[0] if len(parts) == 1 else parts.sum(0)).to(x.dtype).movedim(-1, 1)]
 
     return kernel

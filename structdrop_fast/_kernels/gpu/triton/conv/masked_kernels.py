@@ -73,14 +73,11 @@ def conv_kernel(
         if stored is not None:
             at = place + moved * stored.cell_stride
             a = tl.where(dropped_bits(stored, at, inside, first, C, TILES.k, 1), 0.0, a)
-        elif affine is not None:
-            a = tl.where(inside[:, None], a, 0.0)  # padding comes after the activation
         wanted = (summed < C)[:, None] & (channel < FILTER.out_channels)[None, :]
         b = load_operand(weight + (step % TAPS * C + summed[:, None]), wanted)
         total = accumulate(total, a, b, weight.dtype.element_ty, FILTER.tf32, AS_LOADED=a is loaded)
 
-    if stored is not None or kept_steps is not None:  # Triton 3.6 cannot compare `gain`, which may hold a None
-        total *= mask_scale(gain, quotient(row, examples)[:, None])
+    total *= mask_scale(gain, quotient(row, examples)[:, None])
     N: tl.constexpr = FILTER.out_channels
     cells = maps.out_height * maps.out_width
     first_channel = tl.program_id(0) % ((N + TILES.n - 1) // TILES.n) * TILES.n

@@ -18,7 +18,7 @@ from ....._ir.cores import Conv, WeightGradient
 from ....._ir.ops import FusedOp
 from ....._ir.steps import Activate, Add, Drop, Multiply, Operand, Store
 from ....._keys import Mask
-from ...precision import allows_tf32
+from ... import hardware
 
 MOST_PIXELS = 1 << 30  # pixels are numbered in 32 bits, and the values in them in 64
 MANY_PIXELS = 1 << 14  # from here on, large tiles still fill a device
@@ -113,7 +113,7 @@ def skipped_rows(op: FusedOp) -> Mask | None:
 
 
 def uses_tf32(op: FusedOp) -> bool:
-    return op.dtype == torch.float32 and allows_tf32(op.device)
+    return op.dtype == torch.float32 and hardware.allows_tf32(op.device) and hardware.of(op.device).major >= 8
 
 
 def unsupported(op: FusedOp) -> str | None:

@@ -1,5 +1,6 @@
 """Launchers of the convolutions without a prologue, for ops that `plain_plan.unsupported` has passed."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,18 +11,40 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ....._ir.ops import FusedOp
 from ....target import Context
-from ...instructions import Arguments, Code, drop_by, words_of
+from ...instructions import Arguments, Code, drop_by, norm_of, words_of
+from ..jit import launch
+from ..pointwise.norms import joined
 from . import plain_plan
 from .masked_plan import Tiles, conv_of, count, skipped_rows
-from .plain_kernels import boxed_conv_kernel, depthwise_conv_kernel, gathered_conv_kernel
+from .plain_kernels import boxed_conv_kernel, depthwise_conv_kernel, gathered_conv_kernel, weights_kernel
 from .plain_plan import Axis, Box, Stencil, Volumes
 
 # Takes the op's tensors up to the weight, of which the first is dense, and the arguments of the epilogue's code.
-ConvKernel = Callable[[Sequence[Tensor], Arguments, Context], None]
+# For an op with a norm, it returns the norm's scale and shift.
+ConvKernel = Callable[[Sequence[Tensor], Arguments, Context], tuple[Tensor, ...]]
+
+MOST_PACKED = 256  # a kernel has 4096 bytes of arguments
+PACK_BLOCK = 1024
 
 
 def output(op: FusedOp, code: Code) -> ConvKernel:
-    return (_depthwise if conv_of(op).depthwise else _boxed if plain_plan.takes_boxes(op) else _gathered)(op, code)
+    return (_boxed if plain_plan.takes_boxes(op) else _gathered)(op, code)
+
+
+def pack_weights(weights: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """Channels-last copies in `dtype`, in one launch. All the weights have one dtype and one device."""
+    packed = []
+    for first in range(0, len(weights), MOST_PACKED):
+        some = [weight.resolve_neg() for weight in weights[first : first + MOST_PACKED]]
+        *starts, blocks = 0, *itertools.accumulate(count(weight.numel(), PACK_BLOCK) for weight in some)
+        out, sources, table = some[0].new_empty(blocks * PACK_BLOCK, dtype=dtype), [], []
+        for weight, start in zip(some, starts, strict=True):
+            moved, size = weight.movedim(1, -1), weight.numel()
+            sources.append(moved if moved.is_contiguous() else weight.contiguous())
+            table += [start, size, weight.shape[1], 1 if moved.is_contiguous() else math.prod(weight.shape[2:])]
+            packed.append(out[start * PACK_BLOCK :][:size].view(moved.shape).movedim(-1, 1))
+        launch(weights_kernel, (blocks,), out, tuple(sources), out, tuple(table), PACK_BLOCK)
+    return tuple(packed)
 
 
 def _options(op: FusedOp, code: Code, stencil: Stencil, tiles: Tiles) -> dict[str, object]:
@@ -31,19 +54,23 @@ def _options(op: FusedOp, code: Code, stencil: Stencil, tiles: Tiles) -> dict[st
 
 
 def _gathered(op: FusedOp, code: Code) -> ConvKernel:
-    stencil, rows, pixels = Stencil.of(op), skipped_rows(op), op.rows * math.prod(op.out_size)
-    tiles = plain_plan.plan_product(op, stencil)
-    grid, options = (
-        (count(pixels, tiles.m) * count(stencil.out_channels, tiles.n),),
-        _options(op, code, stencil, tiles),
-    )
-    sizes = Volumes.of(op), pixels, op.examples, stencil.taps * count(stencil.in_channels, tiles.k)
+    """Dense or depthwise."""
+    stencil, rows, norm, depthwise = Stencil.of(op), skipped_rows(op), norm_of(op), conv_of(op).depthwise
+    tiles = plain_plan.plan_depthwise(op.channels) if depthwise else plain_plan.plan_product(op, stencil)
+    cells, options = math.prod(op.out_size), _options(op, code, stencil, tiles)
+    down = op.rows * count(cells, tiles.m) if norm else count(op.rows * cells, tiles.m)
+    grid, sizes = (down * count(op.out_channels, tiles.n),), (Volumes.of(op), op.rows * cells, op.examples)
 
-    def kernel(tensors: Sequence[Tensor], arguments: Arguments, context: Context) -> None:
-        x, weight = tensors
-        weight, skipped = context.workspace.contiguous(weight.movedim(1, -1)), rows and words_of(rows, context)
-        with torch.cuda.device_of(x):
-            gathered_conv_kernel[grid](x, weight, arguments, skipped, *sizes, **options)
+    def kernel(tensors: Sequence[Tensor], arguments: Arguments, context: Context) -> tuple[Tensor, ...]:
+        (x, weight), shape = tensors, (op.rows, count(cells, tiles.m), op.out_channels, 2)
+        weight = context.workspace.contiguous(weight.movedim(0 if depthwise else 1, -1))
+        parts = torch.empty(shape, dtype=torch.float32, device=op.device) if norm else None
+        if depthwise:
+            launch(depthwise_conv_kernel, grid, x, x, weight, arguments, parts, *sizes, **options)
+        else:
+            skipped, steps = rows and words_of(rows, context), stencil.taps * count(op.channels, tiles.k)
+            launch(gathered_conv_kernel, grid, x, x, weight, arguments, parts, skipped, *sizes, steps, **options)
+        return () if norm is None or parts is None else joined(parts, norm, cells, tiles.m)
 
     return kernel
 
@@ -61,13 +88,13 @@ def _boxed(op: FusedOp, code: Code) -> ConvKernel:
     options = _options(op, code, stencil, tiles) | {"BOX": box, "PERSISTENT": int(programs is not None)}
     sizes = volumes, rows, math.prod(op.out_size), op.examples, total
 
-    def kernel(tensors: Sequence[Tensor], arguments: Arguments, context: Context) -> None:
+    def kernel(tensors: Sequence[Tensor], arguments: Arguments, context: Context) -> tuple[Tensor, ...]:
         x, weight = tensors
         weight, skipped = context.workspace.contiguous(weight.movedim(1, -1)), needed and words_of(needed, context)
         maps = _described(x, [rows, *volumes[:3]], [box.rows, box.depth, box.height, box.width, tiles.k])
         taps = _described(weight, [stencil.out_channels], [tiles.n, tiles.k])
-        with torch.cuda.device_of(x):
-            boxed_conv_kernel[(programs or total,)](maps, taps, arguments, skipped, *sizes, **options)
+        launch(boxed_conv_kernel, (programs or total,), x, maps, taps, arguments, skipped, *sizes, **options)
+        return ()
 
     return kernel
 
@@ -77,22 +104,3 @@ def _described(x: Tensor, lines: list[int], box: list[int]) -> TensorDescriptor:
     flat = x.view(-1)
     flat = flat.clone() if flat.data_ptr() % 16 else flat
     return TensorDescriptor.from_tensor(flat.view(*lines, -1), box)
-
-
-def _depthwise(op: FusedOp, code: Code) -> ConvKernel:
-    stencil, pixels = Stencil.of(op), op.rows * math.prod(op.out_size)
-    tiles = plain_plan.plan_depthwise(stencil.in_channels)
-    grid, options = (
-        (count(pixels, tiles.m) * count(stencil.out_channels, tiles.n),),
-        _options(op, code, stencil, tiles),
-    )
-    sizes = Volumes.of(op), pixels, op.examples
-
-    def kernel(tensors: Sequence[Tensor], arguments: Arguments, context: Context) -> None:
-        x, weight = tensors
-        with torch.cuda.device_of(x):
-            depthwise_conv_kernel[grid](
-                x, context.workspace.contiguous(weight.movedim(0, -1)), arguments, *sizes, **options
-            )
-
-    return kernel

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 
 from ..pointwise.instructions import line_of, run_code
-from ..values import INTERPRETED, widen
+from ..pointwise.norm_kernels import sum_tile
+from ..values import INTERPRETED, narrow, widen
 from .gemm import accumulate, load_operand, place_of, quotient, trips
 
 STRIP = tl.constexpr(32)
@@ -15,16 +16,16 @@ STRIP = tl.constexpr(32)
 
 @triton.jit(do_not_specialize=["pixels", "examples", "steps"])
 def gathered_conv_kernel(
-    x: tl.tensor, weight: tl.tensor, arguments: tl.tuple, skipped: tl.tensor, volumes: tl.tuple, pixels: tl.int32,
-    examples: tl.int32, steps: tl.int32, CODE: tl.constexpr, SKIP: tl.constexpr, STENCIL: tl.constexpr,
-    TILES: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, arguments: tl.tuple, parts: tl.tensor, skipped: tl.tensor, volumes: tl.tuple,
+    pixels: tl.int32, examples: tl.int32, steps: tl.int32,
+    CODE: tl.constexpr, SKIP: tl.constexpr, STENCIL: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each thread computes the addresses of its own copies. The weight is (outputs, taps, inputs).
 
     If the compiler knew the `steps` of the sum, it would unroll them, and spill.
     """
     C: tl.constexpr = STENCIL.in_channels
-    pixel, place, first = _tile(volumes, pixels, examples, STENCIL, TILES)
+    down, pixel, place, first = _tile(volumes, pixels, examples, parts, STENCIL, TILES)
     corner, reachable = _corner(pixel, volumes, STENCIL)
     channel = first + tl.arange(0, TILES.n)
     x += corner[:, None].to(tl.int64) * C + tl.arange(0, TILES.k)[None, :]
@@ -43,7 +44,7 @@ def gathered_conv_kernel(
         total = accumulate(total, a, b, weight.dtype.element_ty, STENCIL.tf32, AS_LOADED=True)
     strips = _strips(total)
     for at in tl.static_range(len(strips)):
-        run_code(strips[at], arguments, place, first + at * STRIP, None, CODE, STENCIL.out_channels)
+        _finish(strips[at], arguments, parts, down, place, first + at * STRIP, CODE, STENCIL.out_channels)
 
 
 @triton.jit(do_not_specialize=["rows", "examples", "tiles"])
@@ -124,12 +125,12 @@ def _halves(total: tl.tensor) -> tl.tuple:
 
 @triton.jit(do_not_specialize=["pixels", "examples"])
 def depthwise_conv_kernel(
-    x: tl.tensor, weight: tl.tensor, arguments: tl.tuple, volumes: tl.tuple, pixels: tl.int32, examples: tl.int32,
-    CODE: tl.constexpr, STENCIL: tl.constexpr, TILES: tl.constexpr,
+    x: tl.tensor, weight: tl.tensor, arguments: tl.tuple, parts: tl.tensor, volumes: tl.tuple, pixels: tl.int32,
+    examples: tl.int32, CODE: tl.constexpr, STENCIL: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Bound by memory: the cache serves all but the first read of a value. The weight is (taps, channels)."""
     C: tl.constexpr = STENCIL.in_channels
-    pixel, place, first = _tile(volumes, pixels, examples, STENCIL, TILES)
+    down, pixel, place, first = _tile(volumes, pixels, examples, parts, STENCIL, TILES)
     corner, reachable = _corner(pixel, volumes, STENCIL)
     channel = first + tl.arange(0, TILES.n)
     x += corner[:, None].to(tl.int64) * C + channel[None, :]
@@ -138,7 +139,38 @@ def depthwise_conv_kernel(
         moved, inside = _tap(tap + tl.zeros((), tl.int32), reachable, volumes, STENCIL)
         values = tl.load(x + moved.to(tl.int64) * C, inside[:, None] & _exists(channel, STENCIL)[None, :], 0.0)
         total += widen(values) * widen(tl.load(weight + tap * C + channel, _exists(channel, STENCIL), 0.0))[None, :]
-    run_code(total, arguments, place, first, None, CODE, C)
+    _finish(total, arguments, parts, down, place, first, CODE, C)
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor, arguments: tl.tuple, parts: tl.tensor, part: tl.tensor, place: tl.tuple, first: tl.tensor,
+    CODE: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The epilogue. With `parts`, it stores the product, and sums for a norm what the next steps make of that."""
+    if parts is None:
+        run_code(total, arguments, place, first, None, CODE, CHANNELS)
+    else:
+        stored = widen(narrow(total, arguments[0].dtype.element_ty))
+        sum_tile(
+            run_code(stored, arguments, place, first, None, CODE, CHANNELS), place[4], parts, part, first, CHANNELS
+        )
+
+
+@triton.jit
+def weights_kernel(weights: tl.tuple, out: tl.tensor, TABLE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    """From (outputs, inputs, taps) to (outputs, taps, inputs). TABLE has each one's first block, size, inputs, taps."""
+    block, source = tl.program_id(0), weights[0]
+    first, size, inputs, taps = 0, 0, 1, 1
+    for n in tl.static_range(len(weights)):
+        if block >= TABLE[4 * n]:
+            source = weights[n]
+            first, size, inputs, taps = TABLE[4 * n], TABLE[4 * n + 1], TABLE[4 * n + 2], TABLE[4 * n + 3]
+    at = (block - first) * BLOCK + tl.arange(0, BLOCK)
+    line = quotient(at, inputs)
+    output = quotient(line, taps)
+    values = tl.load(source + (output * inputs + at - line * inputs) * taps + line - output * taps, at < size, 0.0)
+    tl.store(out + block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK), narrow(widen(values), out.dtype.element_ty))
 
 
 @triton.jit
@@ -151,14 +183,22 @@ def _next_axis(tile: tl.tensor, length: tl.tensor, SIDE: tl.constexpr) -> tl.tup
 
 @triton.jit
 def _tile(
-    volumes: tl.tuple, pixels: tl.tensor, examples: tl.tensor, STENCIL: tl.constexpr, TILES: tl.constexpr
-) -> tl.tuple:
-    """This program's pixels, their place and its first channel. Programs with the same input run together."""
+    volumes: tl.tuple, pixels: tl.tensor, examples: tl.tensor, parts: tl.tensor, STENCIL: tl.constexpr,
+    TILES: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The number of this program's tile of pixels, those, their place and its first channel.
+
+    Programs with the same input run together. With the `parts` of a norm's sums, no tile spans two rows.
+    """
     down, first = _next_axis(tl.program_id(0), STENCIL.out_channels, TILES.n)
-    wanted = down * TILES.m + tl.arange(0, TILES.m)
-    pixel = tl.minimum(wanted, pixels - 1)
     cells = volumes.out_depth * volumes.out_height * volumes.out_width
-    return pixel, place_of(pixel, wanted < pixels, examples, cells), first
+    start, end = down * TILES.m, pixels
+    if parts is not None:
+        row, cell = _next_axis(down, cells, TILES.m)
+        start, end = row * cells + cell, (row + 1) * cells
+    wanted = start + tl.arange(0, TILES.m)
+    pixel = tl.minimum(wanted, end - 1)
+    return down, pixel, place_of(pixel, wanted < end, examples, cells), first
 
 
 @triton.jit

@@ -1,31 +1,17 @@
 """The plain convolutions that the Triton kernels take, and their tiles. This module imports without Triton."""
 
-import functools
 import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch
-
 from ....._ir.cores import three_axes
 from ....._ir.ops import FusedOp
+from ... import hardware
+from ...instructions import norm_of
 from .masked_plan import MANY_PIXELS, MOST_PIXELS, Tiles, conv_of, count, plan_gather, skipped_rows, uses_tf32
 
 SHORT_SUM = 4  # steps. With no more, a program's loads could not run ahead unless it went on to the next tile.
-
-
-class Device(NamedTuple):
-    major: int
-    multiprocessors: int
-
-
-@functools.cache
-def device_of(device: torch.device) -> Device:
-    if device.type != "cuda":
-        return Device(9, 1)  # the interpreter takes all of Hopper's paths
-    card = torch.cuda.get_device_properties(device)
-    return Device(card.major, card.multi_processor_count)
 
 
 @dataclass(frozen=True)
@@ -110,13 +96,14 @@ def takes_boxes(op: FusedOp) -> bool:
     """
     outputs, inputs = op.out_channels, op.channels
     dense = max(conv_of(op).window.stride) == 1 and inputs % 8 == outputs % 8 == 0
-    return dense and min(inputs, outputs) > 32 and op.dtype.itemsize == 2 and device_of(op.device).major >= 9
+    suits = dense and min(inputs, outputs) > 32 and not (conv_of(op).depthwise or norm_of(op))
+    return suits and op.dtype.itemsize == 2 and hardware.of(op.device).major >= 9
 
 
 def plan_product(op: FusedOp, stencil: Stencil) -> Tiles:
     pixels, itemsize = op.rows * math.prod(op.out_size), op.dtype.itemsize
     tiles = plan_gather(pixels, stencil.out_channels, stencil.in_channels, itemsize, stencil.tf32)
-    if itemsize > 2 or tiles.stages < 3 or device_of(op.device).major not in (9, 10):
+    if itemsize > 2 or tiles.stages < 3 or hardware.of(op.device).major not in (9, 10):
         return tiles  # operands pass through registers, which are short
     # Two programs of four warps fit in a multiprocessor, so one multiplies while the other runs its epilogue. Where
     # there are few programs, they wait on their loads.
@@ -128,7 +115,7 @@ def persistent_programs(op: FusedOp, stencil: Stencil, tiles: Tiles, total: int)
 
     For Blackwell, Triton cannot pipeline a loop that needs a tile's number both before and after its sum.
     """
-    major, multiprocessors = device_of(op.device)
+    major, multiprocessors = hardware.of(op.device)
     short = stencil.taps * count(stencil.in_channels, tiles.k) <= SHORT_SUM
     pays = short and total > 4 * multiprocessors and major == 9 and not skipped_rows(op)
     return 2 * multiprocessors if pays else None

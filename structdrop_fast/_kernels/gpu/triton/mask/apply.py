@@ -4,12 +4,12 @@ import functools
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ....._ir.ops import FusedOp
 from ....._keys import Mask
 from ....target import MaskKernel
+from ..jit import launch
 from .apply_kernels import drop_kernel
 from .plan import VECTOR_BYTES, Shape, draws_while_applying, plan_drop
 from .words import dropped_words, offsets_of
@@ -43,11 +43,11 @@ def prepare(op: FusedOp) -> MaskKernel:
         source = (
             (None, state, offsets_of(state)) if draws else (Stored.of(mask, dropped_words(mask, state)), None, None)
         )
-        with torch.cuda.device_of(x):
-            drop_kernel[window.grid(shape, samples, examples)](
-                x, out, mask.scale, scales, *source, mask.site_word, mask.threshold,
-                samples, examples, int(len(x) < op.rows), shape, window.span(shape.halo),
-                WINDOW=window, TILE=tile, num_warps=window.warps, maxnreg=window.registers,
-            )  # fmt: skip
+        launch(
+            drop_kernel, window.grid(shape, samples, examples), x,
+            x, out, mask.scale, scales, *source, mask.site_word, mask.threshold,
+            samples, examples, int(len(x) < op.rows), shape, window.span(shape.halo),
+            WINDOW=window, TILE=tile, num_warps=window.warps, maxnreg=window.registers,
+        )  # fmt: skip
 
     return kernel

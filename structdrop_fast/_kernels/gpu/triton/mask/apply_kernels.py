@@ -18,7 +18,7 @@ def drop_kernel(
 ) -> None:  # fmt: skip
     """The mask is drawn here if there is a `state`, and else read from `stored`."""
     COMPUTE: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
-    sample, first, first_group = program_place(shape, samples, span, WINDOW)
+    sample, first, first_group = program_place(shape.channels, samples, span, WINDOW)
     pixels = examples.to(tl.int64) * shape.cells
     count = tl.minimum(pixels - first, span).to(tl.int32)
     per_sample = _whole_vectors(pixels * shape.channels, TILE.vector)

@@ -58,9 +58,12 @@ class Window:
     wide: bool  # a cell's number needs 64 bits
 
     @property
-    def registers(self) -> int | None:
-        """A limit that fits three or two programs in a multiprocessor, so that one draws while another loads."""
-        return {4: 168, 8: 128}[self.warps] if self.spreads else None
+    def registers(self) -> int:
+        """A limit that fits three or two programs in a multiprocessor, so that one draws while another loads.
+
+        Without one, ptxas spills a few bytes to get under a lower limit.
+        """
+        return {4: 168, 8: 128}[self.warps]
 
     def span(self, halo: int) -> int:
         return (self.pixels - halo) // SPAN_STEP * SPAN_STEP if self.spreads else self.pixels
@@ -120,8 +123,11 @@ def plan_drop(shape: Shape, itemsize: int, channels_last: bool, aligned: bool) -
 
 
 def plan_pointwise(shape: Shape) -> tuple[Window, Tile]:
-    """Tiles for steps, which are channels-last. A thread has fewer values than for a mask, as each needs more."""
-    lanes, groups = min(32, 1 << (shape.channels - 1).bit_length()), math.gcd(shape.groups, MAX_GROUPS)
+    """Tiles for steps, which are channels-last. A thread has fewer values than for a mask, as each needs more.
+
+    Two groups fill a cache line, and with no more than those, layers of most widths share one kernel.
+    """
+    lanes, groups = min(32, 1 << (shape.channels - 1).bit_length()), math.gcd(shape.groups, 2)
     window, vector = _spreading_window(shape, groups), math.gcd(shape.channels, 8)
     values = min(8 if vector < 8 else 16 if window else 32, WORDS_PER_THREAD * lanes)
     window = window or Window(128 * values // (lanes * groups), groups, 4, False, shape.cells >= NARROW_CELLS)

@@ -126,12 +126,12 @@ def _spread(words: tl.tensor, extent: tl.tensor, stride: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def program_place(shape: tl.tuple, samples: tl.tensor, span: tl.tensor, WINDOW: tl.constexpr) -> tl.tuple:
+def program_place(channels: tl.tensor, samples: tl.tensor, span: tl.tensor, WINDOW: tl.constexpr) -> tl.tuple:
     """This program's sample, first pixel and first group, in a launch over `Window.grid`.
 
     Groups vary fastest and samples next, so programs that share a cache line or an input run at about the same time.
     """
     program = tl.program_id(0)
-    group_tiles = tl.cast((tl.cast(shape.channels, tl.int64) + 31) // (32 * WINDOW.groups), tl.int32)
+    group_tiles = tl.cast((tl.cast(channels, tl.int64) + 31) // (32 * WINDOW.groups), tl.int32)
     rest = program // group_tiles
     return (rest % samples).to(tl.int64), (rest // samples).to(tl.int64) * span, program % group_tiles * WINDOW.groups

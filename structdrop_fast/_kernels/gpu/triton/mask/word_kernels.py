@@ -12,7 +12,7 @@ def draw_kernel(
     threshold: tl.int64, strata: tl.tensor, samples: tl.int32, examples: tl.int64, shape: tl.tuple, span: tl.int32,
     WINDOW: tl.constexpr,
 ) -> None:  # fmt: skip
-    sample, first, first_group = program_place(shape, samples, span, WINDOW)
+    sample, first, first_group = program_place(shape.channels, samples, span, WINDOW)
     draw = (state, site_word, shared, threshold)
     drawn = window_words(draw, strata, offsets, examples, shape, sample, first, first_group, WINDOW)
 

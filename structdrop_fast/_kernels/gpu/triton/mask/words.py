@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ....._keys import Mask
 from ....._keys.strata import least_prime
+from ..jit import launch
 from .plan import Shape, plan_words
 from .word_kernels import count_kernel, draw_kernel, maps_kernel, spread_kernel
 
@@ -27,13 +28,13 @@ def dropped_words(mask: Mask, state: Tensor) -> Tensor:
     shape = Shape.of(mask)
     window = plan_words(shape, strata > 0)
     words = torch.empty((mask.samples, examples, shape.cells, shape.groups), dtype=torch.int32, device=state.device)
-    with torch.cuda.device_of(state):
-        draw_kernel[window.grid(shape, mask.samples, examples)](
-            words, state, offsets_of(state), mask.site_word, int(mask.shared), mask.threshold, _packed(strata),
-            mask.samples, examples, shape, window.span(shape.halo),
-            WINDOW=window, num_warps=window.warps, maxnreg=window.registers,
-        )  # fmt: skip
-        return words if window.spreads else _spread(words, shape)
+    launch(
+        draw_kernel, window.grid(shape, mask.samples, examples), state,
+        words, state, offsets_of(state), mask.site_word, int(mask.shared), mask.threshold, _packed(strata),
+        mask.samples, examples, shape, window.span(shape.halo),
+        WINDOW=window, num_warps=window.warps, maxnreg=window.registers,
+    )  # fmt: skip
+    return words if window.spreads else _spread(words, shape)
 
 
 def prepare_maps(masks: Sequence[Mask], device: torch.device) -> Callable[[Tensor], dict[Mask, Tensor]]:
@@ -46,13 +47,12 @@ def prepare_maps(masks: Sequence[Mask], device: torch.device) -> Callable[[Tenso
     table = torch.tensor(rows, dtype=torch.int64, device="cpu").to(device)
     grid = samples * max(-(-math.prod(shape[1:]) // MAPS_BLOCK) for shape in shapes), len(masks)
 
-    def launch(state: Tensor) -> dict[Mask, Tensor]:
+    def draw(state: Tensor) -> dict[Mask, Tensor]:
         words = torch.empty(size, dtype=torch.int32, device=device)
-        with torch.cuda.device_of(words):
-            maps_kernel[grid](words, table, state, offsets_of(state), _packed(strata), samples, MAPS_BLOCK)
+        launch(maps_kernel, grid, words, words, table, state, offsets_of(state), _packed(strata), samples, MAPS_BLOCK)
         return {mask: words[at : at + math.prod(shape)].view(shape) for mask, at, shape in parts}
 
-    return launch
+    return draw
 
 
 def _packed(strata: int) -> int | None:
@@ -66,12 +66,12 @@ def offsets_of(state: Tensor) -> Tensor | None:
 
 def _spread(words: Tensor, shape: Shape) -> Tensor:
     """From fired origins to dropped cells, with one pass over the words for each axis."""
-    count = words.numel()
+    count, grid = words.numel(), (-(-words.numel() // SPREAD_BLOCK),)
     extents = (shape.block_width, shape.block_height, shape.block_depth)
     for extent, stride in zip(extents, (1, shape.width, shape.width * shape.height), strict=True):
         if extent > 1:
             out = torch.empty(words.shape, dtype=words.dtype, device=words.device)
-            spread_kernel[(-(-count // SPREAD_BLOCK),)](words, out, count, extent, stride * shape.groups, SPREAD_BLOCK)
+            launch(spread_kernel, grid, out, words, out, count, extent, stride * shape.groups, SPREAD_BLOCK)
             words = out
     return words
 
@@ -81,7 +81,7 @@ def count_dropped(mask: Mask, state: Tensor) -> Tensor:
     samples, examples, cells, groups = words.shape
     per_sample = examples * cells * groups
     totals = words.new_zeros(samples, dtype=torch.int64)
-    with torch.cuda.device_of(words):
-        count_kernel[(samples * -(-per_sample // COUNT_BLOCK),)](words, totals, samples, per_sample, COUNT_BLOCK)
+    grid = (samples * -(-per_sample // COUNT_BLOCK),)
+    launch(count_kernel, grid, words, words, totals, samples, per_sample, COUNT_BLOCK)
     repeats = mask.examples * math.prod(mask.size) // (examples * cells)
     return totals if repeats == 1 else totals * repeats

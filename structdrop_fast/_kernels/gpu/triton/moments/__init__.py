@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..jit import launch
 from .measure_kernels import measures_kernel
 from .moment_kernels import moments_kernel
 
@@ -15,10 +16,9 @@ REGISTERS = {4: 168, 8: 128}  # by warps; left to itself, ptxas spills a few byt
 
 
 class Layout(NamedTuple):
+    """Triton compiles a kernel for whether each value in a tuple is 1 or a multiple of 16."""
+
     classes: int
-    cells: int
-    sample_stride: int
-    row_stride: int
     class_stride: int
     cell_stride: int
 
@@ -34,12 +34,12 @@ def add_samples(mean: Tensor, squares: Tensor, entropies: Tensor | None, count: 
     normalisers = None
     if link == "softmax" and classes > tile_classes:
         normalisers = logits.new_empty(rows * cells, samples, 2, dtype=torch.promote_types(logits.dtype, torch.float32))
-    with torch.cuda.device_of(logits):
-        moments_kernel[(-(-rows * cells // tile_positions),)](
-            logits, Layout(classes, cells, *logits.stride()), mean, squares, entropies, normalisers,
-            count, samples, rows * cells,
-            LINK=link, CLASSES=tile_classes, POSITIONS=tile_positions, num_warps=warps, maxnreg=REGISTERS[warps],
-        )  # fmt: skip
+    launch(
+        moments_kernel, (-(-rows * cells // tile_positions),), logits,
+        logits, Layout(classes, *logits.stride()[2:]), cells, *logits.stride()[:2], mean, squares, entropies,
+        normalisers, count, samples, rows * cells,
+        LINK=link, CLASSES=tile_classes, POSITIONS=tile_positions, num_warps=warps, maxnreg=REGISTERS[warps],
+    )  # fmt: skip
 
 
 def write_measures(
@@ -50,8 +50,8 @@ def write_measures(
     rows, classes, cells = mean.shape
     tile_classes = min(128, 1 << (classes - 1).bit_length())
     tile_positions = 256 // tile_classes  # two values for each thread, as logarithms in float64 need many registers
-    with torch.cuda.device_of(mean):
-        measures_kernel[(-(-rows * cells // tile_positions),)](
-            mean, squares, entropies, tuple(out), errors, counts, count, rows * cells, classes, cells,
-            JOINT=int(joint), CLASSES=tile_classes, POSITIONS=tile_positions, maxnreg=REGISTERS[4],
-        )  # fmt: skip
+    launch(
+        measures_kernel, (-(-rows * cells // tile_positions),), mean,
+        mean, squares, entropies, tuple(out), errors, counts, count, rows * cells, classes, cells,
+        JOINT=int(joint), CLASSES=tile_classes, POSITIONS=tile_positions, maxnreg=REGISTERS[4],
+    )  # fmt: skip

@@ -32,7 +32,7 @@ def _store_uncertainty(
     tl.store(out[4] + place, ratio, valid)
 
 
-@triton.jit(do_not_specialize=["samples", "positions"])
+@triton.jit(do_not_specialize=["samples", "positions", "cells"])
 def measures_kernel(
     means: tl.tensor, squares: tl.tensor, entropies: tl.tensor, out: tl.tuple, errors: tl.tensor, counts: tl.tensor,
     samples: tl.int32, positions: tl.int64, classes: tl.int64, cells: tl.int64,

@@ -19,8 +19,9 @@ def increase(pointers: tl.tensor, amount: tl.tensor, valid: tl.tensor) -> None:
 
 @triton.jit
 def store_normalisers(
-    normalisers: tl.tensor, start: tl.tensor, samples: tl.int32, layout: tl.tuple, CLASSES: tl.constexpr
-) -> None:
+    normalisers: tl.tensor, start: tl.tensor, samples: tl.int32, sample_stride: tl.tensor, layout: tl.tuple,
+    CLASSES: tl.constexpr,
+) -> None:  # fmt: skip
     """For each sample of one position, its largest logit and the sum of exp(logit - largest)."""
     sample = tl.zeros((), tl.int64)
     while sample < samples:
@@ -29,7 +30,7 @@ def store_normalisers(
         first = tl.zeros((), tl.int64)
         while first < layout.classes:
             index = first + tl.arange(0, CLASSES)[:, None]
-            source = start + sample * layout.sample_stride + index * layout.class_stride
+            source = start + sample * sample_stride + index * layout.class_stride
             x = tl.where(index < layout.classes, load_logits(source, index < layout.classes), -float("inf"))
             higher = tl.maximum(top, tl.max(x))
             shift = tl.where(higher == -float("inf"), 0, higher)  # while every class so far is ruled out
@@ -55,9 +56,10 @@ def sigmoid(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return p, log_total + tl.where(odds == 0, 0, size) * rare
 
 
-@triton.jit(do_not_specialize=["count", "samples", "positions"])
+@triton.jit(do_not_specialize=["cells", "sample_stride", "row_stride", "count", "samples", "positions"])
 def moments_kernel(
-    logits: tl.tensor, layout: tl.tuple, means: tl.tensor, squares: tl.tensor, entropies: tl.tensor,
+    logits: tl.tensor, layout: tl.tuple, cells: tl.int64, sample_stride: tl.int64, row_stride: tl.int64,
+    means: tl.tensor, squares: tl.tensor, entropies: tl.tensor,
     normalisers: tl.tensor, count: tl.int32, samples: tl.int32, positions: tl.int64,
     LINK: tl.constexpr, CLASSES: tl.constexpr, POSITIONS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -67,11 +69,11 @@ def moments_kernel(
     """
     program = tl.program_id(0).to(tl.int64)
     position = program * POSITIONS + tl.arange(0, POSITIONS)[None, :]
-    row, cell = position // layout.cells, position % layout.cells
-    start = logits + row * layout.row_stride + cell * layout.cell_stride
+    row, cell = position // cells, position % cells
+    start = logits + row * row_stride + cell * layout.cell_stride
     if normalisers is not None:
         normalisers += program * samples * 2
-        store_normalisers(normalisers, start, samples, layout, CLASSES)
+        store_normalisers(normalisers, start, samples, sample_stride, layout, CLASSES)
 
     share = 1 / (count + samples).to(tl.float64)
     joint_entropy = tl.zeros((1, POSITIONS), tl.float64)
@@ -79,7 +81,7 @@ def moments_kernel(
     while first < layout.classes:
         index = first + tl.arange(0, CLASSES)[:, None]
         valid = (index < layout.classes) & (position < positions)
-        place = (row * layout.classes + index) * layout.cells + cell
+        place = (row * layout.classes + index) * cells + cell
         mean = tl.load(means + place, mask=valid, other=0)
         total = tl.zeros((CLASSES, POSITIONS), tl.float64)
         square = tl.zeros((CLASSES, POSITIONS), tl.float64)
@@ -87,7 +89,7 @@ def moments_kernel(
         source = start + index * layout.class_stride
         sample = tl.zeros((), tl.int64)
         while sample < samples:
-            x = load_logits(source + sample * layout.sample_stride, valid)
+            x = load_logits(source + sample * sample_stride, valid)
             if LINK == "softmax":
                 x = tl.where(index < layout.classes, x, -float("inf"))
                 if normalisers is None:

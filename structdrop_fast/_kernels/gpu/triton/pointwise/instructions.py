@@ -16,37 +16,37 @@ LOAD, MULTIPLY, ADD, ACTIVATE, DROP, DRAW, STORE = (tl.constexpr(int(op)) for op
 @triton.jit
 def run_code(
     y: tl.tensor, arguments: tl.tuple, place: tl.tuple, first: tl.tensor, drawn: tl.tensor,
-    CODE: tl.constexpr, CHANNELS: tl.constexpr,
+    CODE: tl.constexpr, channels: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     """`y` is in float32, and has the channels from `first`, a multiple of its width. `drawn` is true where dropped."""
     for at in tl.static_range(len(CODE)):
-        y = _run(y, arguments[at], place, first, drawn, CODE, at, CHANNELS)
+        y = _run(y, arguments[at], place, first, drawn, CODE, at, channels)
     return y
 
 
 @triton.jit
 def _run(
     y: tl.tensor, argument: tl.tensor, place: tl.tuple, first: tl.tensor, drawn: tl.tensor,
-    CODE: tl.constexpr, AT: tl.constexpr, CHANNELS: tl.constexpr,
+    CODE: tl.constexpr, AT: tl.constexpr, channels: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     DO: tl.constexpr = CODE[AT]
     channel = first + tl.arange(0, y.shape[1])
     if DO.op == STORE:
-        wanted = place[4][:, None] & (channel < CHANNELS)[None, :]
-        target = argument + line_of(place, DO)[:, None] * CHANNELS + channel[None, :]
+        wanted = place[4][:, None] & (channel < channels)[None, :]
+        target = argument + line_of(place, DO)[:, None] * channels + channel[None, :]
         tl.store(target, narrow(y, argument.dtype.element_ty), wanted)
     elif DO.op == DRAW:
         y = tl.where(drawn, 0.0, y)
     elif DO.op == DROP:
-        y = tl.where(_dropped(argument, line_of(place, DO), first, DO, CHANNELS, y.shape[1]), 0.0, y)
+        y = tl.where(_dropped(argument, line_of(place, DO), first, DO, channels, y.shape[1]), 0.0, y)
     elif DO.op == LOAD:
-        y = _value(argument, place, channel, DO, CHANNELS)
+        y = _value(argument, place, channel, DO, channels)
     elif DO.op == MULTIPLY:
-        y *= _value(argument, place, channel, DO, CHANNELS)
+        y *= _value(argument, place, channel, DO, channels)
     elif DO.op == ADD:
-        y += _value(argument, place, channel, DO, CHANNELS)
+        y += _value(argument, place, channel, DO, channels)
     elif DO.activation == "prelu":
-        y = tl.where(y > 0, y, y * _value(argument, place, channel, DO, CHANNELS))
+        y = tl.where(y > 0, y, y * _value(argument, place, channel, DO, channels))
     else:
         y = activate(y, DO.activation)
     return y
@@ -71,19 +71,19 @@ def line_of(place: tl.tuple, DO: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _value(
-    argument: tl.tensor, place: tl.tuple, channel: tl.tensor, DO: tl.constexpr, CHANNELS: tl.constexpr
+    argument: tl.tensor, place: tl.tuple, channel: tl.tensor, DO: tl.constexpr, channels: tl.tensor
 ) -> tl.tensor:
     """The argument in a shape that broadcasts to the tile. An axis that it lacks is added after the load."""
     BY_PIXEL: tl.constexpr = DO.samples or (DO.examples or DO.cells)
     if not DO.tensor:
         value = argument
     elif BY_PIXEL and DO.channels:
-        source = argument + line_of(place, DO)[:, None] * CHANNELS + channel[None, :]
-        value = widen(tl.load(source, (channel < CHANNELS)[None, :], 0.0))
+        source = argument + line_of(place, DO)[:, None] * channels + channel[None, :]
+        value = widen(tl.load(source, (channel < channels)[None, :], 0.0))
     elif BY_PIXEL:
         value = widen(tl.load(argument + line_of(place, DO)))[:, None]
     elif DO.channels:
-        value = widen(tl.load(argument + channel, channel < CHANNELS, 0.0))[None, :]
+        value = widen(tl.load(argument + channel, channel < channels, 0.0))[None, :]
     else:
         value = widen(tl.load(argument))
     return value
@@ -91,13 +91,13 @@ def _value(
 
 @triton.jit
 def _dropped(
-    words: tl.tensor, line: tl.tensor, first: tl.tensor, DO: tl.constexpr, CHANNELS: tl.constexpr, LANES: tl.constexpr
+    words: tl.tensor, line: tl.tensor, first: tl.tensor, DO: tl.constexpr, channels: tl.tensor, LANES: tl.constexpr
 ) -> tl.tensor:
     if DO.channels:
-        GROUPS: tl.constexpr = (CHANNELS + 31) // 32
+        groups = (channels + 31) // 32
         lane = tl.arange(0, LANES)[None, :]
         for index in tl.static_range((LANES + 31) // 32):
-            word = tl.load(words + line * GROUPS + tl.minimum(first // 32 + index, GROUPS - 1))[:, None]
+            word = tl.load(words + line * groups + tl.minimum(first // 32 + index, groups - 1))[:, None]
             if LANES < 32:
                 word >>= first % 32
             if index == 0:

@@ -48,7 +48,7 @@ def _joined(count: tl.tensor, mean: tl.tensor, squares: tl.tensor, total: tl.ten
     return whole, tl.sum(squares + count * apart * apart, AXIS)
 
 
-@triton.jit(do_not_specialize=["samples", "examples"])
+@triton.jit(do_not_specialize=["samples", "examples", "cells"])
 def pixel_norm_kernel(
     arguments: tl.tuple, scale: tl.tensor, shift: tl.tensor, eps: tl.float32, samples: tl.int64, examples: tl.int64,
     cells: tl.int64, CODE: tl.constexpr, CHANNELS: tl.constexpr, TILES: tl.constexpr,
@@ -73,7 +73,7 @@ def pixel_norm_kernel(
     tl.store(shift + wanted, -centre * factor, exists)
 
 
-@triton.jit(do_not_specialize=["arrivals", "examples", "span", "spans"])
+@triton.jit(do_not_specialize=["arrivals", "examples", "cells", "span", "spans"])
 def group_norm_kernel(
     arguments: tl.tuple, parts: tl.tensor, arrivals: tl.tensor, scale: tl.tensor, shift: tl.tensor, eps: tl.float32,
     examples: tl.int64, cells: tl.int64, span: tl.int64, spans: tl.int32,
@@ -104,17 +104,45 @@ def group_norm_kernel(
             count, mean, squares = _welford(count, mean, squares, y, (wanted < end)[:, None])
             done += TILES.m
         centre, spread = _joined(count, mean, squares, (end - start).to(tl.float32), 0)
-        channel = first + tl.arange(0, TILES.n)
-        tl.store(parts + 2 * (part * CHANNELS + channel), centre, channel < CHANNELS)
-        tl.store(parts + 2 * (part * CHANNELS + channel) + 1, spread, channel < CHANNELS)
+        _store_part(parts, part, first, centre, spread, CHANNELS)
 
     tl.debug_barrier()  # every thread has stored, before one of them releases the program's parts
-    last = True
-    if arrivals is not None:
+    last = spans == 1
+    if spans > 1:
         last = tl.atomic_add(arrivals + row * BANDS + band, 1, sem="acq_rel", scope="gpu") == spans - 1
         tl.debug_barrier()
     if last:
         _join_groups(parts, scale, shift, eps, row, band, cells, span, spans, CHANNELS, BAND)
+
+
+@triton.jit
+def sum_tile(
+    y: tl.tensor, exists: tl.tensor, parts: tl.tensor, part: tl.tensor, first: tl.tensor, CHANNELS: tl.constexpr
+) -> None:
+    """Store one of the `parts` of `group_norm_kernel`, from a tile of (pixels, channels) that another kernel holds."""
+    centre = tl.sum(tl.where(exists[:, None], y, 0.0), 0) / tl.sum(exists.to(tl.float32))
+    apart = tl.where(exists[:, None], y - centre[None, :], 0.0)
+    _store_part(parts, part.to(tl.int64), first, centre, tl.sum(apart * apart, 0), CHANNELS)
+
+
+@triton.jit
+def _store_part(
+    parts: tl.tensor, part: tl.tensor, first: tl.tensor, centre: tl.tensor, spread: tl.tensor, CHANNELS: tl.constexpr
+) -> None:
+    channel = first + tl.arange(0, centre.shape[0])
+    tl.store(parts + 2 * (part * CHANNELS + channel), centre, channel < CHANNELS)
+    tl.store(parts + 2 * (part * CHANNELS + channel) + 1, spread, channel < CHANNELS)
+
+
+@triton.jit(do_not_specialize=["cells", "span", "spans"])
+def join_kernel(
+    parts: tl.tensor, scale: tl.tensor, shift: tl.tensor, eps: tl.float32, cells: tl.int64, span: tl.int64,
+    spans: tl.int32, CHANNELS: tl.constexpr, BAND: tl.constexpr,
+) -> None:  # fmt: skip
+    """The end of `group_norm_kernel`, for the parts that a convolution has stored."""
+    BANDS: tl.constexpr = (CHANNELS + BAND.channels - 1) // BAND.channels
+    row, band = (tl.program_id(0) // BANDS).to(tl.int64), tl.program_id(0) % BANDS
+    _join_groups(parts, scale, shift, eps, row, band, cells.to(tl.int64), span, spans, CHANNELS, BAND)
 
 
 @triton.jit

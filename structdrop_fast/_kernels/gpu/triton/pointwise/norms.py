@@ -14,7 +14,8 @@ from ....._ir.steps import Normalise
 from ....target import Context
 from ...instructions import Arguments, Code
 from ..conv.masked_plan import Tiles, count
-from .norm_kernels import fold_kernel, group_norm_kernel, pixel_norm_kernel
+from ..jit import launch
+from .norm_kernels import fold_kernel, group_norm_kernel, join_kernel, pixel_norm_kernel
 
 MOST_FOLDED = 120  # a kernel has 4096 bytes of arguments, and each norm four addresses
 FOLD_BLOCK = 256
@@ -33,9 +34,8 @@ def fold(vectors: Sequence[Tensor], eps: Tensor, sizes: Sequence[int]) -> tuple[
         some = range(first, min(norms, first + MOST_FOLDED))
         own = tuple(vectors[kind * norms + n].resolve_neg().contiguous() for n in some for kind in range(4))
         places = tuple(at for n in some for at in (eps_starts[n], starts[n], starts[norms + n]))
-        with torch.cuda.device_of(out):
-            grid = len(some), count(max(sizes), FOLD_BLOCK)
-            fold_kernel[grid](own, eps, out, tuple(sizes[n] for n in some), places, FOLD_BLOCK)
+        grid = len(some), count(max(sizes), FOLD_BLOCK)
+        launch(fold_kernel, grid, out, own, eps, out, tuple(sizes[n] for n in some), places, FOLD_BLOCK)
     return tuple(out[start : start + size] for start, size in zip(starts, [*sizes, *sizes], strict=False))
 
 
@@ -66,30 +66,30 @@ def scale_and_shift(
     n = min(64, next_power_of_2(channels))
     tiles = Tiles((1024 if channels % 8 else 2048) // n, n, 0, 4, 1)
     options = {"CODE": code, "CHANNELS": channels, "TILES": tiles, "num_warps": tiles.warps, "maxnreg": tiles.registers}
-    with torch.cuda.device_of(scale):
-        if norm.groups is None:
-            sizes = op.samples, examples, cells
-            pixel_norm_kernel[(count(size, tiles.m),)](tuple(arguments), scale, shift, norm.eps, *sizes, **options)
-            return scale, shift
-        band = Band.of(channels, channels // norm.groups, n)
-        programs = rows * count(channels, band.channels)
-        span = max(LEAST_TILES, count(cells, tiles.m * count(ENOUGH_PROGRAMS, programs))) * tiles.m
-        spans = count(cells, span)
-        parts, arrivals = scale.new_empty(2 * spans * size), _zeros(programs, op.device, context) if spans > 1 else None
-        group_norm_kernel[(programs * spans,)](
-            tuple(arguments),
-            parts,
-            arrivals,
-            scale,
-            shift,
-            norm.eps,
-            examples,
-            cells,
-            span,
-            spans,
-            BAND=band,
-            **options,
-        )
+    if norm.groups is None:
+        grid, sizes = (count(size, tiles.m),), (op.samples, examples, cells)
+        launch(pixel_norm_kernel, grid, scale, tuple(arguments), scale, shift, norm.eps, *sizes, **options)
+        return scale, shift
+    band = Band.of(channels, channels // norm.groups, n)
+    programs = rows * count(channels, band.channels)
+    span = max(LEAST_TILES, count(cells, tiles.m * count(ENOUGH_PROGRAMS, programs))) * tiles.m
+    spans = count(cells, span)
+    arrivals = _zeros(programs, op.device, context) if spans > 1 else scale.view(torch.int32)  # which is not read
+    launch(
+        group_norm_kernel, (programs * spans,), scale, tuple(arguments), scale.new_empty(2 * spans * size), arrivals,
+        scale, shift, norm.eps, examples, cells, span, spans, BAND=band, **options,
+    )  # fmt: skip
+    return scale, shift
+
+
+def joined(parts: Tensor, norm: Normalise, cells: int, span: int) -> tuple[Tensor, Tensor]:
+    """`scale_and_shift`, from the mean and the squared deviations of each span, as (rows, spans, channels, 2)."""
+    rows, spans, channels, _ = parts.shape
+    assert norm.groups is not None
+    scale, shift = (torch.empty(rows * channels, dtype=torch.float32, device=parts.device) for _ in range(2))
+    band = Band.of(channels, channels // norm.groups, 4)  # 32 bytes of each span, so that there are many programs
+    grid = (rows * count(channels, band.channels),)
+    launch(join_kernel, grid, parts, parts, scale, shift, norm.eps, cells, span, spans, channels, band)
     return scale, shift
 
 
