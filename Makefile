@@ -8,7 +8,7 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*/*)
 SHELL := bash
 export OUT ?= build
 GPU_JOBS ?= 6
-GPU_TESTS := tests/gpu tests/kernels/cuda/test_cuda_on_gpu.py tests/compiler/test_chains.py tests/kernels/triton \
+GPU_TESTS := tests/gpu tests/kernels/cuda/test_cuda_on_gpu.py tests/compiler/test_gpu_plans.py tests/kernels/triton \
 	--ignore-glob='*_compiled.py' --ignore-glob='*/test_triton_plans.py'
 # Takes a limit in seconds, after which pytest reports what it has, and the name of its log.
 gpu_pytest = > >(tee $(OUT)/$(2).log) 2>&1 OMP_NUM_THREADS=1 PYTHONUNBUFFERED=1 PATH="$(abspath $(BIN)):$$PATH" \

@@ -23,7 +23,7 @@ def test_the_dry_run(tmp_path):
     assert int(suite.get("tests")) - int(suite.get("skipped")) > 10
 
     preact, unet, *kernels = map(json.loads, (tmp_path / "gpu-bench.jsonl").read_text().splitlines())
-    assert len(kernels) == 19
+    assert len(kernels) == 15
     assert all(len(row["time_over_ours"]) > 1 and "failed" not in str(row["notes"]) for row in kernels)
     for network in (preact, unet):
         assert {"ours, fused", "ours, unfused", "torch.compile, frozen, batched, CUDA graphs"} < set(network["seconds"])

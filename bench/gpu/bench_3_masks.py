@@ -1,6 +1,5 @@
 """The kernels of single layers."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,26 +8,17 @@ import pytest
 import torch
 
 import structdrop_fast as sd
-from structdrop_fast._kernels import (
-    Activation,
-    Conv,
-    ConvGeometry,
-    Drop,
-    Norm,
-    Operands,
-    Prologue,
-    TensorType,
-    Workspace,
-    backends,
-    dispatch,
-)
-from structdrop_fast._kernels.triton.conv import kept_plan
+from structdrop_fast._ir.cores import Conv, TensorType, Window
+from structdrop_fast._ir.ops import FusedOp, Input, Pipeline
+from structdrop_fast._ir.steps import Activate, Drop, Store
+from structdrop_fast._kernels import select, unfused
+from structdrop_fast._kernels.gpu.triton.conv import kept_plan
 from structdrop_fast._keys import Draw, Mask, MaskSpec
 
 from ..layers import OUR_LAYERS, PEER_LAYERS
 from ..race import Call, Race
 from ..report import OURS
-from .common import BACKENDS, CALLS, DEVICE, DRY, SAMPLES, Timed, maps, needs_device, on_device
+from .common import BACKENDS, CALLS, DEVICE, DRY, SAMPLES, Timed, launches, maps, needs_device, on_device
 
 pytestmark = needs_device
 
@@ -37,19 +27,14 @@ SHAPES = TINY if DRY else [(8192, 64, 32, 32), (256, 64, 32, 32)]
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("activated", [False, True])
 @pytest.mark.parametrize("kind", OUR_LAYERS)
-def test_mask(timed: Timed, kind: str, activated: bool, backend: str) -> None:
+def test_mask(timed: Timed, kind: str, backend: str) -> None:
     """A copy's time over ours is our share of its bandwidth."""
     x, layer = maps(*SHAPES[0]), OUR_LAYERS[kind]()
-    before = (Norm.BATCH, Activation.RELU) if activated else ()
     with sd.use_backend(backend):
-        launch = dispatch.prepare(
-            Drop(TensorType.of(x), Prologue(*before, mask=Mask.of(layer._spec(), layer.p, x.shape)))
-        )
-    operands = torch.empty_like(x), Draw.of(None, 0, DEVICE).state, *torch.rand(2, x.shape[1], device=DEVICE)
-    job = f"{'BatchNorm, ReLU and ' * activated}{kind} mask, {backend}, {x.nbytes / 2**20:.4g} MiB"
-    timed(on_device(job, {OURS: lambda: launch(x, *operands), "copy": x.clone}, ("copy",)))
+        launch = select.bind_mask(TensorType.of(x), Mask.of(layer._spec(), layer.p, x.shape))
+    ours = functools.partial(launch, x, torch.empty_like(x), Draw.of(None, 0, DEVICE).state)
+    timed(on_device(f"{kind} mask, {backend}, {x.nbytes / 2**20:.4g} MiB", {OURS: ours, "copy": x.clone}, ("copy",)))
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -72,17 +57,13 @@ def test_drop_block_forward_and_backward(timed: Timed, shape: tuple[int, ...]) -
 @pytest.mark.parametrize("shape", TINY if DRY else [(256, 128, 16, 16), (256, 512, 4, 4)], ids=str)
 def test_skipping_channels(timed: Timed, shape: tuple[int, ...], p: float) -> None:
     """A 3x3 convolution under shared channel masks that skips dropped channels, whether or not the count says to."""
-    x, weight = maps(SAMPLES * shape[0], *shape[1:]), maps(shape[1], shape[1], 3, 3)
-    prologue = Prologue(Norm.BATCH, Activation.RELU, Mask.of(MaskSpec("channel", 2), p, shape, SAMPLES, shared=True))
-    conv = Conv(TensorType.of(x), TensorType.of(weight), ConvGeometry(padding=(1, 1)), prologue)
-    operands = Operands(Draw.of(None, 0, DEVICE).state, *torch.rand(2, shape[1], device=DEVICE))
-    backend = backends.load(BACKENDS[0])
-    routes = {
-        OURS: dispatch._fused(backend, dataclasses.replace(conv, skips_channels=True)),
-        "fused, all channels": dispatch._fused(backend, conv),
-        "unfused": dispatch._unfused(backend, conv),
-    }
-    runs = {name: functools.partial(route, x, weight, operands, Workspace()) for name, route in routes.items()}
+    (examples, channels, *size), half, target = shape, torch.bfloat16, select.load("triton")
+    prologue = Activate("relu"), Drop(Mask.of(MaskSpec("channel", 2), p, shape, SAMPLES, shared=True))
+    conv = Conv(TensorType.of(maps(channels, channels, 3, 3)), Window.of([3], [1], [1], [1], (*size,)))
+    op = FusedOp((Input(channels, half),), (*size,), examples, DEVICE, prologue, conv, (Store(half),), SAMPLES)
+    fused = target.plan(pipeline := Pipeline.of(op))
+    schedules = {OURS: fused._replace(details=True), "fused, all channels": fused._replace(details=False)}
+    runs, _ = launches(pipeline, schedules | {"unfused": unfused.plan(target, pipeline, "")})
     race = on_device(f"skipping channels at p={p}, {SAMPLES} samples of {'x'.join(map(str, shape))}", runs)
-    race.row.notes.append(f"the count says to {'skip' if kept_plan.pays(conv) else 'compute'} them")
+    race.row.notes.append(f"the count says to {'skip' if kept_plan.pays(op) else 'compute'} them")
     timed(race)

@@ -35,6 +35,7 @@ def timed(request: pytest.FixtureRequest, benchmark: Any, monkeypatch: pytest.Mo
         rows.append(race.row)
 
     torch.manual_seed(0)
+    monkeypatch.setenv("STRUCTDROP_AUTOTUNE", "never" if DRY else "now")
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)  # for every contender, as cuDNN keeps one choice
     with sd.use_backend("triton") if DRY else contextlib.nullcontext():
         yield run

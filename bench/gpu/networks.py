@@ -1,4 +1,4 @@
-"""`MonteCarlo` against PyTorch, eager and compiled, and against itself on each route."""
+"""`MonteCarlo` against PyTorch, eager and compiled, and against itself by each algorithm."""
 
 import functools
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import structdrop_fast as sd
-from structdrop_fast._kernels import pins
+from structdrop_fast._kernels.target import ALGORITHMS
 
 from .. import checks, peers
 from ..race import Call, Race
@@ -21,12 +21,12 @@ def race_network(
     layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
     model, plain = (one.to(DEVICE, torch.bfloat16, memory_format=layout) for one in (model, plain))
 
-    def pinned(route: str) -> Call:
+    def forced(algorithm: str) -> Call:
         own = sd.MonteCarlo(model, SAMPLES)
-        return pins.use_route(route)(lambda: own(x).mean)
+        return sd.use_route(algorithm)(lambda: own(x).mean)
 
-    mc, routes = sd.MonteCarlo(model, SAMPLES), {f"ours, {route}": pinned(route) for route in pins.ROUTES}
-    contenders = {OURS: lambda: mc(x), **routes, **peers.eager(plain, x, SAMPLES, (1, SAMPLES))}
+    mc, ours = sd.MonteCarlo(model, SAMPLES), {f"ours, {algorithm}": forced(algorithm) for algorithm in ALGORITHMS}
+    contenders = {OURS: lambda: mc(x), **ours, **peers.eager(plain, x, SAMPLES, (1, SAMPLES))}
     for name, library in (
         {"baal": peers.baal, "torch-uncertainty": peers.torch_uncertainty}.items() if libraries else ()
     ):
@@ -40,7 +40,7 @@ def race_network(
         f"{job}, {SAMPLES} samples of {'x'.join(map(str, x.shape))}",
         contenders,
         device=DEVICE.type,
-        yardsticks=(*routes,),
+        yardsticks=(*ours,),
     )
     timed(race)
     race.row.notes += ["torch.compile did without CUDA graphs"] * bool(

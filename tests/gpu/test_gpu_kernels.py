@@ -1,33 +1,27 @@
-"""The CUDA chain kernel against the reference, and every kernel against itself: a race shows as other bits."""
+"""The CUDA pointwise kernel against the reference, and every kernel against itself: a race shows as other bits."""
 
-import gpu_chain_cases
+import pointwise_cases
 import pytest
 import torch
 from gpu_cases import DEVICE, SAMPLES, images, needs_gpu, network
-from gpu_chain_cases import CASES, NORMS, assert_repeats
+from pointwise_cases import CASES, NORMS, assert_repeats
 from support import LAYERS
 
 import structdrop_fast as sd
-from structdrop_fast._kernels.chain import dispatch
-from structdrop_fast._kernels.pins import ROUTES
+from structdrop_fast._kernels.target import ALGORITHMS
 
 pytestmark = needs_gpu
 
 
-def test_both_chain_kernels_pass_their_self_checks():
-    assert dispatch.serves(DEVICE)
-    assert dispatch.prepare_chain(CASES["element"].chain(DEVICE)).note == "cuda chain kernel"
-
-
 @pytest.mark.parametrize("name", CASES | NORMS)
-def test_the_cuda_chain_kernel(name):
-    gpu_chain_cases.check((CASES | NORMS)[name], "cuda", DEVICE)
+def test_the_cuda_pointwise_kernel(name):
+    pointwise_cases.check((CASES | NORMS)[name], "cuda", DEVICE)
 
 
 @pytest.mark.parametrize("name", ["element", "channel", "block", "group-in-spans", "instance-in-spans", "pixel"])
-def test_a_chain_gives_the_same_bits_100_times(backend, name):
+def test_steps_give_the_same_bits_100_times(backend, name):
     case = (CASES | NORMS)[name]
-    assert_repeats(gpu_chain_cases.prepared(case._replace(shape=(64, *case.shape[1:])), backend, DEVICE))
+    assert_repeats(pointwise_cases.prepared(case._replace(shape=(64, *case.shape[1:])), backend, DEVICE))
 
 
 @pytest.mark.parametrize("kind", LAYERS)
@@ -55,16 +49,19 @@ def test_a_masked_convolution_and_its_gradients_give_the_same_bits_100_times():
         assert_repeats(run)
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_a_whole_call_gives_the_same_bits_100_times(route):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_whole_call_gives_the_same_bits_100_times(algorithm):
     mc, x = sd.MonteCarlo(network(64, dtype=torch.bfloat16), SAMPLES, seed=0), images(64, 32, dtype=torch.bfloat16)
-    with sd.use_route(route):
+    with sd.use_route(algorithm):
         mc(x), mc(x)
         assert_repeats(lambda: [y for y in vars(mc(x)).values() if y is not None])
 
 
-def test_predict_copies_ahead_from_a_loader_that_reuses_its_memory():
+@pytest.mark.parametrize("device", ["cpu", DEVICE], ids=str)
+def test_predict_copies_ahead_from_a_loader_that_reuses_its_memory(device):
     mc, x = sd.MonteCarlo(network(), SAMPLES, seed=0), images(40)
-    buffer = torch.empty_like(x[:8], device="cpu").pin_memory()
+    buffer = torch.empty_like(x[:8], device=device, pin_memory=device == "cpu")
     whole = mc.predict((buffer.copy_(part) for part in x.split(8)), progress=False)
-    torch.testing.assert_close(whole.mean, mc(x).mean.cpu(), rtol=1e-2, atol=1e-4)  # in TF32, on routes of their own
+    torch.testing.assert_close(
+        whole.mean, mc(x).mean.cpu(), rtol=1e-2, atol=1e-4
+    )  # in TF32, by algorithms of their own

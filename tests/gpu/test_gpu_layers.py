@@ -8,7 +8,7 @@ from gpu_cases import DEVICE, ON_GPU, images, interpreted, needs_device, needs_g
 from support import LAYERS, assert_same, relative_error
 
 import structdrop_fast as sd
-from structdrop_fast._kernels.pins import ROUTES, use_route
+from structdrop_fast._kernels.target import ALGORITHMS
 
 pytestmark = needs_device
 
@@ -43,20 +43,20 @@ def test_a_stratified_layer_and_its_gradient_are_the_references(backend, kind, s
     assert_same([t.cpu() for t in results], list(expected))
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_a_networks_gradients_are_the_references(backend, route):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_networks_gradients_are_the_references(backend, algorithm):
     model, x = network(), images()
-    with use_route(route), sd.sampling(model, seed=1):
+    with sd.use_route(algorithm), sd.sampling(model, seed=1):
         results = [t.cpu() for t in step(model, x, model.parameters())]
     with sd.use_backend("reference"), sd.sampling(model.cpu(), seed=1):
         expected = step(model, x.cpu(), model.parameters())
     assert max(map(relative_error, results, expected)) < 1e-4
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_a_training_step_under_autocast_never_waits(backend, route):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_training_step_under_autocast_never_waits(backend, algorithm):
     model, x = network().train(), images()
-    with use_route(route), torch.autocast(DEVICE.type, torch.bfloat16):
+    with sd.use_route(algorithm), torch.autocast(DEVICE.type, torch.bfloat16):
         step(model, x, model.parameters())
         with never_waiting():
             y, *gradients = step(model, x, model.parameters())
@@ -90,7 +90,18 @@ def test_a_graph_round_a_layer_draws_at_each_replay(backend, kind):
 
 
 @needs_gpu
-@pytest.mark.parametrize("route", ROUTES)
-def test_a_graph_round_a_network_draws_at_each_replay(backend, route):
-    with use_route(route):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_graph_round_a_network_draws_at_each_replay(backend, algorithm):
+    with sd.use_route(algorithm):
         assert_replays_like_eager_steps(network().train(), images())
+
+
+@needs_gpu
+def test_a_layer_under_reduce_overhead_is_not_autotuned_in_the_warm_up(monkeypatch):
+    monkeypatch.setenv("STRUCTDROP_AUTOTUNE", "now")
+    monkeypatch.setattr("structdrop_fast._kernels.autotune.Meter.tune", None)
+    layer = sd.DropConv2d(8, 16, 3, dropout=sd.DropChannel2d(0.3)).to(DEVICE, memory_format=torch.channels_last)
+    compiled, x = torch.compile(layer, mode="reduce-overhead"), images()
+    with torch.no_grad():
+        results = [compiled(x).clone() for _ in range(4)]
+    assert not any(a.equal(b) for a, b in itertools.combinations(results, 2))

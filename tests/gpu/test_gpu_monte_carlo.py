@@ -20,13 +20,14 @@ from gpu_cases import (
     needs_gpu,
     network,
     never_waiting,
+    plain_passes,
 )
 from support import plain_pass, randomise_norms, relative_error
 from torch import nn
 
 import structdrop_fast as sd
-from structdrop_fast._kernels.pins import FUSED, ROUTES, use_route
-from structdrop_fast._kernels.triton.conv import kept_plan
+from structdrop_fast._kernels.gpu.triton.conv import kept_plan
+from structdrop_fast._kernels.target import ALGORITHMS, FUSED
 
 pytestmark = needs_device
 
@@ -39,18 +40,65 @@ def allocations_that_failed():
 
 @interpreted
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16] if ON_GPU else [torch.bfloat16])
-@pytest.mark.parametrize("route", ROUTES)
-def test_each_route_pinned(backend, route, dtype):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_each_algorithm(backend, algorithm, dtype):
     model, x = network(dtype=dtype), images(dtype=dtype)
     mc = sd.MonteCarlo(model, SAMPLES, seed=0, cuda_graphs=False)
-    with use_route(route):
+    with sd.use_route(algorithm):
         result = mc.sample(x)
         plan = assert_planned(mc, x, backend, replayed=False)
-    assert plan.count("[fused convolution" if route == FUSED else "[PyTorch's convolution") == 3, plan
+    assert plan.count("[fused convolution" if algorithm == FUSED else "[PyTorch's convolution") == 3, plan
     assert_samples(result, model, x)
 
 
-@pytest.mark.filterwarnings("error:structdrop_fast drops the")
+def test_a_first_call_with_nothing_set(monkeypatch):
+    """The default backend, TF32, weights in PyTorch's layout, and then whatever autotuning chooses."""
+    model, x = network(64).to(memory_format=torch.contiguous_format), images().contiguous()
+    exact = plain_passes(copy.deepcopy(model).to("cpu", torch.float64), x.cpu().double(), 0, range(SAMPLES))
+    bound = max(2**-9, 4 * relative_error(plain_passes(model, x, 0, range(SAMPLES)), exact)) if ON_GPU else 1e-4
+    for when in ("earned", "now"):
+        monkeypatch.setenv("STRUCTDROP_AUTOTUNE", when)
+        mc = sd.MonteCarlo(model, SAMPLES, seed=0)
+        for _ in range(CALLS):
+            assert relative_error(mc.sample(x).cpu(), exact) <= bound
+        plan = assert_planned(mc, x, "cuda" if ON_GPU else "cpu")
+        assert ("has not run for long enough" in plan) == (ON_GPU and when == "earned")
+
+
+def test_many_shapes_share_the_memory_of_their_graphs(backend):
+    model, xs = network(), [images(count) for count in (3, 9, 2, 5)]
+    mc = sd.MonteCarlo(model, SAMPLES, seed=0)
+    for x in xs * (CALLS if ON_GPU else 1):
+        assert_samples(mc.sample(x), model, x)
+    assert_planned(mc, xs[0], backend)
+
+
+@needs_gpu
+def test_attention_over_more_rows_than_a_grid_takes():
+    class Attends(nn.Dropout):
+        def forward(self, x):
+            return nn.functional.scaled_dot_product_attention(super().forward(x), x, x)
+
+    mc, x = sd.MonteCarlo(Attends(), 30, seed=0), torch.randn(4096, 2, 8, 32, device=DEVICE, dtype=torch.float16)
+    assert mc.sample(x).isfinite().all()
+    assert "30 samples, 15 in each pass" in mc.explain(x)
+
+
+@needs_gpu
+def test_a_users_graph_outlives_the_predictor(backend):
+    model, x, graph = network(), images(), torch.cuda.CUDAGraph()
+    mc = sd.MonteCarlo(model, SAMPLES, seed=0)
+    mc.sample(x)
+    with torch.cuda.graph(graph):
+        result = mc.sample(x)
+    del mc
+    gc.collect()
+    bystanders = [torch.full((64,), -1, device=DEVICE) for _ in range(256)]  # these take over any freed addresses
+    graph.replay()
+    assert_samples(result, model, x)
+    del bystanders
+
+
 @pytest.mark.parametrize("chunk_size", [None, 3])
 def test_a_replay_follows_the_input_the_seed_and_the_weights(backend, chunk_size):
     model = network()
@@ -68,12 +116,12 @@ def test_a_replay_follows_the_input_the_seed_and_the_weights(backend, chunk_size
     assert all(result.equal(copy) for result, copy in results), "a replay overwrote an earlier result"
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_stratified_masks_on_each_route_and_replayed(backend, route):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_stratified_masks_by_each_algorithm_and_replayed(backend, algorithm):
     model, x = network(), images()
     mc = sd.MonteCarlo(model, SAMPLES, stratified=True, chunk_size=3)
     on_cpu = copy.deepcopy(model).cpu()
-    with use_route(route):
+    with sd.use_route(algorithm):
         for mc.seed in range(CALLS if ON_GPU else 1):
             passes = [plain_pass(on_cpu, x.cpu(), seed=mc.seed, sample=t, strata=SAMPLES) for t in range(SAMPLES)]
             assert relative_error(mc.sample(x).cpu(), torch.stack(passes)) <= 1e-4
@@ -89,7 +137,7 @@ def test_shared_masks_skip_other_channels_at_each_replay(backend, monkeypatch, s
     model = copy.deepcopy(on_cpu).to(DEVICE, memory_format=torch.channels_last)
     mc = sd.MonteCarlo(model, SAMPLES, masks="shared", stratified=stratified, chunk_size=3)
     draw = {"masks": "shared", "strata": SAMPLES if stratified else None}
-    with use_route(FUSED):
+    with sd.use_route(FUSED):
         for mc.seed in range(CALLS if ON_GPU else 1):
             passes = [plain_pass(on_cpu, x.cpu(), seed=mc.seed, sample=t, **draw) for t in range(SAMPLES)]
             assert relative_error(mc.sample(x).cpu(), torch.stack(passes)) <= 1e-4
@@ -122,11 +170,11 @@ def test_each_replay_has_fresh_masks(backend):
 
 
 @pytest.mark.parametrize("graphs", GRAPHS)
-@pytest.mark.parametrize("route", ROUTES)
-def test_the_host_never_waits(backend, route, graphs):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_the_host_never_waits(backend, algorithm, graphs):
     model, x = network(), images()
     mc = sd.MonteCarlo(model, SAMPLES, seed=0, chunk_size=3, cuda_graphs=graphs)
-    with use_route(route):
+    with sd.use_route(algorithm):
         for _ in range(CALLS - 1):
             mc(x), mc.sample(x)
         with never_waiting():
@@ -138,15 +186,15 @@ def test_the_host_never_waits(backend, route, graphs):
 
 @needs_gpu
 @pytest.mark.parametrize("graphs", GRAPHS)
-@pytest.mark.parametrize("route", ROUTES)
-def test_work_goes_to_the_current_stream(backend, route, graphs):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_work_goes_to_the_current_stream(backend, algorithm, graphs):
     model = network()
     mc = sd.MonteCarlo(model, SAMPLES, seed=0, cuda_graphs=graphs)
     for _ in range(CALLS):
         x, stream = images(), torch.cuda.Stream()
         late = torch.zeros_like(x)
         torch.cuda.synchronize()
-        with use_route(route), torch.cuda.stream(stream):
+        with sd.use_route(algorithm), torch.cuda.stream(stream):
             torch.cuda._sleep(100_000_000)  # a kernel on any other stream would read the input before it is set
             result = mc.sample(late.copy_(x)).clone()
         stream.synchronize()
@@ -154,11 +202,11 @@ def test_work_goes_to_the_current_stream(backend, route, graphs):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("route", ROUTES)
-def test_work_goes_to_the_tensors_own_device(backend, route):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_work_goes_to_the_tensors_own_device(backend, algorithm):
     model, x = network(device="cuda:1"), images(device="cuda:1")
     mc = sd.MonteCarlo(model, SAMPLES, seed=0)
-    with use_route(route):
+    with sd.use_route(algorithm):
         for _ in range(CALLS):
             assert_samples(mc.sample(x), model, x)
         assert_planned(mc, x, backend)
@@ -166,11 +214,11 @@ def test_work_goes_to_the_tensors_own_device(backend, route):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16] if ON_GPU else [torch.bfloat16])
-@pytest.mark.parametrize("route", ROUTES)
-def test_autocast(backend, route, dtype):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_autocast(backend, algorithm, dtype):
     model, x = network(), images()
     mc = sd.MonteCarlo(model, SAMPLES, seed=0)
-    with use_route(route):
+    with sd.use_route(algorithm):
         for _ in range(CALLS):
             model[-1].weight.data.mul_(1.2)  # a graph must not read autocast's copy, which ends with the context
             with torch.autocast(DEVICE.type, dtype):
@@ -194,7 +242,7 @@ def test_chunks_shrink_when_memory_runs_out(backend, graphs):
     allowed = torch.cuda.memory_reserved(DEVICE) + (768 << 20)
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info(DEVICE)[1], DEVICE)
     try:
-        with use_route("unfused"):
+        with sd.use_route("unfused"):
             results = [mc.sample(x) for _ in range(CALLS)]
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0, DEVICE)
@@ -205,13 +253,13 @@ def test_chunks_shrink_when_memory_runs_out(backend, graphs):
 
 
 @pytest.mark.skipif("ON_GPU and torch.cuda.mem_get_info(DEVICE)[1] < 30 << 30", reason="needs 30 GiB")
-@pytest.mark.parametrize("route", ROUTES)
-def test_a_chunk_past_two_to_the_31_values(backend, route):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_chunk_past_two_to_the_31_values(backend, algorithm):
     count, size, width, samples = (32, 32, 64, 2**10 + 2) if ON_GPU else (2, 4, 16, 3)
     model, x = network(width, dtype=torch.bfloat16), images(count, size, dtype=torch.bfloat16)
     mc = sd.MonteCarlo(model, samples, seed=0, chunk_size=samples, cuda_graphs=False)
     before = allocations_that_failed()
-    with use_route(route):
+    with sd.use_route(algorithm):
         result = mc.sample(x)
         assert f"{samples} in each pass" in assert_planned(mc, x, backend, replayed=False)
     assert allocations_that_failed() == before, "the chunk shrank"

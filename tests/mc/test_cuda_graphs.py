@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ class StandIn:
         pass
 
     serves = staticmethod(lambda device: True)
-    turn = staticmethod(contextlib.nullcontext)
+    turn = wait = staticmethod(contextlib.nullcontext)
 
     def record(self, work):
         def tensors(result):
@@ -46,7 +47,7 @@ class StandIn:
 def _stand_in(monkeypatch):
     monkeypatch.setattr(_graphs, "Recorder", StandIn)
     StandIn.recorded = StandIn.replayed = 0
-    with sd.use_route("unfused"):  # like the GPU's routes, it is made of torch's operations
+    with sd.use_route("unfused"):  # like the GPU's kernels, it is made of torch's operations
         yield
 
 
@@ -144,7 +145,7 @@ def test_a_graph_keeps_the_programs_whose_memory_it_reads(method):
     mc, x = sd.MonteCarlo(sd.Dropout(), 3, seed=0, chunk_size=2), torch.ones(4, 9)
     getattr(mc, method)(x), getattr(mc, method)(x)
     (recording,) = mc._engine.graphs._recordings.values()
-    plan = recording._plan
+    plan = recording.plan
     programs = [weakref.ref(plan.program(size)) for size in (2, 1)]
     for size in range(3, 40):  # as many as examples that stop one by one can ask for
         plan.program(size)
@@ -152,12 +153,82 @@ def test_a_graph_keeps_the_programs_whose_memory_it_reads(method):
     assert all(program() not in (None, plan.program(size)) for program, size in zip(programs, (2, 1), strict=True))
 
 
-def test_a_failed_capture_leaves_the_plan_running(model, monkeypatch):
-    monkeypatch.setattr(StandIn, "record", lambda self, work: 1 / 0)
-    mc, x = sd.MonteCarlo(model, 2, seed=0), torch.randn(2, 3, 8, 8)
-    for _ in range(3):
-        assert_same(mc.sample(x), eager(mc, x))
+def test_a_failed_capture_raises_in_strict_mode_and_else_is_tried_three_times(monkeypatch):
+    monkeypatch.setattr(StandIn, "record", failing := mock.Mock(side_effect=ZeroDivisionError))
+    mc, x = sd.MonteCarlo(sd.Dropout(), 2, seed=0), torch.ones(4, 9)
+    expected = vars(mc(x))
+    with pytest.raises(ZeroDivisionError):
+        mc(x)
+    monkeypatch.delenv("STRUCTDROP_STRICT")
+    for _ in range(150):
+        assert_same(vars(mc(x)), expected)
+    assert failing.call_count == 1 + 3
     assert "plain passes" not in mc.explain(x)
+
+
+@pytest.mark.parametrize(("shapes", "most"), [(8, 8), (16, 16), (None, 19)], ids=["8", "16", "each twice"])
+def test_a_thousand_calls_capture_under_twenty_times_into_one_pool(shapes, most):
+    graphs, plan, recorders = _graphs.Graphs(), mock.Mock(devices={torch.device("cpu")}), []
+
+    def make(sizes, recorder):
+        recorders.append(recorder)
+        return mock.Mock(recorder=recorder)
+
+    for call in range(1000):
+        name = call % shapes if shapes else call // 2, None
+        with graphs.reserved(name, plan, make) as recording:
+            if recording is None:
+                graphs.note(name, [])
+    assert 0 < len(recorders) <= most
+    assert len(set(recorders)) == 1
+
+
+def test_shapes_take_turns_in_one_pool_and_a_suspended_call_keeps_it():
+    mc, xs = sd.MonteCarlo(sd.Dropout(), 4, seed=0, chunk_size=2), [torch.randn(n, 9) for n in range(1, 5)]
+    for x in xs * 3:
+        assert_same(mc.sample(x), eager(mc, x))
+    assert StandIn.recorded == 2 * len(xs)
+    samples = mc.iter_samples(xs[0])
+    first, replayed = next(samples), StandIn.replayed
+    assert_same(mc.sample(xs[1]), eager(mc, xs[1]))
+    assert StandIn.replayed == replayed  # a replay would have overwritten the shared values of `samples`
+    assert_same(torch.stack([first, *samples]), eager(mc, xs[0]))
+
+
+def test_a_capture_that_runs_out_of_memory_backs_off(monkeypatch):
+    monkeypatch.setattr(StandIn, "record", failing := mock.Mock(side_effect=torch.OutOfMemoryError))
+    mc, x = sd.MonteCarlo(sd.Dropout(), 2, seed=0), torch.ones(4, 9)
+    for _ in range(1000):
+        mc(x)
+    assert failing.call_count == 5  # at calls 2, 66, 194, 450 and 962
+
+
+def test_a_users_graph_keeps_what_it_reads_but_not_the_model(monkeypatch):
+    model = randomise_norms(torch.nn.Sequential(sd.Dropout(), torch.nn.Conv2d(8, 8, 1), torch.nn.BatchNorm2d(8)))
+    mc, x = sd.MonteCarlo(model, 2, seed=0, cuda_graphs=False), torch.ones(2, 8, 3, 3)
+    monkeypatch.setattr(_graphs, "_read_by_other_graphs", {})
+    mc(x)
+    monkeypatch.setattr(_engine, "capturing", lambda device: True)
+    plan = mc._engine.begin(model, ((x,), {}), *mc._options()[1:3], None).plan
+    tensors, draws = list(map(weakref.ref, plan.stored.values())), weakref.ref(*plan.program(2).draws.values())
+    del mc, model, plan
+    gc.collect()
+    assert draws() is not None
+    assert [tensor()[0].item() for tensor in tensors if tensor() is not None] == [pytest.approx(1e-5)]  # the norm's eps
+
+
+def test_chunks_halve_for_good_when_a_launch_is_refused(monkeypatch):
+    def chunks(plan, start, first, count, right=Plan.chunks):
+        counts.append(count)
+        if count > 2:
+            raise RuntimeError("CUDA error: invalid configuration argument")
+        return right(plan, start, first, count)
+
+    mc, x, counts = sd.MonteCarlo(sd.Dropout(), 8, seed=0, cuda_graphs=False), torch.ones(4, 9), []
+    expected = eager(mc, x)
+    monkeypatch.setattr(Plan, "chunks", chunks)
+    assert_same([mc.sample(x), mc.sample(x)], [expected] * 2)
+    assert counts == [8, 4, *[2] * 8]
 
 
 def test_graphs_give_way_when_memory_runs_out(model, monkeypatch):

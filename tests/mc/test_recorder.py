@@ -1,12 +1,14 @@
-"""Who owns the cuBLAS workspace that a graph writes to, on a model of torch's streams, pools and workspace cache."""
+"""The recorder, on a model of torch's streams, pools and cache of cuBLAS workspaces."""
 
 import contextlib
+import threading
+import warnings
 from unittest import mock
 
 import pytest
 import torch
 
-from structdrop_fast.mc._runtime.graphs import Recorder
+from structdrop_fast._kernels.gpu.recorder import Recorder, WaitsForDevice
 
 
 class Graph:
@@ -83,3 +85,21 @@ def test_a_failed_capture_leaves_no_workspace_behind(cuda):
     with pytest.raises(RuntimeError, match="not capturable"):
         recorder().record(work)
     assert cuda.cached == []
+
+
+def test_only_a_wait_of_the_capturing_thread_refuses_a_graph(cuda):
+    def item():
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
+
+    def in_another_thread():
+        if not cuda.capturing:
+            thread = threading.Thread(target=lambda: (item(), warnings.warn("its own warning", stacklevel=1)))
+            thread.start()
+            thread.join()
+        cuda.matmul()
+
+    with pytest.warns(UserWarning, match="its own") as caught:
+        recorder().record(in_another_thread)
+    assert len(caught) == 1
+    with pytest.raises(WaitsForDevice):
+        recorder().record(item)

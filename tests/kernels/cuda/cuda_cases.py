@@ -7,16 +7,12 @@ import torch
 from calls import DropCall
 
 from structdrop_fast import use_backend
-from structdrop_fast._kernels import (
-    Activation,
-    backends,
-)
+from structdrop_fast._kernels import select
 from structdrop_fast._keys import Mask, MaskSpec
 
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 ELEMENT, CHANNEL, LAYER = MaskSpec("element"), MaskSpec("channel"), MaskSpec.layer("row")
 STATE = (-0x123456789ABCDEF, (1 << 24) - 2, (1 << 32) - 2)  # the sample and the example both wrap
-NONE = Activation.NONE
 GUARD = 64
 SENTINEL = 77
 
@@ -26,7 +22,7 @@ def block(size, **options):
 
 
 class Case(NamedTuple):
-    spec: MaskSpec | None
+    spec: MaskSpec
     shape: tuple[int, ...]  # of one sample
     channels_last: bool
     dtype: torch.dtype = torch.bfloat16
@@ -34,17 +30,14 @@ class Case(NamedTuple):
     fan_out: bool = True
     p: float = 0.3
     shared: bool = False
-    affine: bool = True
-    activation: Activation = Activation.RELU
     offset: int = 0  # values from an aligned address
     inplace: bool = False
     examples: tuple[int, ...] = ()  # the draw's offsets
     strata: int = 0
 
     def call(self, device="cpu", state=STATE):
-        """The mask and the activation, without the norm."""
-        mask = self.spec and Mask.of(self.spec, self.p, self.shape, self.samples, 0x90000003, self.shared, self.strata)
-        return DropCall(mask, torch.tensor((*state, *self.examples), device=device), activation=self.activation)
+        mask = Mask.of(self.spec, self.p, self.shape, self.samples, 0x90000003, self.shared, self.strata)
+        return DropCall(mask, torch.tensor((*state, *self.examples), device=device))
 
     def rows(self, of_input):
         return self.shape[0] * (1 if of_input and self.fan_out else self.samples)
@@ -54,9 +47,9 @@ def _cases():
     for last in (False, True):
         yield f"{last=}", {
             "element": Case(ELEMENT, (3, 72, 5, 8), last, samples=3),
-            "element-no-activation": Case(ELEMENT, (2, 33, 7), last, affine=False, activation=NONE, inplace=True),
-            "element-unshared-input": Case(ELEMENT, (2, 16, 8), last, samples=3, fan_out=False, activation=NONE),
-            "element-shared-mask": Case(ELEMENT, (3, 8, 8), last, samples=2, shared=True, affine=False),
+            "element-in-place": Case(ELEMENT, (2, 33, 7), last, inplace=True),
+            "element-unshared-input": Case(ELEMENT, (2, 16, 8), last, samples=3, fan_out=False),
+            "element-shared-mask": Case(ELEMENT, (3, 8, 8), last, samples=2, shared=True),
             "element-never": Case(ELEMENT, (2, 8, 8), last, p=0.0),
             "element-always": Case(ELEMENT, (2, 8, 8), last, p=1.0),
             "element-unaligned": Case(ELEMENT, (2, 32, 8), last, offset=1),
@@ -73,17 +66,12 @@ def _cases():
             "block-clipped": Case(block(5), (3, 8, 3, 16), last),
             "block-coupled": Case(block(2, couple_channels=True), (2, 72, 8, 8), last, samples=2),
             "block-counted": Case(block(2, count_kept=True, eps=1e-6), (2, 40, 6, 8), last, samples=3),
-            "no-mask": Case(None, (3, 40, 8), last),
         }  # fmt: skip
         for dtype in DTYPES:
             yield f"{last=}-{dtype}", {
                 "vectors": Case(block(2), (2, 40, 4, 6), last, dtype, samples=2),
                 "odd": Case(block(2), (2, 35, 3, 7), last, dtype, samples=2),
                 "by-four": Case(ELEMENT, (2, 12, 20), last, dtype),
-            }  # fmt: skip
-            yield f"silu-{last=}-{dtype}", {
-                "vectors": Case(block(2), (2, 40, 4, 6), last, dtype, samples=2, activation=Activation.SILU),
-                "odd": Case(CHANNEL, (2, 35, 3, 7), last, dtype, affine=False, activation=Activation.SILU),
             }  # fmt: skip
     yield "once", {
         "one-value": Case(ELEMENT, (1, 1), False),
@@ -151,17 +139,13 @@ def assert_same_bits(actual, expected):
 def check_forward(case, name, device):
     generator = torch.Generator().manual_seed(0)
     x = awkward_values((case.rows(True), *case.shape[1:]), case.dtype, generator)
-    vectors = torch.randn(2, case.shape[1], dtype=torch.promote_types(case.dtype, torch.float32), generator=generator)
-    call = case.call()._replace(scale=vectors[0].clone(), shift=vectors[1].clone()) if case.affine else case.call()
+    call = case.call()
     expected = call.expected(x)
     source, bands = placed(case, x, device)
     out, bands = (source, bands) if case.inplace else placed(case, torch.full_like(expected, SENTINEL), device)
     with use_backend(name):
         call.to(device).run(source, out)
-    if case.activation == Activation.SILU:  # whose exponential is not torch's to the bit
-        torch.testing.assert_close(out.cpu(), expected, equal_nan=True)
-    else:
-        assert_same_bits(out, expected)
+    assert_same_bits(out, expected)
     assert all((band == SENTINEL).all() for band in bands)
     if not case.inplace:
         assert_same_bits(source, x)
@@ -169,9 +153,7 @@ def check_forward(case, name, device):
 
 def check_count(case, name, device):
     expected = case.call().cells().reshape(case.samples, -1).sum(1)
-    torch.testing.assert_close(
-        backends.load(name).count_dropped(*case.call(device)[:2]).cpu(), expected, rtol=0, atol=0
-    )
+    torch.testing.assert_close(select.load(name).count_dropped(*case.call(device)[:2]).cpu(), expected, rtol=0, atol=0)
 
 
 # Past 2**31 values, where tiles have their full size. The last examples are compared.
@@ -191,5 +173,6 @@ def check_large(case, name, device, allocate):
     tail_call = tail.call(state=(*STATE[:2], STATE[2] + examples - len(values))).with_mask(scale=2.0)
     x, out = (laid_out(allocate(math.prod(case.shape), case.dtype), case.shape, case.channels_last) for _ in range(2))
     x[-len(values) :] = values.to(device)
-    case.call(device).with_mask(scale=2.0).run_kernel(backends.load(name), x, out, case.channels_last)
+    with use_backend(name):
+        case.call(device).with_mask(scale=2.0).run(x, out)
     assert_same_bits(out[-len(values) :], tail_call.expected(values))

@@ -15,10 +15,13 @@ from types import SimpleNamespace
 from unittest import mock
 
 import cuda_cases
-import gpu_chain_cases
+import pointwise_cases
 import torch
 
-from structdrop_fast._kernels import cuda, self_check
+from structdrop_fast import use_backend
+from structdrop_fast._kernels import self_check
+from structdrop_fast._kernels.gpu.cuda import library, target
+from structdrop_fast._kernels.gpu.cuda.target import TARGET as CUDA
 
 CPU = torch.device("cpu")
 STREAM = 0x5EED  # the only one that host/cuda_runtime.h accepts
@@ -41,13 +44,13 @@ def check_long_map():
     case = cuda_cases.Case(cuda_cases.CHANNEL, (1, 1, cells), False, p=0.0)
     x = untouched(cells, torch.bfloat16).view(case.shape)
     x[..., -4096:] = 3
-    with mock.patch.dict(os.environ, HOST_CUDA_LAST_BLOCKS="4"):
-        case.call().with_mask(scale=2.0).run_kernel(cuda, x, x, False)
+    with mock.patch.dict(os.environ, HOST_CUDA_LAST_BLOCKS="4"), use_backend("cuda"):
+        case.call().with_mask(scale=2.0).run(x, x)
     assert (x[..., -4096:] == 6).all()
 
 
 def check_self():
-    failure = self_check.failure(cuda, CPU)
+    failure = self_check.failure(CUDA, CPU)
     assert failure is None, failure
 
 
@@ -66,12 +69,12 @@ def check_launch_errors():
             message = error_of(functools.partial(check, case, "cuda", CPU))
             assert message.endswith("could not launch on cpu: invalid resource handle"), name
     too_many_tiles = case.call().with_mask(examples=1 << 32, block=(1, 1, 1))
-    assert error_of(lambda: cuda.count_dropped(*too_many_tiles[:2])).endswith("invalid configuration argument")
+    assert error_of(lambda: CUDA.count_dropped(*too_many_tiles[:2])).endswith("invalid configuration argument")
 
 
 def check_versions():
-    assert cuda.library.versions() == ((12, 4), (12, 6), ((8, 0), (10, 0)))
-    assert cuda.describe() == "CUDA 12.4 kernels (sm_80, sm_100, PTX), for sm_80 and newer"
+    assert library.versions() == ((12, 4), (12, 6), ((8, 0), (10, 0)))
+    assert CUDA.describe() == "CUDA 12.4 kernels (sm_80, sm_100, PTX), for sm_80 and newer"
 
 
 CHECKS = {"forward": cuda_cases.check_forward, "count": cuda_cases.check_count}
@@ -79,12 +82,12 @@ JOBS = {
     f"{kind}-{name}": functools.partial(check, case, "cuda", CPU)
     for kind, check in CHECKS.items()
     for name, case in cuda_cases.CASES.items()
-    if kind != "count" or (case.spec and (case.dtype, case.offset) == (torch.bfloat16, 0) and "last=True" not in name)
+    if kind != "count" or ((case.dtype, case.offset) == (torch.bfloat16, 0) and "last=True" not in name)
 }
 JOBS |= {f"large-{name}": functools.partial(check_large, case) for name, case in cuda_cases.LARGE.items()}
 JOBS |= {
-    f"chain-{name}": functools.partial(gpu_chain_cases.check, case, "cuda", CPU, stored_words=True)
-    for name, case in gpu_chain_cases.CASES.items()
+    f"pointwise-{name}": functools.partial(pointwise_cases.check, case, "cuda", CPU, stored_words=True)
+    for name, case in pointwise_cases.CASES.items()
 }
 JOBS |= {check.__name__: check for check in (check_long_map, check_self, check_launch_errors, check_versions)}
 
@@ -100,8 +103,9 @@ def failure_of(name):
 
 if __name__ == "__main__":
     with (
-        mock.patch.object(cuda.library, "PATH", Path(sys.argv[1])),
-        mock.patch.multiple(cuda, missing=lambda: None, runs_on=lambda device: True),
+        mock.patch.object(library, "PATH", Path(sys.argv[1])),
+        mock.patch.multiple(CUDA, missing=lambda: None, runs_on=lambda device: True),
+        mock.patch.object(target, "_lacks_triton", return_value="the sanitizers make it slow"),
         mock.patch("torch.cuda.current_stream", return_value=SimpleNamespace(cuda_stream=STREAM)),
     ):
         print(json.dumps({name: failure_of(name) for name in JOBS}))

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from structdrop_fast._kernels.cuda import library
+from structdrop_fast._kernels.gpu.cuda import library
 
 ROOT = Path(__file__).parents[3]
-LIBRARY = Path("structdrop_fast/_kernels/cuda/libstructdrop_cuda.so")
+LIBRARY = Path("structdrop_fast/_kernels/gpu/cuda/libstructdrop_cuda.so")
 FAKE_NVCC = """#!/bin/sh
 case "$1" in
   --version) echo fake ;;
@@ -27,7 +27,7 @@ def copy_sources(tree):
     shutil.copy(ROOT / "setup.py", tree)
     for name in ("common", "cuda"):
         shutil.copytree(ROOT / "csrc" / name, tree / "csrc" / name)
-    for name in ("cpu", "cuda"):
+    for name in ("cpu", "gpu/cuda"):
         (tree / "structdrop_fast/_kernels" / name).mkdir(parents=True)
 
 
@@ -72,7 +72,7 @@ def test_a_failed_build_warns_and_leaves_no_stale_library(fake_build, tmp_path):
     fake_build()
     assert (tmp_path / LIBRARY).exists()
     output, _ = fake_build(FAIL="1", TORCH_CUDA_ARCH_LIST="8.6")
-    assert "could not build structdrop_fast._kernels.cuda" in output
+    assert "could not build structdrop_fast._kernels.gpu.cuda" in output
     assert not (tmp_path / LIBRARY).exists()
 
 
@@ -95,9 +95,7 @@ def built(tmp_path_factory):
 def test_no_kernel_spills_or_draws_a_warning(built):
     output = built[1]
     kernels = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", output)
-    assert len(kernels) == 2 * (
-        2 * 18 + 6
-    )  # for each architecture: 18 layouts twice, two chains, two stores, spread, count
+    assert len(kernels) == 2 * (18 + 6)  # for each architecture: 18 layouts, two pointwise, two stores, spread, count
     assert set(kernels) == {("0", "0", "0")}
     assert not re.findall(r".*(?:csrc/|ptxas|nvcc).*warning.*", output)
 
@@ -114,31 +112,25 @@ def test_the_library_needs_no_cuda_library_and_says_how_it_was_built(built, monk
 
 @pytest.fixture(scope="module")
 def machine_code(built):
-    """The sm_90 instructions of each mask kernel, by (curved, bytes in a vector, dtype, channels-last)."""
+    """The sm_90 instructions of each mask kernel, by (bytes in a vector, dtype, channels-last)."""
     tool = Path(shutil.which("cuobjdump") or pytest.importorskip("triton").knobs.nvidia.cuobjdump.path)
     environment = os.environ | {"PATH": f"{tool.parent}{os.pathsep}{os.environ['PATH']}"}  # for nvdisasm
     listing = subprocess.check_output([tool, "-sass", "-arch=sm_90", built[0]], text=True, env=environment)
     itemsizes = {"f": 4, "d": 8, "6__half": 2, "13__nv_bfloat16": 2}
     code = {}
     for function in listing.split("Function : ")[1:]:
-        if match := re.match(r"\w+drop_kernelI\w+?LayoutI(\w+?)Li(\d)ELb(\d)EEELb(\d)E", function):
-            dtype, width, last, curved = match.groups()
+        if match := re.match(r"\w+drop_kernelI\w+?LayoutI(\w+?)Li(\d)ELb(\d)EEE", function):
+            dtype, width, last = match.groups()
             instructions = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@\S+\s+)?([\w.]+)", function)
-            code[curved == "1", itemsizes[dtype] * int(width), dtype, last] = instructions
+            code[itemsizes[dtype] * int(width), dtype, last] = instructions
     return code
 
 
 def test_values_move_128_bits_at_a_time(machine_code):
-    wide = {key: code for key, code in machine_code.items() if key[1] == 16}
-    assert len(wide) == 2 * 4 * 2
+    wide = {key: code for key, code in machine_code.items() if key[0] == 16}
+    assert len(wide) == 4 * 2
     for key, code in wide.items():
         stores = [name for name in code if name.startswith("STG")]
         assert (stores.count("STG.E.128"), len(stores)) == (4, 4), key
         assert code.count("LDG.E.128") >= 4, key
         assert not [name for name in code if name.startswith("LDG.E.U16")], key
-
-
-def test_the_norm_fuses_no_product_with_a_sum(machine_code):
-    forward = [code for key, code in machine_code.items() if not key[0]]
-    assert len(forward) == 18
-    assert not [name for code in forward for name in code if name.startswith(("FFMA", "DFMA"))]

@@ -9,10 +9,7 @@ import torch
 from cuda_cases import CASES, LARGE, Case, assert_same_bits, block
 
 from structdrop_fast import use_backend
-from structdrop_fast._kernels import (
-    backends,
-    self_check,
-)
+from structdrop_fast._kernels import select, self_check
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -26,26 +23,26 @@ def backend(request):
     """Forces a backend, and fails the test if it launches nothing or if another one does."""
     name = request.param
     with use_backend(name), contextlib.ExitStack() as stack:
-        module = backends.load(name)
-        spies = [mock.patch.object(module, f, wraps=getattr(module, f)) for f in ("prepare", "count_dropped")]
+        module = select.load(name)
+        spies = [mock.patch.object(module, f, wraps=getattr(module, f)) for f in ("bind_mask", "count_dropped")]
         calls = [stack.enter_context(spy) for spy in spies]
-        other = backends.load("triton" if name == "cuda" else "cuda")
-        stack.enter_context(mock.patch.object(other, "prepare", side_effect=AssertionError("another backend ran")))
+        other = select.load("triton" if name == "cuda" else "cuda")
+        stack.enter_context(mock.patch.object(other, "bind_mask", side_effect=AssertionError("another backend ran")))
         yield name
         assert any(call.called for call in calls)
         torch.cuda.synchronize()
 
 
 def test_cuda_is_the_default_and_its_self_check_draws_nothing(monkeypatch):
-    monkeypatch.setattr(backends, "_fastest", {})
-    backends.failed_self_check.cache_clear()
+    monkeypatch.setattr(select, "_fastest", {})
+    self_check.failure.cache_clear()
     before = torch.cuda.get_rng_state(GPU)
-    assert backends.choose(GPU).NAME == "cuda", backends.load("cuda").missing()
+    assert select.target_of(GPU).name == "cuda", select.load("cuda").missing()
     assert torch.equal(torch.cuda.get_rng_state(GPU), before)
 
 
 def test_self_check(backend):
-    assert self_check.failure(backends.load(backend), GPU) is None
+    assert self_check.failure.__wrapped__(select.load(backend), GPU) is None
 
 
 def chosen(names):
@@ -56,8 +53,7 @@ def chosen(names):
 @pytest.mark.parametrize(("backend", "name"), chosen(CASES), indirect=["backend"])
 def test_kernels_match_the_reference(backend, name):
     cuda_cases.check_forward(CASES[name], backend, GPU)
-    if CASES[name].spec is not None:
-        cuda_cases.check_count(CASES[name], backend, GPU)
+    cuda_cases.check_count(CASES[name], backend, GPU)
 
 
 @pytest.mark.skipif("torch.cuda.is_available() and torch.cuda.mem_get_info(GPU)[1] < 14 << 30", reason="needs 14 GiB")
@@ -69,8 +65,7 @@ def test_a_tensor_past_two_to_the_31_values(backend, name):
 def inputs_on(device, state=cuda_cases.STATE):
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(WIDE.shape, dtype=WIDE.dtype, generator=generator).contiguous(memory_format=torch.channels_last)
-    scale, shift = (torch.randn(WIDE.shape[1], dtype=WIDE.dtype, generator=generator) for _ in range(2))
-    return x.to(device), WIDE.call(state=state)._replace(scale=scale, shift=shift).to(device)
+    return x.to(device), WIDE.call(state=state).to(device)
 
 
 def step(x, call):

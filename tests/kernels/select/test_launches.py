@@ -172,3 +172,19 @@ def test_a_centred_mask_takes_the_unfused_route():
     conv = example((), BLOCK._replace(centred=True, count_kept=True)).call()
     assert conv.schedule(alone=True).algorithm == "unfused"
     torch.testing.assert_close(conv.run(alone=True), conv.expected(torch.float32))
+
+
+@pytest.mark.parametrize(
+    ("masks", "side", "p", "skips"),
+    [
+        ("shared", 4, 0.5, True),
+        ("independent", 24, 0.5, True),
+        ("independent", 4, 0.5, False),
+        ("shared", 4, 0.01, False),
+    ],
+)
+def test_the_plan_says_when_the_cpu_kernel_skips_channels(masks, side, p, skips):
+    model = sd.DropConv2d(64, 8, 3, padding=1, dropout=sd.DropChannel2d(p)).eval()
+    with sd.use_backend("cpu"), sd.use_route("fused"):
+        plan = sd.MonteCarlo(model, 2, masks=masks).explain(torch.randn(6, 64, side, side))
+    assert ("skips dropped channels" in plan) == skips

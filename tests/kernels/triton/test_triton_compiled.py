@@ -1,14 +1,6 @@
 """The machine code that the Triton kernels compile to. The interpreter accepts code that the compiler does not."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-
-import structdrop_fast
 
 pytest.importorskip("triton.language")
 
@@ -17,17 +9,8 @@ SHARED_BYTES = 48 * 1024  # what every device gives a program without being aske
 
 
 @pytest.fixture(scope="module")
-def reports(tmp_path_factory):
-    paths = [str(Path(structdrop_fast.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {
-        "TRITON_INTERPRET": "0",
-        "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton_cache")),
-        "PYTHONPATH": os.pathsep.join(paths),
-    }
-    command = [sys.executable, str(Path(__file__).with_name("triton_compile.py")), *CAPABILITIES]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+def reports(compile_with):
+    return compile_with("triton_compile.py", CAPABILITIES)[0]
 
 
 @pytest.fixture(params=CAPABILITIES, ids="sm_{}".format)
@@ -64,11 +47,7 @@ def test_no_two_threads_draw_the_same_word(variants):
         if name == "stratified":  # its code has three calls for a word, which share some products
             assert 2 * first["window"] < drawn <= 3 * first["window"]
         else:
-            assert drawn == (0 if name == "no-mask" else first["window"]), name
-
-
-def test_no_product_is_fused_with_a_sum(variants):
-    assert [name for name, kernel in kernels_of(variants) if kernel["fused"]] == []
+            assert drawn == first["window"], name
 
 
 def test_a_new_rate_site_or_batch_compiles_nothing(variants):

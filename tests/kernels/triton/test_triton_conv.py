@@ -1,11 +1,11 @@
-"""The Triton convolution, its epilogue kernel and its gradients against the reference."""
+"""The Triton convolution with a mask before it, and its gradients against the reference."""
 
 import math
 from unittest import mock
 
 import pytest
 import torch
-from calls import ConvCall
+from calls import ConvCall, Geometry
 from test_triton_large import last_programs_only, untouched  # noqa: F401
 from triton_cases import CHANNEL, DEVICE, ELEMENT, LAYER, block, make_mask, needs_backend
 from triton_conv_cases import (
@@ -15,30 +15,28 @@ from triton_conv_cases import (
     assert_computes,
     assert_error_rule,
     counting,
-    guarded_output,
-    guarded_parts,
     launched,
     make_conv,
-    run_kernel,
-    without_tf32,
+    run_fused,
 )
 
-import structdrop_fast as sd
-from structdrop_fast._kernels import Activation, ConvGeometry
-from structdrop_fast._kernels import triton as backend
-from structdrop_fast._kernels.descriptions import INPUT_GRADIENT, WEIGHT_GRADIENT
-from structdrop_fast._kernels.triton.conv import conv_kernels, conv_plan, kept_plan
+from structdrop_fast._kernels.gpu import hardware
+from structdrop_fast._kernels.gpu.triton.conv import kept_plan, masked_kernels, masked_plan
 
-pytestmark = [needs_backend, pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")]  # NumPy on inf and NaN
+pytestmark = [
+    needs_backend,
+    pytest.mark.usefixtures("untuned"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"),  # NumPy on inf and NaN
+]
 
-FP16, BF16, FP32 = conv_plan.DTYPES
+FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 CONVOLUTIONS = {
     "block": (Case((2, 72, 5, 7), 24, block(3), parts=EVERYTHING + " fan", samples=2), BF16),
     "channel, stride 2": (Case((3, 40, 7, 6), 72, CHANNEL, stride=2, parts="norm relu shift", samples=2), FP16),
     "element, odd channels": (Case((2, 19, 4, 5), 35, ELEMENT, parts="relu residual"), FP32),
     "layer": (Case((5, 40, 3, 3), 8, LAYER, parts="scale clip"), FP16),
-    "no mask pads after the norm": (Case((2, 8, 4, 3), 8, None, padding=(3, 0), parts="norm rows", samples=3), FP32),
-    "bare": (Case((1, 3, 9, 8), 5, None, stride=2, padding=(0, 2)), BF16),
+    "it pads after the norm": (Case((2, 8, 4, 3), 8, CHANNEL, padding=(3, 0), parts="norm rows", samples=3), FP32),
+    "bare": (Case((1, 3, 9, 8), 5, ELEMENT, stride=2, padding=(0, 2)), BF16),
     "1x1": (Case((3, 136, 5, 5), 16, block(2), 1, 1, (0, 0), EVERYTHING, 2), FP32),
     "1x1, stride 2, padded": (Case((2, 129, 5, 4), 17, CHANNEL, 1, 2, (1, 0), "norm fan", 3), BF16),
     "one cell": (Case((7, 16, 1, 1), 16, block(3), parts="norm residual"), FP16),
@@ -58,36 +56,20 @@ GRADIENTS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _triton_without_tf32():
-    with sd.use_backend("triton"), without_tf32():
-        yield
+def convolve(conv):
+    return run_fused(conv.call(), ["conv"]).movedim(-1, 1)
 
 
-def convolve(conv, dtype=None):
-    with guarded_output(conv.shape, dtype or conv.x.dtype) as out, launched() as kernels:
-        run_kernel(conv, conv.x, conv.weight, out)
-    assert kernels == ["conv"]
-    return out
-
-
-def differentiate(conv):
-    """An upstream gradient, and the kernels' gradients for it."""
-    x, weight, *_ = conv
-    upstream = among_nans(torch.randn(conv.shape, generator=torch.Generator().manual_seed(1)).to(x.dtype))
-    with launched() as kernels:
-        with guarded_output(x.shape, x.dtype) as to_x:
-            run_kernel(conv, to_x, weight, upstream, job=INPUT_GRADIENT)
-        with guarded_output(weight.shape, x.dtype, channels_last=False) as to_weight, guarded_parts():
-            run_kernel(conv, x, to_weight, upstream, job=WEIGHT_GRADIENT)
-    assert kernels == ["input", "weight"]
-    return upstream, (to_x, to_weight)
+def plain_gradients(conv, upstream):
+    x, weight = (t.detach().requires_grad_() for t in conv[:2])
+    return torch.autograd.grad(conv._replace(x=x, weight=weight).expected(x.dtype), (x, weight), upstream)
 
 
 def check_gradients(conv):
-    upstream, gradients = differentiate(conv)
-    plain, exact = conv.expected_gradients(upstream), conv.double().expected_gradients(upstream)
-    for three in zip(gradients, plain, exact, strict=True):
+    upstream = among_nans(torch.randn(conv.shape, generator=torch.Generator().manual_seed(1)).to(conv.x.dtype))
+    to_x, to_weight = conv.gradient_calls(upstream)
+    gradients = run_fused(to_x, ["input"]).movedim(-1, 1), run_fused(to_weight, ["weight"])
+    for three in zip(gradients, plain_gradients(conv, upstream), conv.expected_gradients(upstream), strict=True):
         assert_error_rule(*three)
 
 
@@ -102,18 +84,18 @@ def test_the_gradients(name):
     check_gradients(make_conv(*GRADIENTS[name]))
 
 
-@pytest.mark.parametrize("route", ["fused", "packed", "unfused"])
+@pytest.mark.parametrize("algorithm", ["fused", "packed", "unfused"])
 @pytest.mark.parametrize(("parts", "dtype"), [(EVERYTHING + " fan shared", FP16), ("rows shift", BF16)])
-def test_silu_on_both_sides(route, parts, dtype):
+def test_silu_on_both_sides(algorithm, parts, dtype):
     conv = make_conv(Case((3, 40, 3, 4), 24, CHANNEL, parts=parts, samples=2), dtype)
-    conv = conv._replace(before=conv.before._replace(activation=Activation.SILU), activation=Activation.SILU)
-    with mock.patch.object(kept_plan, "pays", return_value=route == "packed"), launched() as kernels:
-        assert_computes(conv.run(route.replace("packed", "fused")), conv)
-    assert kernels == {"fused": ["conv"], "packed": ["list", "pack", "pack", "conv"], "unfused": []}[route]
+    conv = conv._replace(before=conv.before._replace(activation="silu"), activation="silu")
+    with mock.patch.object(kept_plan, "pays", return_value=algorithm == "packed"), launched() as kernels:
+        assert_computes(conv.run(algorithm.replace("packed", "fused")), conv)
+    assert kernels == {"fused": ["conv"], "packed": ["list", "pack", "pack", "conv"], "unfused": []}[algorithm]
 
 
 def test_large_tiles(monkeypatch):
-    monkeypatch.setattr(conv_plan, "MANY_PIXELS", 1)
+    monkeypatch.setattr(masked_plan, "MANY_PIXELS", 1)
     conv = make_conv(Case((2, 136, 6, 6), 136, block(3), 1, 1, (0, 0), EVERYTHING + " fan", 2), BF16)
     assert_computes(convolve(conv), conv)
     check_gradients(make_conv(Case((2, 136, 9, 8), 16, block(3), 1, 1, (0, 0)), FP16))
@@ -123,25 +105,27 @@ def test_tf32_operands_are_rounded_to_nearest(monkeypatch):
     def rounded(x):
         return ((x.view(torch.int32) + 0x1000) & -0x2000).view(FP32)
 
-    monkeypatch.setattr(conv_plan, "allows_tf32", lambda device: True)
-    conv = make_conv(Case((2, 40, 5, 5), 16, None, 1, 1, (0, 0)))
-    plain = conv._replace(x=rounded(conv.x), weight=rounded(conv.weight)).expected()
-    actual, exact = convolve(conv), conv.double().expected()
+    monkeypatch.setattr(hardware, "allows_tf32", lambda device: True)
+    conv = make_conv(Case((2, 40, 5, 5), 16, CHANNEL, 1, 1, (0, 0)))
+    plain = conv._replace(x=rounded(conv.x), weight=rounded(conv.weight)).expected(FP32)
+    actual, exact = convolve(conv), conv.expected()
     assert_error_rule(actual, plain, exact)
     assert (actual - plain).norm() < (plain - exact).norm() / 10
 
 
 @pytest.mark.parametrize("allowed", [False, True])
-def test_tf32_follows_both_of_torchs_flags(allowed):
+def test_tf32_follows_torchs_flags(monkeypatch, allowed):
     cudnn, gpu = torch.backends.cudnn, torch.device("cuda")
     try:
         cudnn.allow_tf32 = allowed
-        assert conv_plan.allows_tf32(gpu) == allowed
+        assert hardware.allows_tf32(gpu) == allowed
     finally:
         cudnn.allow_tf32 = True
     cudnn.conv.fp32_precision = "tf32" if allowed else "ieee"
-    assert conv_plan.allows_tf32(gpu) == allowed
-    assert not conv_plan.allows_tf32(torch.device("cpu"))
+    assert hardware.allows_tf32(gpu) == allowed
+    assert not hardware.allows_tf32(torch.device("cpu"))
+    monkeypatch.setattr(cudnn, "enabled", False)
+    assert not hardware.allows_tf32(gpu)  # the default for matrix products
 
 
 def test_only_kept_nans_spread():
@@ -159,63 +143,48 @@ def test_a_rate_of_one_leaves_the_bias():
 
 
 def test_dropped_rows_are_not_computed():
-    conv = make_conv(Case((6, 16, 8, 8), 8, None, 1, 1, (0, 0), "shift rows residual"))  # a row fills a tile
+    conv = make_conv(Case((6, 16, 8, 8), 8, CHANNEL, 1, 1, (0, 0), "shift rows residual"))  # a row fills a tile
     dropped = conv.dropped_rows()
     assert 0 < dropped.sum() < 6
     assert_computes(convolve(conv), conv)
     conv.x[dropped] = math.nan
     assert torch.equal(convolve(conv)[dropped], conv.residual[dropped])
     if DEVICE.type == "cpu":  # only the interpreter lets a device function be watched
-        with counting(conv_kernels, "accumulate") as products:
+        with counting(masked_kernels, "accumulate") as products:
             convolve(conv)
         assert products.call_count == (~dropped).sum()
 
 
-@pytest.mark.parametrize("route", ["fused", "unfused"])
-def test_a_route_takes_any_strides(route):
+@pytest.mark.parametrize("algorithm", ["fused", "unfused"])
+def test_an_algorithm_takes_any_strides(algorithm):
     conv = make_conv(Case((2, 16, 5, 4), 8, block(2), 1, 1, (0, 0), EVERYTHING + " fan", 2), FP16)
     x, weight, residual = (t.repeat(1, 1, 1, 2)[..., : t.shape[3]] for t in (*conv[:2], conv.residual))
-    strided = conv._replace(x=x, weight=weight, residual=residual, row_mask=conv.row_mask.over())
+    strided = conv._replace(x=x, weight=weight, residual=residual)
     with launched() as kernels:
-        y = strided.run(route)
-    assert kernels == ["conv"] * (route == "fused")
+        y = strided.run(algorithm)
+    assert kernels == ["conv"] * (algorithm == "fused")
     assert y.is_contiguous(memory_format=torch.channels_last)
     assert_computes(y, conv)
-
-
-@pytest.mark.parametrize("route", ["fused", "unfused"])
-@pytest.mark.parametrize("residual", [False, True])
-def test_autocast_gives_the_dtypes_of_a_plain_pass(route, residual):
-    conv = make_conv(Case((2, 40, 4, 4), 8, CHANNEL, 1, 1, (0, 0), "norm relu shift clip" + " residual" * residual))
-    with torch.autocast(DEVICE.type, BF16):
-        with launched() as kernels:
-            actual = conv.run(route)
-        plain = conv._replace(residual=None, activation=Activation.NONE).expected()
-        plain = (plain + conv.residual if residual else plain).relu()
-    assert kernels == ["conv"] * (route == "fused")
-    assert actual.dtype == (FP32 if residual else BF16)
-    assert_error_rule(actual, plain, conv.double().expected())
 
 
 @pytest.mark.parametrize(
     ("weight", "geometry", "dtype", "reason"),
     [
-        ((8, 8, 5, 5), ConvGeometry(), FP32, "its kernel is 5x5"),
-        ((8, 8, 3, 3), ConvGeometry((2, 1)), FP32, "its stride is (2, 1)"),
-        ((8, 8, 3, 3), ConvGeometry(dilation=(2, 2)), FP32, "it is dilated"),
-        ((8, 4, 3, 3), ConvGeometry(groups=2), FP32, "it has groups"),
-        ((8, 8, 3, 3), ConvGeometry(), torch.float64, "it is torch.float64"),
+        ((8, 8, 5, 5), Geometry(), FP32, "its kernel is 5x5"),
+        ((8, 8, 3, 3), Geometry((2, 1)), FP32, "its stride is (2, 1)"),
+        ((8, 8, 3, 3), Geometry(dilation=(2, 2)), FP32, "it is dilated"),
+        ((8, 4, 3, 3), Geometry(groups=2), FP32, "it has groups"),
+        ((8, 8, 3, 3), Geometry(), torch.float64, "it is torch.float64"),
     ],
 )
 def test_other_convolutions_go_to_pytorch(monkeypatch, weight, geometry, dtype, reason):
     monkeypatch.setenv("STRUCTDROP_ROUTE", "fused")
     x, weight = (among_nans(torch.randn(shape, dtype=dtype)) for shape in ((2, 8, 6, 6), weight))
     conv = ConvCall(x, weight, geometry, make_mask(CHANNEL, x.shape).to(DEVICE))
-    assert conv.prepare().note == f"PyTorch's convolution: {reason}"
+    assert conv.call().schedule(alone=True).notes == (f"PyTorch's convolution: {reason}",)
     with launched() as kernels:
-        assert_computes(conv.run(), conv)
+        assert_computes(conv.call().run(alone=True)[0].movedim(-1, 1), conv)
     assert kernels == []
-    assert backend.supports(conv.description()) == reason
 
 
 def large_map(rows, channels, side):
@@ -235,25 +204,23 @@ def masks_for(x):
 
 @pytest.mark.usefixtures("last_programs_only")
 def test_offsets_past_31_bits():
-    x, y, out = (large_map(2**19 + 3, 64, 8) for _ in range(3))
+    x, y = (large_map(2**19 + 3, 64, 8) for _ in range(2))
     weight, (mask, last_mask) = among_nans(torch.randn(64, 64, 1, 1).to(BF16) / 8), masks_for(x)
-    whole, last = ConvCall(x, weight, before=mask, residual=y), ConvCall(x[-1:], weight, before=last_mask)
-
-    run_kernel(whole, x, weight, out)
-    assert_computes(out[-1:], last._replace(residual=y[-1:]))
-    run_kernel(whole._replace(residual=None), out, weight, y, job=INPUT_GRADIENT)
-    assert_error_rule(out[-1:], last.expected_gradients(y[-1:])[0], last.double().expected_gradients(y[-1:])[0])
+    whole, last = ConvCall(x, weight, before=mask), ConvCall(x[-1:], weight, before=last_mask)
+    assert_computes(whole._replace(residual=y).run("fused")[-1:], last._replace(residual=y[-1:]))
+    to_x = whole.gradient_calls(y)[0].run("fused")[0][-1:].movedim(-1, 1)
+    assert_error_rule(to_x, plain_gradients(last, y[-1:])[0], last.expected_gradients(y[-1:])[0])
 
 
 @pytest.mark.usefixtures("last_programs_only")
 def test_the_weight_gradient_past_31_bits(monkeypatch):
-    monkeypatch.setattr(conv_plan, "SPLIT_PROGRAMS", 64 * 256)  # the last span is then short
+    monkeypatch.setattr(masked_plan, "SPLIT_PROGRAMS", 64 * 256)  # the last span is then short
     x, upstream = (large_map(2**13 + 8, channels, 4) for channels in (2**14, 16))
     mask, last_mask = masks_for(x)
-    out = x.new_empty(16, 2**14, 1, 1)
+    weight = x.new_zeros(16, 2**14, 1, 1)
     with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
-        run_kernel(ConvCall(x, out, before=mask), x, out, upstream, job=WEIGHT_GRADIENT)
+        (out,) = ConvCall(x, weight, before=mask).gradient_calls(upstream)[1].run("fused")
     assert x.numel() > 2**31
-    conv = ConvCall(x[-1:], torch.zeros_like(out), before=last_mask)
-    plain, exact = (call.expected_gradients(upstream[-1:])[1] for call in (conv, conv.double()))
+    last = ConvCall(x[-1:], weight, before=last_mask)
+    plain, exact = plain_gradients(last, upstream[-1:])[1], last.expected_gradients(upstream[-1:])[1]
     assert_error_rule(out[:, -256:], plain[:, -256:], exact[:, -256:])

@@ -1,14 +1,6 @@
 """The machine code that the convolution's kernels compile to."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-
-import structdrop_fast
 
 pytest.importorskip("triton.language")
 
@@ -18,17 +10,8 @@ TENSOR_CORES = {"80": "mma.sync", "90": "wgmma.mma_async", "100": "tcgen05.mma"}
 
 
 @pytest.fixture(scope="module")
-def reports(tmp_path_factory):
-    paths = [str(Path(structdrop_fast.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {
-        "TRITON_INTERPRET": "0",
-        "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton_cache")),
-        "PYTHONPATH": os.pathsep.join(paths),
-    }
-    command = [sys.executable, str(Path(__file__).with_name("triton_conv_compile.py")), *SHARED_BYTES]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+def reports(compile_with):
+    return compile_with("triton_conv_compile.py", SHARED_BYTES)[0]
 
 
 @pytest.fixture(params=SHARED_BYTES, ids="sm_{}".format)

@@ -1,4 +1,4 @@
-"""The Triton convolution behind the public interface: autograd, torch.compile, MonteCarlo and real trials."""
+"""The Triton convolution behind the public interface: autograd, torch.compile, MonteCarlo and autotuning."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ import threading
 
 import pytest
 import torch
+from support import plain_pass
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from triton_cases import DEVICE, block, needs_backend
@@ -19,18 +20,15 @@ from triton_conv_cases import (
 )
 
 import structdrop_fast as sd
-from structdrop_fast._kernels import route_cache, timing
-from structdrop_fast._kernels.pins import use_route
-from structdrop_fast._kernels.triton.conv import (
-    launch,
-)
+from structdrop_fast._kernels import autotune_cache, autotune_case
+from structdrop_fast._kernels.gpu.triton.conv import masked
 from structdrop_fast._keys import Draw, MaskSpec
 from structdrop_fast._ops import rate_tensor
 
-pytestmark = [needs_backend, pytest.mark.usefixtures("fresh_routes")]
+pytestmark = [needs_backend, pytest.mark.usefixtures("untuned")]
 
 KERNELS_OF = {"fused": ["conv", "input", "weight"], "unfused": []}
-both_routes = pytest.mark.parametrize("route", KERNELS_OF)
+both_algorithms = pytest.mark.parametrize("algorithm", KERNELS_OF)
 
 
 def operands(dtype=torch.float16, layout=torch.channels_last):
@@ -57,46 +55,46 @@ def assert_like_reference(results, inputs, context=None):
         assert_error_rule(*three)
 
 
-@both_routes
+@both_algorithms
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format], ids=str)
-def test_a_pin_covers_a_later_backward_pass_in_another_thread(route, layout):
+def test_a_forced_algorithm_covers_a_later_backward_pass_in_another_thread(algorithm, layout):
     inputs, results = operands(layout=layout), []
     with launched() as kernels:
-        with use_route(route):
+        with sd.use_route(algorithm):
             y = masked_conv(*inputs)
         thread = threading.Thread(target=lambda: results.extend(with_gradients(y, inputs)))
         thread.start()
         thread.join()
-    assert kernels == KERNELS_OF[route]
+    assert kernels == KERNELS_OF[algorithm]
     assert all(t.is_contiguous(memory_format=layout) for t in results[:2])
     assert_like_reference(results, inputs)
 
 
-def test_a_pin_outlasts_checkpointing():
+def test_a_forced_algorithm_outlasts_checkpointing():
     inputs = operands()
-    with use_route("fused"):
+    with sd.use_route("fused"):
         y = checkpoint(masked_conv, *inputs, use_reentrant=False)
-    with use_route("unfused"), launched() as kernels:
+    with sd.use_route("unfused"), launched() as kernels:
         results = with_gradients(y, inputs)
     assert kernels == ["input", "weight"]
     assert_like_reference(results, inputs)
 
 
-def test_the_default_layout_is_not_transposed_or_tried():
+def test_the_default_layout_is_not_transposed_or_timed(times):
     inputs = operands(layout=torch.contiguous_format)
     with launched() as kernels:
         assert_like_reference(with_gradients(masked_conv(*inputs), inputs), inputs)
     assert kernels == []
 
 
-@both_routes
-def test_training_under_autocast(route):
+@both_algorithms
+def test_training_under_autocast(algorithm):
     inputs = operands(torch.float32)
     with launched() as kernels:
-        with use_route(route), torch.autocast(DEVICE.type, torch.bfloat16):
+        with sd.use_route(algorithm), torch.autocast(DEVICE.type, torch.bfloat16):
             y = masked_conv(*inputs)
         results = with_gradients(y, inputs)
-    assert kernels == KERNELS_OF[route]
+    assert kernels == KERNELS_OF[algorithm]
     assert_like_reference(results, inputs, torch.autocast(DEVICE.type, torch.bfloat16))
 
 
@@ -105,7 +103,7 @@ def test_double_backward():
         (to_x,) = torch.autograd.grad(masked_conv(*inputs, ops).square().sum(), inputs[0], create_graph=True)
         return torch.autograd.grad(to_x.square().sum(), inputs)
 
-    with use_route("fused"), launched() as kernels:
+    with sd.use_route("fused"), launched() as kernels:
         actual = penalty_gradients(operands(torch.float32), sd.functional)
     assert kernels == KERNELS_OF["fused"]
     plain, exact = (penalty_gradients(operands(dtype), sd.reference) for dtype in (torch.float32, torch.float64))
@@ -113,16 +111,16 @@ def test_double_backward():
         assert_error_rule(*three)
 
 
-def test_one_compiled_graph_obeys_each_calls_pin():
+def test_one_compiled_graph_obeys_each_calls_algorithm():
     layer = sd.DropConv2d(16, 8, 1, dropout=sd.DropBlock2d(0.3, 2)).to(DEVICE)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     inputs = [operands(torch.float32)[0], *layer.parameters()]
-    for route, expected_kernels in KERNELS_OF.items():
+    for algorithm, expected_kernels in KERNELS_OF.items():
         results = []
         for run in (compiled, layer):
             torch.manual_seed(0)
             with launched() as kernels:
-                with use_route(route):
+                with sd.use_route(algorithm):
                     y = run(inputs[0])
                 results.append(with_gradients(y, inputs))
             assert kernels == expected_kernels
@@ -135,9 +133,9 @@ def test_the_gradient_ops_are_registered_rightly(name):
     mask = (rate_tensor(0.3), *Draw.of(sd.Key(0), 2, DEVICE), *MaskSpec("channel", 2))
     arguments = (x[:, :8], x, weight, [1, 1], [0, 0], [1, 1], 1, *mask)
     op = getattr(torch.ops.structdrop, name).default
-    with use_route("fused"):
+    with sd.use_route("fused"):
         torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
-        with pytest.raises(ValueError, match="gradient must be"):
+        with pytest.raises(ValueError, match="does not fit"):
             op(x, *arguments[1:])
 
 
@@ -158,8 +156,8 @@ def tiny_network():
     return model.to(DEVICE).eval(), torch.randn(2, 3, 6, 5).to(DEVICE)
 
 
-@both_routes
-def test_monte_carlo_equals_plain_passes(route):
+@both_algorithms
+def test_monte_carlo_equals_plain_passes(algorithm):
     def plain_passes(model, x):
         samples = []
         for sample in range(3):
@@ -169,80 +167,99 @@ def test_monte_carlo_equals_plain_passes(route):
 
     model, x = tiny_network()
     mc = sd.MonteCarlo(model, 3, seed=0)
-    with use_route(route):
+    with sd.use_route(algorithm):
         plan = mc.explain(x)
         with launched() as kernels:
             actual = mc.sample(x)
     assert "plain passes" not in plan
-    if route == "fused":
+    if algorithm == "fused":
         assert kernels == ["gathered", "conv", "gathered"]
         assert plan.count("[fused convolution") == 3
         assert "skips dropped rows" in plan
     else:
         assert kernels == []
-        assert plan.count("PyTorch's convolution: the route is pinned to unfused") == 3
+        assert plan.count("[PyTorch's convolution: the route is set to unfused") == 3
     assert_error_rule(actual, plain_passes(model, x), plain_passes(model.double(), x.double()))
 
 
+@pytest.fixture
+def times(monkeypatch):
+    """Autotuning starts at once, and its clock reads this list."""
+    times = []
+    monkeypatch.setenv("STRUCTDROP_AUTOTUNE", "now")
+    monkeypatch.setattr(autotune_case, "_clocks", lambda op: lambda run: lambda: times.pop(0))
+    return times
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_trial_passes_both_routes_once_and_draws_nothing(monkeypatch, dtype):
-    times = iter([2.0, 1.0])
-    monkeypatch.setattr(timing, "_clock", lambda run, device: lambda: next(times))
-    conv = make_conv(Case((2, 16, 4, 4), 8, block(2), 1, 1, (0, 0), EVERYTHING + " fan", 2), dtype)
-    generator = torch.cuda if DEVICE.type == "cuda" else torch
+def test_a_layer_and_each_gradient_are_autotuned_once_and_draw_nothing(times, dtype):
+    times += [1.0, 2.0, 2.0, 1.0, 1.0, 2.0]
+    inputs, generator = operands(dtype), torch.cuda if DEVICE.type == "cuda" else torch
     before = generator.get_rng_state()
-    with launched() as kernels:
-        assert conv.prepare().fused
-        assert_computes(conv.run(), conv)
-    assert kernels == ["conv", "conv"]
-    assert torch.equal(generator.get_rng_state(), before)
-    (entry,) = route_cache.folder().iterdir()
-    assert json.loads(entry.read_text())["seconds"] == {"unfused": 2.0, "fused": 1.0}
-
-
-def test_each_gradient_has_a_trial_of_its_own(monkeypatch):
-    times = iter([1.0, 2.0, 2.0, 1.0, 1.0, 2.0])
-    monkeypatch.setattr(timing, "_clock", lambda run, device: lambda: next(times))
-    inputs = operands()
     with_gradients(masked_conv(*inputs), inputs)
     with launched() as kernels:
         assert_like_reference(with_gradients(masked_conv(*inputs), inputs), inputs)
     assert kernels == ["input"]
-    assert len(list(route_cache.folder().iterdir())) == 3
+    assert torch.equal(generator.get_rng_state(), before)
+    entries = [json.loads(path.read_text())["seconds"] for path in autotune_cache.folder().iterdir()]
+    assert sorted(entry["fused on triton"] for entry in entries) == [1.0, 2.0, 2.0]
 
 
-def test_a_kernel_wrong_in_one_corner_is_caught_though_the_input_is_zero(monkeypatch):
-    def wrong(conv):
-        def kernel(x, weight, out, operands):
-            launch.output(conv)(x, weight, out, operands)
-            out[-1, :, -1, -1] *= 2
+def test_a_plan_takes_the_kernels_that_autotuning_chooses(times):
+    times += [2.0, 1.0] * 3
+    model, x = tiny_network()
+    mc = sd.MonteCarlo(model, 2, seed=0)
+    assert mc.explain(x).count("for long enough to be autotuned]") == 3
+    first = mc.sample(x)
+    with launched() as kernels:
+        torch.testing.assert_close(mc.sample(x), first)
+    assert (kernels, times) == (["gathered", "conv", "gathered"], [])
+
+
+def test_a_kernel_wrong_in_one_corner_is_caught_though_the_input_is_zero(monkeypatch, times):
+    def wrong(*description, right=masked.output):
+        def kernel(tensors, arguments, context):
+            right(*description)(tensors, arguments, context)
+            arguments[-1][-1, -1, -1] += 1
 
         return kernel
 
-    monkeypatch.setitem(launch.JOBS, "convolution", wrong)
-    conv = make_conv(Case((2, 16, 4, 4), 8, block(2), 1, 1, (0, 0)), torch.bfloat16)
-    conv.x.zero_()
-    with pytest.warns(UserWarning, match="drops the fused route .* disagrees"):
-        assert "the fused route disagrees" in conv.prepare().note
+    times.append(1.0)
+    monkeypatch.setattr(masked, "output", wrong)
+    monkeypatch.delenv("STRUCTDROP_STRICT")
+    x, weight, bias = (t.detach() * 0 for t in operands())
+    with pytest.warns(UserWarning, match="as fused on triton .* disagrees"):
+        assert not masked_conv(x, weight, bias).any()
 
 
-def test_the_cuda_backend_has_the_triton_convolution_as_a_candidate(monkeypatch):
-    monkeypatch.setattr("structdrop_fast._kernels.triton.NAME", "cuda")
-    conv = make_conv(Case((2, 16, 4, 4), 8, block(2), 1, 1, (0, 0)), torch.float16)
-    with use_route("fused"), launched() as kernels:
-        assert_computes(conv.run(), conv)
-        monkeypatch.setattr("structdrop_fast._kernels.triton.runs_on", lambda device: True)
-        monkeypatch.setattr("structdrop_fast._kernels.triton.missing", lambda: "Triton cannot be imported")
-        assert conv.prepare().note == "PyTorch's convolution: Triton cannot be imported"
-    assert kernels == ["conv"]
+@pytest.mark.parametrize("broken", ["conv_kernel", "pointwise_kernel", "maps_kernel", "fold_kernel", "drop_kernel"])
+def test_a_kernel_that_does_not_compile_falls_back_alone(monkeypatch, broken):
+    right = type(masked.conv_kernel).run
+
+    def run(kernel, *arguments, **options):
+        if kernel.fn.__name__ == broken:
+            raise RuntimeError("PassManager::run failed")
+        return right(kernel, *arguments, **options)
+
+    model, x = tiny_network()
+    model = nn.Sequential(*model[:2], nn.MaxPool2d(1), nn.SiLU())
+    mc = sd.MonteCarlo(model, 1, seed=0)
+    monkeypatch.setattr(type(masked.conv_kernel), "run", run)
+    monkeypatch.delenv("STRUCTDROP_STRICT")
+    with sd.use_route("unfused" if broken == "drop_kernel" else "fused"), launched() as kernels:
+        with pytest.warns(UserWarning, match=f"slower path for one op, since Triton's {broken} failed"):
+            actual = mc.sample(x)
+        assert "plain passes" not in mc.explain(x)
+    assert ("gathered" in kernels) == (broken != "drop_kernel")
+    torch.testing.assert_close(actual[0], plain_pass(model, x, sample=0))
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
-@both_routes
-def test_a_route_never_waits_for_the_device_and_can_be_captured(route):
+@both_algorithms
+def test_an_algorithm_never_waits_for_the_device_and_can_be_captured(algorithm):
     conv = make_conv(Case((2, 16, 6, 6), 16, block(2), parts=EVERYTHING + " fan", samples=2), torch.float16)
     graph = torch.cuda.CUDAGraph()
-    with use_route(route):
+    with sd.use_route(algorithm):
         conv.run()
         with torch.cuda.graph(graph):  # a capture fails at any wait
             y = conv.run()

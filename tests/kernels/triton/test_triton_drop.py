@@ -1,17 +1,14 @@
 """Applying masks: the Triton backend against the reference, bit for bit."""
 
-import math
 import random
 
 import pytest
 import torch
-from calls import DropCall
 from triton_cases import (
     CHANNEL,
     DEVICE,
     ELEMENT,
     LAYER,
-    activated,
     assert_same_bits,
     block,
     check_drop,
@@ -22,8 +19,6 @@ from triton_cases import (
 )
 
 import structdrop_fast as sd
-from structdrop_fast._kernels import Activation
-from structdrop_fast._kernels import triton as backend
 from structdrop_fast._keys import MaskSpec
 from structdrop_fast._keys.spec import DTYPES
 
@@ -77,30 +72,10 @@ def test_stratified_masks_are_stored_first(spec, spreads):
 @layouts
 @dtypes
 @pytest.mark.parametrize("spec", [ELEMENT, block(3)], ids=lambda spec: spec.kind)
-def test_every_dtype_with_activation_in_place(spec, dtype, channels_last):
+def test_every_dtype_in_place(spec, dtype, channels_last):
     shape = (2, 24, 5, 8)
     mask = make_mask(spec, shape)
-    check_drop(make_input(shape, dtype), activated(mask, 24, dtype), channels_last=channels_last, inplace=True)
-
-
-@layouts
-@pytest.mark.parametrize(("affine", "relu"), [(False, False), (False, True), (True, False), (True, True)])
-def test_each_part_of_the_activation(affine, relu, channels_last):
-    call = activated(DropCall(), 168, torch.float32, affine, Activation(relu))
-    check_drop(make_input((2, 168, 3, 3)), call, channels_last=channels_last)
-
-
-@layouts
-@dtypes
-def test_silu(dtype, channels_last):
-    x = make_input((2, 24, 5, 8), dtype)
-    x[0, 0, 0, :6] = torch.tensor([-800, -89, -20, 20, 89, 800])
-    call = activated(make_mask(block(2), x.shape), 24, dtype, channels_last, Activation.SILU)
-    out = x.to(DEVICE, copy=True, memory_format=torch.channels_last if channels_last else torch.contiguous_format)
-    with sd.use_backend("triton"), launched() as kernels:
-        call.to(DEVICE).run(out, out)
-    assert kernels == FUSED
-    torch.testing.assert_close(out.cpu(), call.expected(x), equal_nan=True)
+    check_drop(make_input(shape, dtype), mask, channels_last=channels_last, inplace=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -115,7 +90,7 @@ def test_every_half_value_is_rounded_as_torch_does(dtype):
 def test_samples_from_one_input_or_their_own(spec, shared):
     mask = make_mask(spec, (3, 20, 4, 5), 0.5, samples=2, shared=shared)
     for rows, channels_last in [(3, shared), (6, not shared)]:
-        check_drop(make_input((rows, 20, 4, 5)), activated(mask, 20, torch.float32), channels_last=channels_last)
+        check_drop(make_input((rows, 20, 4, 5)), mask, channels_last=channels_last)
 
 
 def test_one_layer_mask_for_the_whole_batch():
@@ -141,13 +116,6 @@ def test_never_and_always(spec):
     assert_same_bits(out, x)
     out, _ = check_drop(x, mask.with_mask(threshold=1 << 32), channels_last=False)
     assert_same_bits(out, torch.zeros_like(x))
-
-
-def test_nan_passes_the_relu_and_is_dropped_to_zero():
-    x = torch.full((2, 32, 8), math.nan)
-    mask = make_mask(ELEMENT, x.shape)
-    out, _ = check_drop(x, activated(mask, 32, x.dtype), channels_last=True)
-    assert_same_bits(out, x.masked_fill(mask.cells().view(x.shape), 0.0))
 
 
 @pytest.mark.parametrize("spec", [ELEMENT, CHANNEL, block(2)], ids=lambda spec: spec.kind)
@@ -177,8 +145,7 @@ def test_random_cases(seed):
     shape = (pick.randint(1, 4), pick.randint(1, 70), *[pick.randint(1, 8) for _ in range(pick.randint(1, 3))])
     dtype = pick.choice(DTYPES)
     mask = make_mask(spec, shape, pick.random(), samples=pick.randint(1, 2), shared=pick.random() < 0.3)
-    call = activated(mask, shape[1], dtype, pick.random() < 0.5, Activation(pick.random() < 0.5))
-    check_drop(make_input(shape, dtype), call, channels_last=pick.random() < 0.5)
+    check_drop(make_input(shape, dtype), mask, channels_last=pick.random() < 0.5)
 
 
 def test_a_layer_and_its_gradient():
@@ -200,10 +167,11 @@ def test_a_layer_and_its_gradient():
 def test_a_replayed_graph_reads_the_new_key(spec):
     x = make_input((2, 32, 8, 8))
     source, out, mask = x.to(DEVICE), torch.empty_like(x, device=DEVICE), make_mask(spec, x.shape).to(DEVICE)
-    mask.run_kernel(backend, source, out, False)
+    run = sd.use_backend("triton")(mask.run)
+    run(source, out)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        mask.run_kernel(backend, source, out, False)
+        run(source, out)
     mask.state.copy_(torch.tensor([1, 2, 3]))
     graph.replay()
     assert_same_bits(out, make_mask(spec, x.shape, state=(1, 2, 3)).expected(x))

@@ -1,11 +1,10 @@
 """The Triton convolution that packs the kept channels and skips the others."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
-from calls import ConvCall
+from calls import ConvCall, Geometry
 from torch import nn
 from triton_cases import CHANNEL, DEVICE, ELEMENT, LAYER, block, make_mask, needs_backend
 from triton_conv_cases import (
@@ -13,29 +12,22 @@ from triton_conv_cases import (
     Case,
     assert_computes,
     counting,
-    guarded_buffers,
-    guarded_output,
     launched,
     make_conv,
-    run_kernel,
+    run_fused,
 )
 
 import structdrop_fast as sd
-from structdrop_fast._kernels import ConvGeometry, timing, trials
-from structdrop_fast._kernels.triton.conv import (
-    conv_kernels,
-    conv_plan,
-    kept_plan,
-)
+from structdrop_fast._kernels.gpu.triton.conv import kept_plan, masked_kernels, masked_plan
 from structdrop_fast._keys.rates import CERTAIN
 
 pytestmark = [
     needs_backend,
     pytest.mark.filterwarnings("ignore::RuntimeWarning:triton"),
-    pytest.mark.usefixtures("fresh_routes"),
+    pytest.mark.usefixtures("untuned"),
 ]  # NumPy on inf and NaN
 
-FP16, BF16, FP32 = conv_plan.DTYPES
+FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
 PACKED = ["list", "pack", "pack", "conv"]
 POINTWISE = (1, 1, (0, 0))
 CONVOLUTIONS = {
@@ -47,10 +39,7 @@ CONVOLUTIONS = {
 
 
 def convolve(conv):
-    with guarded_output(conv.shape, conv.weight.dtype) as out, guarded_buffers(), launched() as kernels:
-        run_kernel(conv, conv.x, conv.weight, out, skips_channels=True)
-    assert kernels == PACKED
-    return out
+    return run_fused(conv.call(), PACKED, skips_channels=True).movedim(-1, 1)
 
 
 def at_rate(conv, p):
@@ -63,10 +52,10 @@ def test_the_convolution(name):
     assert_computes(convolve(conv), conv)
 
 
-def test_large_tiles_and_an_input_that_autocast_narrows(monkeypatch):
-    monkeypatch.setattr(conv_plan, "MANY_PIXELS", 1)
-    conv = make_conv(Case((2, 40, 2, 2), 8, CHANNEL, *POINTWISE, "shared", 2), FP32, BF16)
-    assert_computes(convolve(conv), conv._replace(x=conv.x.to(BF16)))
+def test_large_tiles(monkeypatch):
+    monkeypatch.setattr(masked_plan, "MANY_PIXELS", 1)
+    conv = make_conv(Case((2, 40, 2, 2), 8, CHANNEL, *POINTWISE, "shared", 2), BF16)
+    assert_computes(convolve(conv), conv)
 
 
 def test_examples_that_have_not_stopped():
@@ -79,12 +68,22 @@ def test_dropped_channels_are_not_computed_and_only_kept_nans_spread():
     conv = at_rate(make_conv(Case((2, 128, 2, 2), 8, CHANNEL, *POINTWISE, "shared norm relu"), FP16), 0.6)
     dropped = conv.before.cells()[0, :, 0, 0, 0]
     clean = convolve(conv)
-    conv.x[:, dropped], conv.weight[:, dropped], conv.before.shift[dropped] = math.nan, math.inf, math.nan
+    conv.x[:, dropped], conv.before.shift[dropped] = math.nan, math.nan
     assert torch.equal(convolve(conv), clean)
     conv.x[1, (~dropped).nonzero()[-1]] = math.nan
     spoiled = convolve(conv)
     assert torch.equal(spoiled[0], clean[0])
     assert spoiled[1].isnan().all()
+
+
+@pytest.mark.parametrize(("p", "value"), [(0.6, math.inf), (0.6, math.nan), (1, -math.inf)])
+def test_a_skipped_channel_still_meets_its_weights(p, value):
+    conv = at_rate(make_conv(Case((1, 104, 2, 2), 3, CHANNEL, *POINTWISE, "shared", 2), FP16), p)
+    dropped = conv.before.cells()[:, :, 0, 0, 0]
+    conv.weight[1, (dropped[0] & (~dropped[1] | (p == 1))).nonzero()[-1]] = value  # sample 1 keeps it, if it keeps any
+    actual, expected = convolve(conv), conv.expected(FP32)
+    assert expected[0, 1].isnan().all()
+    torch.testing.assert_close(actual, expected.half(), equal_nan=True)
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="only the interpreter lets a device function be watched")
@@ -93,7 +92,7 @@ def test_the_sum_ends_with_the_kept_channels_and_dropped_rows_have_none():
     kept = (~conv.before.cells()[:, :, 0, 0, 0]).sum(1)
     live = ~conv.dropped_rows()
     assert 0 < live.sum() < 3
-    with counting(conv_kernels, "accumulate") as products:
+    with counting(masked_kernels, "accumulate") as products:
         assert_computes(convolve(conv), conv)
     assert products.call_count == (kept[live] / kept_plan.STEP).ceil().sum() < 4 * live.sum()
 
@@ -109,7 +108,7 @@ def large(examples=256, channels=256, side=8, p=0.25, samples=30, taps=3, spec=C
     zero = torch.zeros((), dtype=BF16, device=DEVICE)
     x, weight = zero.expand(examples, channels, side, side), zero.expand(channels, channels, taps, taps)
     mask = make_mask(spec, x.shape, p, samples=samples, shared=shared)
-    return ConvCall(x, weight, ConvGeometry(padding=(taps // 2,) * 2), mask).description()
+    return ConvCall(x, weight, Geometry(padding=(taps // 2,) * 2), mask).call().op
 
 
 def test_channels_are_skipped_only_where_that_pays():
@@ -118,31 +117,6 @@ def test_channels_are_skipped_only_where_that_pays():
     others = [large(p=0.1), large(examples=1), large(channels=64), large(taps=1), large(16, samples=1)]
     others += [large(shared=False), large(spec=LAYER), large(spec=ELEMENT), large(spec=block(3))]
     assert not any(map(kept_plan.pays, others))
-
-
-def test_a_kind_tells_skipping_its_rate_and_the_size_of_a_sample_apart():
-    def kind(conv):
-        return trials.kind_of(replace(conv, skips_channels=kept_plan.pays(conv)), "triton")
-
-    assert len({kind(conv) for conv in (large(p=0.1), large(), large(p=0.5), large(64, samples=120))}) == 4
-    assert kind(large()) == kind(large(300, p=0.3))
-
-
-def test_a_trial_keeps_the_rate_and_the_size_of_a_sample(monkeypatch):
-    monkeypatch.setattr(trials, "SATURATING_VALUES", 1)
-    conv = large(64, 8, p=0.75)
-    mask = trials.made_up(replace(conv, skips_channels=True))[0].prologue.mask
-    assert (mask.samples, mask.examples, mask.threshold) == (4, 64, conv.prologue.mask.threshold)
-
-
-def test_a_trial_checks_the_kernels_that_will_run(monkeypatch):
-    monkeypatch.setattr(timing, "_clock", lambda run, device: lambda: 1 + run.func.__qualname__.startswith("unfused"))
-    conv = make_conv(Case((2, 64, 2, 2), 8, CHANNEL, *POINTWISE, "shared"), FP16)
-    for pays, expected in ((False, ["conv"]), (True, PACKED)):
-        monkeypatch.setattr(kept_plan, "pays", lambda conv, pays=pays: pays)
-        with launched() as kernels:
-            assert conv.prepare().fused
-        assert kernels == expected
 
 
 def test_monte_carlo_skips_channels_and_says_so(monkeypatch):
@@ -157,20 +131,3 @@ def test_monte_carlo_skips_channels_and_says_so(monkeypatch):
     assert kernels == PACKED
     with sd.use_backend("reference"):
         torch.testing.assert_close(actual, mc.sample(x))
-
-
-@pytest.mark.parametrize(
-    ("masks", "side", "p", "skips"),
-    [
-        ("shared", 4, 0.5, True),
-        ("independent", 24, 0.5, True),
-        ("independent", 4, 0.5, False),
-        ("shared", 4, 0.01, False),
-    ],
-)
-def test_the_plan_says_when_the_cpu_kernel_skips_channels(masks, side, p, skips):
-    model = sd.DropConv2d(64, 8, 3, padding=1, dropout=sd.DropChannel2d(p)).eval()
-    with sd.use_backend("cpu"), sd.use_route("fused"):
-        plan = sd.MonteCarlo(model, 2, masks=masks).explain(torch.randn(6, 64, side, side))
-    assert "[fused convolution" in plan
-    assert ("skips dropped channels" in plan) == skips

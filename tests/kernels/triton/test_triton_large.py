@@ -8,10 +8,9 @@ import pytest
 import torch
 from triton_cases import CHANNEL, DEVICE, ELEMENT, assert_same_bits, block, make_mask, needs_backend
 
-from structdrop_fast._kernels import triton as backend
 from structdrop_fast.reference._philox import philox
 
-pytestmark = needs_backend
+pytestmark = [needs_backend, pytest.mark.usefixtures("untuned")]
 
 
 @pytest.fixture
@@ -51,7 +50,7 @@ def test_the_last_example_of_many(spec, channels_last):
     x = untouched(math.prod(shape))
     x = x.view(-1, 8, 8, 64).movedim(-1, 1) if channels_last else x.view(shape)
     x[-1] = 1
-    make_mask(spec, shape, state=(7, 0, 0)).to(DEVICE).run_kernel(backend, x, x, channels_last)
+    make_mask(spec, shape, state=(7, 0, 0)).to(DEVICE).run(x, x)
     ones = torch.ones(1, *shape[1:], dtype=x.dtype)
     assert_same_bits(x[-1:], make_mask(spec, ones.shape, state=(7, 0, shape[0] - 1)).expected(ones))
 
@@ -63,7 +62,7 @@ def test_the_end_of_one_long_row(cells, size):
     x = untouched(cells).view(1, 1, cells)
     x[..., -200:] = 1
     mask = make_mask(block(size), x.shape, state=(7, 0, 0), site=0).with_mask(threshold=1 << 31, scale=2.0)
-    mask.to(DEVICE).run_kernel(backend, x, x, False)
+    mask.to(DEVICE).run(x, x)
 
     # At this threshold, channel 0 fires where the first random word is even.
     origins = torch.arange(cells - 200 - size + 1, cells - size + 1)

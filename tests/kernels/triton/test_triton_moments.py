@@ -1,12 +1,7 @@
 """The fused reduction against torch's, and the machine code that it compiles to."""
 
 import contextlib
-import json
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,7 +10,7 @@ from support import DTYPES
 from triton_cases import DEVICE, SENTINEL, guarded, needs_backend
 
 import structdrop_fast as sd
-from structdrop_fast._kernels.triton.moments.moment_kernels import moments_kernel
+from structdrop_fast._kernels.gpu.triton.moments.moment_kernels import moments_kernel
 from structdrop_fast.mc._reduce import moments as _moments
 
 LINKS = ["softmax", "sigmoid", "identity"]
@@ -125,13 +120,14 @@ def test_monte_carlo_runs_the_kernel(task):
 def test_the_self_check_tells_a_right_kernel_from_a_wrong_one(monkeypatch):
     assert _moments._kernel_works.__wrapped__(DEVICE)
     monkeypatch.setattr(_moments, "add_fused", lambda sums, *_: sums.mean.add_(1))
+    monkeypatch.delenv("STRUCTDROP_STRICT")
     with pytest.warns(UserWarning, match="reduction failed its self-check"):
         assert not _moments._kernel_works.__wrapped__(DEVICE)
 
 
 def test_a_gpu_takes_the_kernel_unless_told_otherwise(monkeypatch):
     gpu, works = torch.device("cuda", 0), [False, True]
-    monkeypatch.setattr("structdrop_fast._kernels.triton.missing", lambda: None)
+    monkeypatch.setattr("structdrop_fast._kernels.gpu.triton.target.TARGET.missing", lambda: None)
     monkeypatch.setattr(_moments, "_kernel_works", lambda device: works.pop())
     assert [_moments._fuses(gpu), _moments._fuses(gpu), _moments._fuses(torch.device("cpu"))] == [True, False, False]
     with sd.use_backend("reference"):
@@ -154,17 +150,8 @@ def test_the_reduction_never_waits_for_the_device():
 
 
 @pytest.fixture(scope="module")
-def reports(tmp_path_factory):
-    paths = [str(Path(sd.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {
-        "TRITON_INTERPRET": "0",
-        "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton_cache")),
-        "PYTHONPATH": os.pathsep.join(paths),
-    }
-    command = [sys.executable, str(Path(__file__).with_name("triton_moments_compile.py")), *CAPABILITIES]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+def reports(compile_with):
+    return compile_with("triton_moments_compile.py", CAPABILITIES)[0]
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES, ids="sm_{}".format)

@@ -1,21 +1,20 @@
 """What a plan launches on a GPU, counted on fake CUDA tensors, and the machine code of its kernels."""
 
-import json
-import os
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 from torch import nn
 
 pytest.importorskip("triton.language")
 
-from fake_gpu import preact18, replay_of, resnet50
+import torch
+from fake_gpu import GPU, Recorded, masked_throughout, on_gpu, preact18, pretending, replay_of, resnet50
 
 import structdrop_fast as sd
-from structdrop_fast._kernels.pins import ROUTES
+from structdrop_fast._compiler.graph import Site
+from structdrop_fast._kernels import select
+from structdrop_fast._kernels.target import ALGORITHMS
 
 COPIES = ["copy_", "fill_", "_foreach_copy_", "_foreach_copy_"]  # the input, the seed, the measures and their counts
 REDUCTION = {"zeros", "moments_kernel", "measures_kernel"}
@@ -25,19 +24,19 @@ def names(launches):
     return [launch.name for launch in launches]
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("kind", ["channel", "block", "layer"])
-def test_a_replay_of_preact_resnet18(kind, route):
-    inside, outside = replay_of(lambda: preact18(kind), (256, 3, 32, 32), route)
-    assert len(inside) <= 45
+def test_a_replay_of_preact_resnet18(kind, algorithm):
+    inside, outside = replay_of(lambda: preact18(kind), (256, 3, 32, 32), algorithm)
+    assert len(inside) <= ({"channel": 28, "block": 44, "layer": 29}[kind] if algorithm == "fused" else 45)
     assert (names(inside).count("fold_kernel"), set(names(inside[-3:])), names(outside)) == (1, REDUCTION, COPIES)
 
 
-@pytest.mark.parametrize("route", ROUTES)
-def test_a_replay_of_resnet50(route):
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_replay_of_resnet50(algorithm):
     pytest.importorskip("torchvision")
-    inside, outside = replay_of(resnet50, (8, 3, 224, 224), route)
-    assert len(inside) <= 125
+    inside, outside = replay_of(resnet50, (8, 3, 224, 224), algorithm)
+    assert len(inside) <= (62 if algorithm == "fused" else 115)
     assert names(outside) == COPIES
 
 
@@ -47,8 +46,8 @@ def test_a_block_on_cudnn_passes_over_memory_twice_for_each_convolution_and_twic
     inside = replay_of(make, (8, 3, 64, 64), "unfused").inside
     start = [at for at, launch in enumerate(inside) if launch.name == "convolution"][first]
     block = inside[start : start + 2 * convs]
-    assert names(block) == ["convolution", "chain_kernel"] * convs
-    passes = sum(x.dim() == 4 and x.is_floating_point() and len(x) > 1 for one in block[1::2] for x in one.tensors)
+    assert names(block) == ["convolution", "pointwise_kernel"] * convs
+    passes = sum(x.is_floating_point() and x.numel() > 1 << 14 for one in block[1::2] for x in one.tensors)
     assert passes == 2 * convs + 2
 
 
@@ -67,7 +66,63 @@ def test_pytorch_launches_no_norm_and_no_activation(dims, norm, activation, exam
     inside = names(replay_of(make, (examples, 32, *[32] * dims), "unfused").inside)
     sampled = inside[inside.index("convolution", 1) : inside.index("moments_kernel")]
     # One launch clears the counters of all the norms' sums, and one the reduction's sums.
-    assert Counter(sampled) == {"convolution": 2, "group_norm_kernel": 2, "chain_kernel": 2, "zeros": 2}, inside
+    assert Counter(sampled) == {"convolution": 2, "group_norm_kernel": 2, "pointwise_kernel": 2, "zeros": 2}, inside
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_weights_in_pytorchs_default_layout_are_packed_in_one_launch(algorithm):
+    last, default = (names(replay_of(preact18, (8, 3, 32, 32), algorithm, last=last).inside) for last in (True, False))
+    assert Counter(default) - Counter(last) == {"weights_kernel": 1, "copy_": 1}  # the second transposes the input
+
+
+def test_a_convolution_gathers_the_sums_of_the_norm_after_it():
+    nets = pytest.importorskip("monai.networks.nets")
+    inside = Counter(names(replay_of(lambda: nets.BasicUNet(3, dropout=0.1), (1, 1, 32, 32, 32), "fused").inside))
+    assert (inside["gathered_conv_kernel"], inside["join_kernel"], inside["group_norm_kernel"]) == (19, 18, 0)
+    assert inside["convolution"] == 4  # the transposed ones
+
+
+@pytest.mark.parametrize(("dtype", "convolutions"), [(torch.float16, 1), (torch.float32, 0)], ids=str)
+def test_sm_75_is_offered_no_convolution_that_needs_tensor_cores(dtype, convolutions):
+    inside = replay_of(lambda: sd.DropConv2d(8, 8, 3, dropout=sd.Dropout()), (2, 8, 9, 9), "fused", dtype, 7).inside
+    assert names(inside).count("convolution") == convolutions
+    assert not any("tf32=True" in launch.variant() for launch in inside if launch.variant)
+
+
+def test_chunks_keep_attention_within_a_grid():
+    class Attends(nn.Dropout):
+        def forward(self, x):
+            return nn.functional.scaled_dot_product_attention(super().forward(x), x, x)
+
+    recorded = Recorded(Attends, (4096, 2, 8, 32), last=False)
+    with pretending():
+        assert replace(recorded.settings, memory_budget=1 << 40).chunks(recorded.plan()) == [15, 15]
+
+
+def efficientnet():
+    return masked_throughout(pytest.importorskip("torchvision.models").efficientnet_b0())
+
+
+@pytest.mark.parametrize(
+    ("make", "backends", "most"),
+    [(resnet50, ("cuda", "triton"), 15), (efficientnet, ("cuda", "triton"), 15), (resnet50, ("triton",), 30)],
+)
+def test_a_first_call_compiles_few_kernels_and_a_new_size_none(make, backends, most):
+    """That counts the self-checks, and the masks of the pass that is recorded."""
+    pytest.importorskip("torchvision")
+    variants, sizes = (
+        [],
+        [Recorded(make, shape, last=False) for shape in ((8, 3, 224, 224), (3, 3, 160, 200))],
+    )
+    with pretending(backends=backends) as log:
+        for recorded in sizes:
+            for node in [node for node in recorded.trace.nodes if isinstance(node.op, Site)]:
+                x, state = on_gpu(of := node.outputs[0].type._replace(device=GPU)), torch.zeros(3, device=GPU).long()
+                select.bind_mask(of, node.op.mask(of.shape, recorded.key, 1))(x, x, state)
+            variants.append({launch.variant() for launch in recorded.replay(log, warm=False).inside if launch.variant})
+    # Without the CUDA library, the mask kernel of the recorded pass has a variant for each width of vector.
+    assert {new.partition("(")[0] for new in variants[1] - variants[0]} <= ({"drop_kernel"} if most > 15 else set())
+    assert len(variants[0]) <= most
 
 
 # By capability: a program's shared memory on the smallest device of that family, and its tensor-core instruction.
@@ -77,26 +132,17 @@ PRODUCTS = ("3x3", "3x3-strided", "1x1-persistent")
 
 
 @pytest.fixture(scope="module")
-def kernels(tmp_path_factory):
-    paths = [str(Path(sd.__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    cache = str(tmp_path_factory.mktemp("triton_cache"))
-    environment = os.environ | {
-        "TRITON_INTERPRET": "0",
-        "TRITON_CACHE_DIR": cache,
-        "PYTHONPATH": os.pathsep.join(paths),
-    }
-    command = [sys.executable, str(Path(__file__).with_name("triton_plan_compile.py")), *SHARED_BYTES]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return {(found["capability"], found["variant"]): found for found in map(json.loads, result.stdout.splitlines())}
+def kernels(compile_with):
+    reports = compile_with("triton_plan_compile.py", SHARED_BYTES)
+    return {(found["capability"], found["variant"]): found for found in reports}
 
 
 def test_compiled_kernels_fit_without_spilling(kernels):
-    assert len({kernel["name"] for kernel in kernels.values()}) == 10
+    assert len({kernel["name"] for kernel in kernels.values()}) == 12
     for (capability, name), kernel in kernels.items():
         assert kernel["spilled"] == 0, (capability, name)
         assert kernel["shared"] <= SHARED_BYTES[capability], (capability, name)
-        if "conv" in kernel["name"] or "chain" in kernel["name"]:
+        if ("conv" in kernel["name"] or "pointwise" in kernel["name"]) and "summing" not in name:
             assert kernel["stores"] == [128], (capability, name)
 
 

@@ -17,8 +17,8 @@ from triton_cases import (
     needs_backend,
 )
 
-from structdrop_fast._kernels import triton as backend
-from structdrop_fast._kernels.triton.mask import stream, words
+from structdrop_fast._kernels.gpu.triton.mask import stream, words
+from structdrop_fast._kernels.gpu.triton.target import TARGET as TRITON
 from structdrop_fast.reference import _masks
 from structdrop_fast.reference._philox import philox
 
@@ -97,7 +97,7 @@ def test_words_hold_the_dropped_cells_and_nothing_else(name):
 def test_count(name):
     mask, state, *_ = MASKS[name]
     with launched() as kernels:
-        counts = backend.count_dropped(mask, state.to(DEVICE))
+        counts = TRITON.count_dropped(mask, state.to(DEVICE))
     assert kernels[-1] == "count"
     assert counts.dtype == torch.int64
     assert counts.tolist() == _masks.dropped_cells(mask, state).reshape(mask.samples, -1).sum(1).tolist()

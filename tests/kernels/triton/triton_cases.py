@@ -12,12 +12,11 @@ pytest.importorskip("triton.language")
 from calls import DropCall
 
 from structdrop_fast import use_backend
-from structdrop_fast._kernels import Activation
-from structdrop_fast._kernels import triton as backend
-from structdrop_fast._kernels.triton.mask import apply_kernels, word_kernels
+from structdrop_fast._kernels.gpu.triton.mask import apply_kernels, word_kernels
+from structdrop_fast._kernels.gpu.triton.target import TARGET as TRITON
 from structdrop_fast._keys import Mask, MaskSpec
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 KERNELS = {
     "drop": apply_kernels.drop_kernel,
     "draw": word_kernels.draw_kernel,
@@ -32,7 +31,7 @@ ELEMENT = MaskSpec("element")
 CHANNEL = MaskSpec("channel")
 LAYER = MaskSpec.layer("row")
 
-needs_backend = pytest.mark.skipif(backend.missing() is not None, reason=str(backend.missing()))
+needs_backend = pytest.mark.skipif(TRITON.missing() is not None, reason=str(TRITON.missing()))
 
 
 def block(size, **options):
@@ -50,12 +49,6 @@ def make_input(shape, dtype=torch.float32):
     for index, value in enumerate([math.nan, math.inf, -math.inf, -0.0, limits.max, limits.tiny / 4]):
         x[7 * index + 3 :: 42] = value
     return x.view(shape)
-
-
-def activated(call, channels, dtype, affine=True, activation=Activation.RELU):
-    generator = torch.Generator().manual_seed(1)
-    vectors = torch.randn(2, channels, dtype=torch.promote_types(dtype, torch.float32), generator=generator)
-    return DropCall(call.mask, call.state, *[vector.clone() if affine else None for vector in vectors], activation)
 
 
 def guarded(shape, dtype, channels_last, offset=0):

@@ -16,28 +16,20 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from structdrop_fast._kernels import (
-    Activation,
-    Drop,
-    Norm,
-    Operands,
-    Prologue,
-    TensorType,
-)
-from structdrop_fast._kernels import triton as backend
-from structdrop_fast._kernels.triton.mask.plan import Window
+from structdrop_fast._ir.cores import TensorType
+from structdrop_fast._kernels.checks import mask_op
+from structdrop_fast._kernels.gpu.triton.mask.plan import Window
+from structdrop_fast._kernels.gpu.triton.target import TARGET as TRITON
 from structdrop_fast._keys import Mask, MaskSpec
 
 
 class Variant(NamedTuple):
-    spec: MaskSpec | None
+    spec: MaskSpec
     shape: tuple[int, ...]
     dtype: torch.dtype
     channels_last: bool
-    activated: bool = False
     listed: bool = False  # the draw has offsets
     strata: int = 0
-    activation: Activation = Activation.RELU
 
 
 def block(dims, size, **options):
@@ -46,19 +38,17 @@ def block(dims, size, **options):
 
 ELEMENT, CHANNEL, LAYER = MaskSpec("element"), MaskSpec("channel", 2), MaskSpec.layer("row")
 VARIANTS = {
-    "element": Variant(ELEMENT, (8192, 64, 32, 32), torch.bfloat16, True, activated=True),
+    "element": Variant(ELEMENT, (8192, 64, 32, 32), torch.bfloat16, True),
     "element-wide": Variant(ELEMENT, (2, 40, 1 << 31), torch.float16, False),
-    "element-odd": Variant(ELEMENT, (64, 512, 7, 7), torch.float64, False, activated=True),
-    "channel": Variant(CHANNEL, (64, 256, 14, 14), torch.bfloat16, True, activated=True),
+    "element-odd": Variant(ELEMENT, (64, 512, 7, 7), torch.float64, False),
+    "channel": Variant(CHANNEL, (64, 256, 14, 14), torch.bfloat16, True),
     "layer": Variant(LAYER, (64, 197, 768), torch.float32, False),
-    "block": Variant(block(2, 3), (8192, 64, 32, 32), torch.bfloat16, True, activated=True),
-    "block-contiguous": Variant(block(2, 7), (64, 64, 56, 56), torch.bfloat16, False, activated=True),
+    "block": Variant(block(2, 3), (8192, 64, 32, 32), torch.bfloat16, True),
+    "block-contiguous": Variant(block(2, 7), (64, 64, 56, 56), torch.bfloat16, False),
     "block-counted": Variant(block(2, 2, count_kept=True), (64, 24, 14, 14), torch.float32, True),
-    "block-listed": Variant(block(2, 3), (64, 64, 32, 32), torch.bfloat16, True, activated=True, listed=True),
+    "block-listed": Variant(block(2, 3), (64, 64, 32, 32), torch.bfloat16, True, listed=True),
     "block-stored": Variant(block(3, 3), (2, 32, 16, 64, 64), torch.float64, True),
-    "stratified": Variant(CHANNEL, (64, 256, 14, 14), torch.bfloat16, True, activated=True, strata=30),
-    "silu": Variant(block(2, 3), (64, 64, 32, 32), torch.bfloat16, True, activated=True, activation=Activation.SILU),
-    "no-mask": Variant(None, (64, 64, 32, 32), torch.float16, False, activated=True),
+    "stratified": Variant(CHANNEL, (64, 256, 14, 14), torch.bfloat16, True, strata=30),
 }
 
 
@@ -87,14 +77,11 @@ def launches(variant, p=0.1, site=0, examples=None, samples=1):
     with torch.device("meta"):
         x = torch.empty(shape, dtype=variant.dtype)
         out = torch.empty(samples * shape[0], *shape[1:], dtype=variant.dtype)
-        vector = torch.empty(shape[1], dtype=torch.promote_types(variant.dtype, torch.float32))
         strata = variant.strata and variant.strata + samples - 1
         state = torch.empty(3 + variant.listed * shape[0], dtype=torch.int64)
-    mask = None if variant.spec is None else Mask.of(variant.spec, p, shape, samples, site, False, strata)
-    scales = None if mask is None or mask.eps is None else backend.count_dropped(mask, state).double()
-    prologue = Prologue(Norm.BATCH, variant.activation, mask) if variant.activated else Prologue(mask=mask)
-    operands = Operands(state, *[vector] * 2 * variant.activated, mask_scales=scales)
-    backend.prepare(Drop(TensorType.of(x), prologue))(x, out, variant.channels_last, operands)
+    mask = Mask.of(variant.spec, p, shape, samples, site, False, strata)
+    scales = None if mask.eps is None else TRITON.count_dropped(mask, state).double()
+    TRITON.bind_mask(mask_op(TensorType.of(x), mask))(x, out, variant.channels_last, state, scales)
     JITFunction.run = run
     return kernels
 
@@ -113,7 +100,6 @@ def inspect(kernel):
         "shared": kernel.metadata.shared,
         "loads": access_bits(ptx, "ld"),
         "stores": access_bits(ptx, "st"),
-        "fused": len(re.findall(r"\bfma\.", ptx)),
         # A Philox call multiplies by this constant ten times; the first product is the same for all words.
         "words_per_thread": len(re.findall(rf"\bmul\.\S+\s.*, ({0xCD9E8D57}|{0xCD9E8D57 - 2**32});", ptx)) // 9,
         "threads": 32 * kernel.metadata.num_warps,

@@ -2,30 +2,23 @@
 
 import contextlib
 import math
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
+import pointwise_cases
 import torch
-from calls import ConvCall, DropCall
+from calls import ConvCall, DropCall, Geometry, OpCall
 from torch import Tensor
-from triton_cases import DEVICE, LAYER, SENTINEL, STATE, guarded
+from triton_cases import DEVICE, LAYER, STATE
 
-from structdrop_fast._kernels import Activation, ConvGeometry
-from structdrop_fast._kernels import triton as backend
-from structdrop_fast._kernels.triton.conv import (
-    chained_kernels,
-    conv_kernels,
-    gradient_kernels,
-    kept,
-    kept_kernels,
-)
+from structdrop_fast._kernels import select
+from structdrop_fast._kernels.gpu.triton.conv import gradient_kernels, kept_kernels, masked_kernels, plain_kernels
 from structdrop_fast._keys import Mask, MaskSpec
 
 KERNELS = {
-    "conv": conv_kernels.conv_kernel,
-    "gathered": chained_kernels.gathered_conv_kernel,
+    "conv": masked_kernels.conv_kernel,
+    "gathered": plain_kernels.gathered_conv_kernel,
     "list": kept_kernels.list_kernel,
     "pack": kept_kernels.pack_kernel,
     "input": gradient_kernels.input_gradient_kernel,
@@ -46,7 +39,7 @@ class Case(NamedTuple):
     strata: int = 0
 
 
-def make_conv(case: Case, dtype: torch.dtype = torch.float32, weight_dtype: torch.dtype | None = None) -> ConvCall:
+def make_conv(case: Case, dtype: torch.dtype = torch.float32) -> ConvCall:
     """A call on DEVICE whose operands lie between bands of NaN, so that a stray load spoils the result."""
     generator = torch.Generator().manual_seed(0)
     parts, (examples, channels, *size) = case.parts.split(), case.shape
@@ -60,9 +53,9 @@ def make_conv(case: Case, dtype: torch.dtype = torch.float32, weight_dtype: torc
 
     x = among_nans(torch.randn(rows, channels, *size, generator=generator).to(dtype))
     weight = torch.randn(case.out_channels, channels, case.taps, case.taps, generator=generator)
-    weight = among_nans((weight / math.sqrt(weight[0].numel())).to(weight_dtype or dtype))
-    geometry = ConvGeometry((case.stride, case.stride), case.padding)
-    out_shape = geometry.output_shape(x.shape, weight.shape)
+    weight = among_nans((weight / math.sqrt(weight[0].numel())).to(dtype))
+    geometry = Geometry((case.stride, case.stride), case.padding)
+    out_shape = (rows, case.out_channels, *geometry.core(x, weight).window.out_size)
     return ConvCall(
         x,
         weight,
@@ -72,73 +65,18 @@ def make_conv(case: Case, dtype: torch.dtype = torch.float32, weight_dtype: torc
             torch.tensor(STATE, device=DEVICE),
             vector("norm", channels),
             vector("norm", channels),
-            Activation("relu" in parts),
+            "relu" if "relu" in parts else "identity",
         ),
         vector("scale", case.out_channels),
         vector("shift", case.out_channels),
         mask(LAYER, (examples, *out_shape[1:]), 0.4, 3) if "rows" in parts else None,
         among_nans(torch.randn(out_shape, generator=generator).to(dtype)) if "residual" in parts else None,
-        Activation("clip" in parts),
+        "relu" if "clip" in parts else "identity",
     )
 
 
 def among_nans(values: Tensor) -> Tensor:
-    inner, bands = guarded(values.shape, values.dtype, channels_last=True)
-    for band in bands:
-        band.fill_(math.nan)
-    return inner.copy_(values)
-
-
-@contextlib.contextmanager
-def guarded_output(shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool = True) -> Iterator[Tensor]:
-    """A tensor of NaN, on either side of which nothing may be written."""
-    out, bands = guarded(shape, dtype, channels_last)
-    yield out.fill_(math.nan)
-    assert all((band == SENTINEL).all() for band in bands)
-
-
-@contextlib.contextmanager
-def guarded_parts() -> Iterator[None]:
-    """Puts guard bands around the buffer of partial sums that the weight gradient's launcher makes."""
-    new_empty, shapes = Tensor.new_empty, []
-
-    def make(self: Tensor, shape: Any, **options: Any) -> Tensor:
-        if "dtype" not in options:  # the interpreter's own call
-            return new_empty(self, shape, **options)
-        shapes.append(shape)
-        return stack.enter_context(guarded_output(shape, options["dtype"], channels_last=False))
-
-    with contextlib.ExitStack() as stack, mock.patch.object(Tensor, "new_empty", make):
-        yield
-    assert len(shapes) == 1
-
-
-@contextlib.contextmanager
-def guarded_buffers() -> Iterator[None]:
-    """Puts guard bands around the lists and copies of kept channels. What is not written in a copy is NaN."""
-    new_empty, bands = Tensor.new_empty, []
-
-    def make(self: Tensor, shape: Any, **options: Any) -> Tensor:
-        if sys._getframe(1).f_globals is not vars(kept):  # the interpreter's own call
-            return new_empty(self, shape, **options)
-        buffer, around = guarded(shape, options.get("dtype", self.dtype), channels_last=False)
-        bands.extend(around)
-        return buffer.fill_(math.nan) if buffer.is_floating_point() else buffer
-
-    with mock.patch.object(Tensor, "new_empty", make):
-        yield
-    assert len(bands) == 8
-    assert all((band == SENTINEL).all() for band in bands)
-
-
-@contextlib.contextmanager
-def without_tf32() -> Iterator[None]:
-    flags = torch.backends.cudnn.conv
-    before, flags.fp32_precision = flags.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        flags.fp32_precision = before
+    return pointwise_cases.among_nans(values, DEVICE, channels_last=True)
 
 
 @contextlib.contextmanager
@@ -152,12 +90,13 @@ def launched() -> Iterator[list[str]]:
         yield names
 
 
-def run_kernel(conv: ConvCall, x: Tensor, weight: Tensor, y: Tensor, **options: Any) -> None:
-    """Launch the kernel of `conv` on these tensors, one of which it writes."""
-    mask, operands = conv.before.mask, conv.operands
-    if mask is not None and mask.eps is not None:
-        operands = operands._replace(mask_scales=mask.counted_scales(backend.count_dropped(mask, operands.state)))
-    backend.prepare(conv.description(**options))(x, weight, y, operands)
+def run_fused(call: OpCall, kernels: list[str], skips_channels: bool = False) -> Tensor:
+    """The result of exactly these kernels, in guarded memory."""
+    kernel = select.bind(call.schedule("fused")._replace(details=skips_channels))
+    with pointwise_cases.guarded_memory(), launched() as names:
+        (result,) = call.launch(kernel)
+    assert names == kernels
+    return result
 
 
 def assert_error_rule(actual: Tensor, plain: Tensor, exact: Tensor) -> None:
@@ -170,7 +109,7 @@ def assert_error_rule(actual: Tensor, plain: Tensor, exact: Tensor) -> None:
 
 
 def assert_computes(actual: Tensor, conv: ConvCall) -> None:
-    assert_error_rule(actual, conv.expected(), conv.double().expected())
+    assert_error_rule(actual, conv.expected(conv.x.dtype), conv.expected())
 
 
 def counting(module: Any, name: str) -> contextlib.AbstractContextManager[Callable[..., Any]]:

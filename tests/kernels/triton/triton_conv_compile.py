@@ -1,7 +1,8 @@
 """Compile the convolution's kernels as their launchers would, for a GPU that need not exist, and print JSON.
 
-Run as `python triton_conv_compile.py 80 90` without TRITON_INTERPRET. The variants cover each kernel, dtype and size of
-tile. `--sweep` crosses the dtypes, widths and kernels in their place, which takes minutes.
+Run as `python triton_conv_compile.py 80 90` without TRITON_INTERPRET, and with tests/ in PYTHONPATH. The variants
+cover each kernel, dtype and size of tile.
+`--sweep` crosses the dtypes, widths and kernels in their place, which takes minutes.
 """
 
 import itertools
@@ -13,24 +14,13 @@ from unittest import mock
 
 import torch
 import triton
+from calls import ConvCall, DropCall, Geometry
 from triton.runtime.jit import JITFunction
 from triton_compile import Driver, access_bits, inspect
 
-from structdrop_fast._kernels import (
-    Activation,
-    Conv,
-    ConvGeometry,
-    Epilogue,
-    Norm,
-    Operands,
-    Prologue,
-    TensorType,
-)
-from structdrop_fast._kernels.descriptions import INPUT_GRADIENT, OUTPUT, WEIGHT_GRADIENT
-from structdrop_fast._kernels.triton.conv import (
-    kept_plan,
-)
-from structdrop_fast._kernels.triton.conv import launch as launchers
+from structdrop_fast._ir.ops import Pipeline
+from structdrop_fast._kernels.gpu.triton.conv import kept_plan
+from structdrop_fast._kernels.gpu.triton.target import TARGET as TRITON
 from structdrop_fast._keys import Mask, MaskSpec
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -46,21 +36,19 @@ class Variant(NamedTuple):
     taps: int = 3
     stride: int = 1
     size: int = 32  # 64 rows of this take large tiles, and of 4 small ones; Triton compiles a 1 in as a constant
-    spec: MaskSpec | None = BLOCK
+    spec: MaskSpec = BLOCK
     tf32: bool = True
-    x_dtype: torch.dtype | None = None
     bare: bool = False  # no activation and no epilogue
-    activation: Activation = Activation.RELU
+    activation: str = "relu"
 
 
 VARIANTS = {
     "bf16": Variant("conv", BF16, (128, 128)),
     "fp16-small": Variant("conv", FP16, (256, 512), taps=1, stride=2, size=1, spec=LAYER, bare=True),
-    "tf32": Variant("conv", FP32, (64, 128), stride=2, spec=None),
+    "tf32": Variant("conv", FP32, (64, 128), stride=2, spec=CHANNEL),
     "ieee": Variant("conv", FP32, (64, 64), tf32=False, spec=BLOCK._replace(count_kept=True)),
-    "autocast-odd": Variant("conv", BF16, (3, 21), x_dtype=FP32),
-    "autocast-bare": Variant("conv", BF16, (32, 32), size=4, spec=None, x_dtype=FP32, bare=True),
-    "silu": Variant("conv", BF16, (128, 128), activation=Activation.SILU),
+    "odd": Variant("conv", BF16, (3, 21)),
+    "silu": Variant("conv", BF16, (128, 128), activation="silu"),
     "kept-bf16": Variant("kept", BF16, (256, 256), spec=CHANNEL),
     "pack": Variant("pack", BF16, (256, 256), spec=CHANNEL),
     "input-bf16": Variant("input", BF16, (128, 256), stride=2),
@@ -73,7 +61,7 @@ VARIANTS = {
 def sweep() -> dict[str, Variant]:
     precisions = {"bf16": (BF16, True), "fp16": (FP16, True), "tf32": (FP32, True), "ieee": (FP32, False)}
     widths = {"wide": (256, 256), "64": (64, 64), "narrow": (16, 24), "odd": (35, 70)}
-    variants = {"autocast": Variant("conv", BF16, (256, 256), x_dtype=FP32)}
+    variants = {}
     for job, precision, width in itertools.product(("conv", "input", "weight"), precisions, widths):
         dtype, tf32 = precisions[precision]
         variants[f"{job}-{precision}-{width}"] = Variant(job, dtype, widths[width], tf32=tf32)
@@ -85,7 +73,6 @@ def sweep() -> dict[str, Variant]:
         dtype, tf32 = precisions[precision]
         variants[f"{job}-{precision}-{width}"] = Variant(job, dtype, widths[width], spec=CHANNEL, tf32=tf32)
     variants["kept-small"] = Variant("kept", BF16, (512, 512), size=4, spec=CHANNEL)
-    variants["pack-autocast"] = Variant("pack", BF16, (256, 256), spec=CHANNEL, x_dtype=FP32)
     variants["pack-bare"] = Variant("pack", BF16, (256, 256), spec=CHANNEL, bare=True)
     variants["list"] = Variant("list", BF16, (256, 256), spec=CHANNEL)
     variants["list-most"] = Variant("list", BF16, (kept_plan.MOST_CHANNELS, 8), spec=CHANNEL)
@@ -93,25 +80,19 @@ def sweep() -> dict[str, Variant]:
 
 
 def launch(variant: Variant, examples: int, samples: int, p: float) -> None:
-    (in_channels, out_channels), x_dtype = variant.channels, variant.x_dtype or variant.dtype
-    geometry = ConvGeometry((variant.stride,) * 2, (variant.taps // 2,) * 2)
-    x = torch.empty(examples, in_channels, variant.size, variant.size, dtype=x_dtype)
-    weight = torch.empty(out_channels, in_channels, variant.taps, variant.taps, dtype=variant.dtype)
-    y = torch.empty(samples * examples, *geometry.output_shape(x.shape, weight.shape)[1:], dtype=x_dtype)
-    packs, vector = variant.job in PACKING, torch.empty(max(variant.channels))
-    job = {"input": INPUT_GRADIENT, "weight": WEIGHT_GRADIENT}.get(variant.job, OUTPUT)
-    if job != OUTPUT or variant.spec is None:  # one sample, and no fan-out
-        examples, samples, x = examples * samples, 1, x.repeat(samples, 1, 1, 1)
-    mask = variant.spec and Mask.of(variant.spec, p, x.shape, samples, shared=packs)
-    scales = None if mask is None or mask.eps is None else torch.empty(samples, dtype=torch.float64)
-    parts, operands = (Prologue(mask=mask), Epilogue()), Operands(torch.empty(3, dtype=torch.int64), mask_scales=scales)
-    if not variant.bare:
-        row_mask, residual = Mask.of(MaskSpec.layer("row"), p, (examples, 1), samples, shared=packs), y[:examples]
-        epilogue = Epilogue(True, True, row_mask, TensorType.of(residual), variant.activation)
-        parts = Prologue(Norm.BATCH, variant.activation, mask), epilogue
-        operands = operands._replace(in_scale=vector, in_shift=vector, scale=vector, shift=vector, residual=residual)
-    conv = Conv(TensorType.of(x), TensorType.of(weight), geometry, *parts, job=job, skips_channels=packs)
-    launchers.JOBS[job](conv)(x, weight, y, operands)
+    (inputs, outputs), packs, gradient = variant.channels, variant.job in PACKING, variant.job in ("input", "weight")
+    examples, samples = (examples * samples, 1) if gradient else (examples, samples)
+    x = torch.empty(examples, inputs, variant.size, variant.size, dtype=variant.dtype)
+    weight = torch.empty(outputs, inputs, variant.taps, variant.taps, dtype=variant.dtype)
+    before = DropCall(Mask.of(variant.spec, p, x.shape, samples, shared=packs), torch.empty(3, dtype=torch.int64))
+    conv = ConvCall(x, weight, Geometry((variant.stride,) * 2, (variant.taps // 2,) * 2), before)
+    if not (variant.bare or gradient):
+        before = before._replace(scale=torch.empty(inputs), shift=torch.empty(inputs), activation=variant.activation)
+        rows = Mask.of(MaskSpec.layer("row"), p, (examples, 1), samples, shared=packs)
+        after = torch.empty(outputs), torch.empty(outputs), rows, x.new_empty(conv.shape), variant.activation
+        conv = ConvCall(*conv[:3], before, *after)
+    call = conv.gradient_calls(x.new_empty(conv.shape))[variant.job == "weight"] if gradient else conv.call()
+    call.launch(TRITON.bind(TRITON.plan(Pipeline.of(call.op))._replace(details=packs)))
 
 
 def compiled(variant: Variant, examples: int = 64, samples: int = 1, p: float = 0.1) -> triton.compiler.CompiledKernel:

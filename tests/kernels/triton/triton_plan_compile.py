@@ -1,7 +1,7 @@
 """Compile the kernels that plans launch, for a GPU that need not exist, and print the findings as JSON.
 
-Run as `python triton_plan_compile.py 80 90` without TRITON_INTERPRET. `--sweep` compiles every kernel of whole networks
-on both routes in place of the few variants, which takes minutes.
+Run as `python triton_plan_compile.py 80 90` without TRITON_INTERPRET, and with tests/ in PYTHONPATH. `--sweep`
+compiles every kernel of whole networks by both algorithms in place of the few variants, which takes minutes.
 """
 
 import json
@@ -59,6 +59,7 @@ NETWORKS = {
     "preact": (preact18, (256, 3, 32, 32)),
     "grouped": (grouped, (2, 40, 16, 16, 16)),
     "inverted": (inverted, (8, 64, 28, 28)),
+    "default-layout": (grouped, (2, 40, 16, 16, 16)),
     "convnext": (convnext, (8, 96, 14, 14)),
     "preact-block": (lambda: preact18("block"), (1, 3, 32, 32)),
     "preact-layer": (lambda: preact18("layer"), (256, 3, 32, 32)),
@@ -67,17 +68,20 @@ NETWORKS = {
     "unet3d": (unet3d, (1, 1, 64, 64, 64)),
     "efficientnet": (efficientnet, (8, 3, 224, 224)),
 }
-# A network, a route, a kernel, and which of its launches. After the first five, only for sm_90 unless in a sweep.
+# A network, an algorithm, a kernel, and which of its launches. After the first five, only for sm_90 unless in a sweep.
 VARIANTS = {
     "3x3": ("preact", "fused", "boxed_conv_kernel", 3),
     "3x3-strided": ("preact", "fused", "gathered_conv_kernel", 4),
     "1x1-persistent": ("inverted", "fused", "boxed_conv_kernel", 0),
     "depthwise": ("inverted", "fused", "depthwise_conv_kernel", 0),
-    "chain-drawn": ("grouped", "unfused", "chain_kernel", 1),
+    "pointwise-drawn": ("grouped", "unfused", "pointwise_kernel", 1),
     "first": ("preact", "fused", "conv_kernel", 0),
-    "chain": ("preact", "unfused", "chain_kernel", 2),
+    "pointwise": ("preact", "unfused", "pointwise_kernel", 2),
     "group-norm": ("grouped", "unfused", "group_norm_kernel", 0),
     "pixel-norm": ("convnext", "unfused", "pixel_norm_kernel", 0),
+    "3x3x3-summing": ("grouped", "fused", "gathered_conv_kernel", 0),
+    "join": ("grouped", "fused", "join_kernel", 0),
+    "weights": ("default-layout", "fused", "weights_kernel", 0),
     "fold": ("inverted", "fused", "fold_kernel", 0),
     "maps": ("preact", "fused", "maps_kernel", 0),
     "measures": ("preact", "fused", "measures_kernel", 0),
@@ -119,24 +123,26 @@ def reports(capability, sweep):
     triton.runtime.driver.set_active(Driver(capability))
     runs = {}
 
-    def launches(network, route):
-        if (network, route) not in runs:
+    def launches(network, algorithm):
+        if (network, algorithm) not in runs:
             dtype = torch.float32 if "float32" in network else torch.bfloat16
-            runs[network, route] = replay_of(*NETWORKS[network], route, dtype, capability // 10).inside
-        return [launch for launch in runs[network, route] if launch.compile]
+            runs[network, algorithm] = replay_of(
+                *NETWORKS[network], algorithm, dtype, capability // 10, last="default" not in network
+            ).inside
+        return [launch for launch in runs[network, algorithm] if launch.compile]
 
     if not sweep:
-        for name, (network, route, kernel, number) in list(VARIANTS.items())[: None if capability == 90 else 5]:
+        for name, (network, algorithm, kernel, number) in list(VARIANTS.items())[: None if capability == 90 else 5]:
             kernel = kernel.replace("boxed", "gathered") if capability < 90 else kernel
-            yield name, report([one for one in launches(network, route) if one.name == kernel][number].compile())
+            yield name, report([one for one in launches(network, algorithm) if one.name == kernel][number].compile())
         return
     seen = set()
     for network in NETWORKS:
-        for route in ("fused", "unfused"):
-            for number, launch in enumerate(launches(network, route)):
+        for algorithm in ("fused", "unfused"):
+            for number, launch in enumerate(launches(network, algorithm)):
                 if (kernel := launch.compile()).hash not in seen:
                     seen.add(kernel.hash)
-                    yield f"{network}-{route}-{number}", report(kernel)
+                    yield f"{network}-{algorithm}-{number}", report(kernel)
 
 
 if __name__ == "__main__":

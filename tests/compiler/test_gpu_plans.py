@@ -9,9 +9,10 @@ from support import plain_pass, randomise_norms, relative_error
 from torch import nn
 
 import structdrop_fast as sd
-from structdrop_fast._compiler.explain import _label
+from structdrop_fast._compiler.explain import _rows
 from structdrop_fast._compiler.traits import trait_of
-from structdrop_fast._kernels.pins import ROUTES
+from structdrop_fast._kernels.target import ALGORITHMS, Schedule
+from structdrop_fast._keys import Mask
 
 pytest.importorskip("triton.language")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -24,19 +25,20 @@ def _on_triton(monkeypatch):
         yield
 
 
-def sampled_steps(model, x, route="unfused", **options):
+def sampled_steps(model, x, algorithm="unfused", **options):
     """What each sample's steps compute, once they are known to equal plain passes. PyTorch's own say so."""
     model, x = randomise_norms(model).eval().to(DEVICE), x.to(DEVICE)
     mc = sd.MonteCarlo(model, 2, seed=0, **options)
-    with sd.use_route(route):
+    with sd.use_route(algorithm):
         for t, sample in enumerate(mc.sample(x)):
             expected = plain_pass(model, x, sample=t, masks=mc.masks, strata=2 if mc.stratified else None)
             assert relative_error(sample, expected) < 1e-4
         _, key, settings, _ = mc._options()
         plan = mc._engine.begin(model, ((x,), {}), key, settings, None).plan  # `explain` would run it again
         assert not plan.opaque
-        steps = [step for step in plan.program(2).steps if not trait_of(step.node.op).free]
-    return ["torch " * (not step.note) + _label(step.node.op) for step in steps]
+        steps = [step for step in plan.program(2).program.instructions if not trait_of(step.node.op).free]
+    ours = [isinstance(step.op, (Schedule, Mask)) for step in steps]
+    return ["torch " * (not own) + next(_rows(step))[1] for step, own in zip(steps, ours, strict=True)]
 
 
 def varied(model):
@@ -58,7 +60,7 @@ def varied(model):
         (3, lambda: nn.BatchNorm3d(6), nn.Sigmoid(), "batch_norm + sigmoid"),
     ],
 )
-def test_one_chain_lies_between_two_convolutions(dims, norm, activation, names):
+def test_one_kernel_lies_between_two_convolutions(dims, norm, activation, names):
     conv = getattr(nn, f"Conv{dims}d")
     layers = [[conv(width, 6, 3, padding=1), norm(), activation, sd.Dropout(0.25)] for width in (3, 6)]
     model = varied(nn.Sequential(*layers[0], *layers[1], conv(6, 2, 1, bias=False)))
@@ -107,14 +109,14 @@ def channels_last_norm(m, x):
 BLOCK, CHANNEL, LAYER = "block mask (p=0.3)", "channel mask (p=0.3)", "layer mask (p=0.5)"
 FORWARDS = {
     "pre-activation": (pre_activation, f"{BLOCK} + conv2d + add + batch_norm + relu + {CHANNEL}"),
-    "first layer": (lambda m, x: m.conv(m.drop(m.bn(m.conv(x)).relu())), f"batch_norm + relu + {BLOCK} + conv2d"),
+    "first layer": (lambda m, x: m.conv(m.drop(m.bn(m.other(x)).relu())), f"batch_norm + relu + {BLOCK} + conv2d"),
     "a gate": (gated, f"mul + {BLOCK}"),
     "two masks": (lambda m, x: m.drop(x + m.rows(m.other(m.conv(m.drop(x))))), f"conv2d + {LAYER} + add + {BLOCK}"),
     "mask first": (lambda m, x: m.prelu(m.channels(m.gn(m.up(m.drop(x)).repeat(1, 2, 1, 1)))), "conv2d"),
     "a late residual": (read_before_the_residual_exists, f"{BLOCK} + conv2d + relu"),
     "permuted": (
         channels_last_norm,
-        "conv2d + permute + native_layer_norm + gelu + permute + mul + " + LAYER + " + add",
+        "conv2d + native_layer_norm + gelu + mul + " + LAYER + " + add",
     ),
     "a norm of a sum": (lambda m, x: m.gn(m.drop(m.conv(m.drop(x))) + x) * 2 + 1, None),
     "its own operand": (lambda m, x: (y := m.conv(m.drop(x))) * y.sigmoid() + y * y, None),
@@ -124,10 +126,12 @@ FORWARDS = {
 }
 
 
-@pytest.mark.parametrize(("name", "route"), [*zip(FORWARDS, itertools.cycle(ROUTES)), ("pre-activation", "unfused")])
-def test_chains_are_found_in_a_users_model(name, route):
+@pytest.mark.parametrize(
+    ("name", "algorithm"), [*zip(FORWARDS, itertools.cycle(ALGORITHMS)), ("pre-activation", "unfused")]
+)
+def test_steps_are_fused_in_a_users_model(name, algorithm):
     forward, step = FORWARDS[name]
-    steps = sampled_steps(Model(forward), torch.randn(3, 8, 4, 5), route)
+    steps = sampled_steps(Model(forward), torch.randn(3, 8, 4, 5), algorithm)
     assert step is None or step in steps, steps
 
 
@@ -148,7 +152,7 @@ def test_a_changed_norm_is_folded_again():
 
 
 @pytest.mark.usefixtures("stops_from_eight")
-def test_stopped_examples_leave_a_chain():
+def test_stopped_examples_leave_a_fused_op():
     model = Model(lambda m, x: m.channels(m.conv(m.channels(x)) * x.mean((2, 3), keepdim=True) + x).mean((2, 3)))
     x = torch.randn(4, 8, 2, 2, device=DEVICE) * torch.tensor([1e-3, 30, 1e-3, 30], device=DEVICE).view(-1, 1, 1, 1)
     mc = sd.MonteCarlo(model.eval().to(DEVICE), 12, seed=0, task="regression", tolerance=0.01)
@@ -161,7 +165,7 @@ def test_stopped_examples_leave_a_chain():
     assert relative_error(prediction.mean, expected.mean) < 1e-4
 
 
-def test_under_autocast_a_chain_takes_the_casts():
+def test_under_autocast_a_fused_op_takes_the_casts():
     model, x = randomise_norms(Model(pre_activation)).eval().to(DEVICE), torch.randn(2, 8, 4, 4, device=DEVICE)
     mc, exact = sd.MonteCarlo(model, 1, seed=0), plain_pass(model, x, sample=0)
     with torch.autocast(DEVICE, torch.bfloat16), sd.use_route("fused"):

@@ -1,26 +1,28 @@
-"""Cases for the kernels of chains, and their comparison with the reference on the CPU."""
+"""Cases for the GPU's pointwise kernels, and their comparison with the reference on the CPU."""
 
 import contextlib
 import math
+import sys
 from typing import NamedTuple
 from unittest import mock
 
 import torch
+from calls import OpCall
 
-from structdrop_fast._kernels import Activation, Workspace
-from structdrop_fast._kernels.chain import dispatch
-from structdrop_fast._kernels.chain.descriptions import Chain
-from structdrop_fast._kernels.chain.launches import Context
+from structdrop_fast._ir.activations import ACTIVATIONS
+from structdrop_fast._ir.ops import FusedOp, Input, Pipeline
+from structdrop_fast._ir.steps import Activate, Add, Drop, Multiply, Normalise, Operand, Store
+from structdrop_fast._kernels import select
+from structdrop_fast._kernels.target import Context
+from structdrop_fast._kernels.workspace import Workspace
 from structdrop_fast._keys import Mask, MaskSpec
-from structdrop_fast._keys.chain import Activate, Add, Multiply, Normalise, Operand, Store, operands_of
-from structdrop_fast.reference._chain import run_chain
 from structdrop_fast.reference._masks import dropped_cells
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 ELEMENT, CHANNEL, LAYER = MaskSpec("element"), MaskSpec("channel"), MaskSpec.layer("row")
 BLOCK = MaskSpec("block", block_size=2)
 STATE = (-0x123456789ABCDEF, (1 << 24) - 1, (1 << 32) - 2)  # the sample and the example both wrap
-VECTOR, RELU = Operand(FP32), Activate(Activation.RELU)
+VECTOR, RELU = Operand(FP32), Activate("relu")
 GUARD, SENTINEL = 1 << 14, 77
 
 
@@ -30,7 +32,7 @@ def residual(dtype, samples=True):
 
 class Case(NamedTuple):
     shape: tuple[int, ...]  # of one sample
-    links: tuple  # with specs for masks
+    steps: tuple  # with specs for masks
     dtype: torch.dtype = BF16
     samples: int = 2
     fans_out: bool = False
@@ -40,15 +42,16 @@ class Case(NamedTuple):
     offset: int = 0  # values from an aligned address
     centre: float = 0.0  # of the input
 
-    def chain(self, device):
-        def link(at, of):
-            is_mask = isinstance(of, MaskSpec)
-            return (
-                Mask.of(of, 0.3, self.shape, self.samples, 0x90000000 + at, self.shared, self.strata) if is_mask else of
-            )
+    def op(self, device):
+        def mask(spec, at):
+            return Drop(Mask.of(spec, 0.3, self.shape, self.samples, 0x90000000 + at, self.shared, self.strata))
 
-        links = (*[link(at, of) for at, of in enumerate(self.links)], Store(self.dtype))
-        return Chain(self.shape, self.samples, self.dtype, torch.device(device), links, self.fans_out)
+        steps = (
+            *[mask(of, at) if isinstance(of, MaskSpec) else of for at, of in enumerate(self.steps)],
+            Store(self.dtype),
+        )
+        source, size = Input(self.shape[1], self.dtype, not self.fans_out), self.shape[2:]
+        return FusedOp((source,), size, self.shape[0], torch.device(device), (), None, steps, self.samples)
 
 
 def block_end(dtype, spec):
@@ -80,8 +83,8 @@ CASES = {
     "listed": Case((3, 40, 4, 4), (CHANNEL, BLOCK), examples=(9, 0, 4)),
     "operands": Case((3, 40, 3, 3), EVERY_OPERAND, FP32),
     "operands-odd": Case((3, 5, 3, 3), EVERY_OPERAND, FP32),
-    "slopes": Case((2, 16, 5), (Activate(Activation.PRELU, Operand(BF16)),)),
-    **{a.name: Case((2, 24, 9), (Multiply(4.0), Activate(a, -0.3)), FP32, 1) for a in list(Activation)[1:]},
+    "slopes": Case((2, 16, 5), (Activate("prelu", Operand(BF16)),)),
+    **{a: Case((2, 24, 9), (Multiply(4.0), Activate(a, -0.3)), FP32, 1) for a in list(ACTIVATIONS)[1:]},
 }
 NORMS = {
     "group": Case((2, 40, 5, 7), (Add(VECTOR), Normalise(4, 1e-5), ELEMENT)),
@@ -102,35 +105,39 @@ def reference_words(mask, state):
     return (bits << torch.arange(32)).sum(-1).int().contiguous()
 
 
-def operands(case, chain):
+def operands(case):
     """The input and the operands. Without a norm to spread them, the input has NaN and infinities."""
-    generator = torch.Generator().manual_seed(0)
-    types = [chain.input, *operands_of(chain.links)]
-    x, *others = (torch.randn(of.shape(chain.samples, chain.shape), generator=generator).to(of.dtype) for of in types)
-    for index, value in enumerate([] if chain.norm else [math.nan, -0.0, -1e4, 1e3]):
+    generator, normalises = torch.Generator().manual_seed(0), any(isinstance(s, Normalise) for s in case.steps)
+    x, *others = (torch.randn(a.shape, generator=generator).to(a.dtype) for a in case.op("cpu").arguments)
+    for index, value in enumerate([] if normalises else [math.nan, -0.0, -1e4, 1e3]):
         x.view(-1)[7 * index + 3 :: 42] = value
     return [x + case.centre, *others]
 
 
-def among_nans(x, device, offset=0):
-    """Channels-last inside a larger tensor, so that a stray load spoils the result."""
+def among_nans(x, device, offset=0, channels_last=False):
+    """Inside a larger tensor, so that a stray load spoils the result."""
     memory = torch.full((x.numel() + 2 * GUARD,), math.nan, dtype=x.dtype, device=device)
     inner = memory[GUARD + offset :][: x.numel()]
-    return inner.view(x.movedim(1, -1).shape).movedim(-1, 1).copy_(x)
+    return (inner.view(x.movedim(1, -1).shape).movedim(-1, 1) if channels_last else inner.view(x.shape)).copy_(x)
 
 
 @contextlib.contextmanager
-def guarded_results():
-    """Puts all that `torch.empty` makes between bands, which must stay as they are."""
-    bands = []
+def guarded_memory():
+    """Puts all that launchers allocate between bands, which must stay as they are. What is not written is NaN."""
+    bands, empty, new_empty = [], torch.empty, torch.Tensor.new_empty
 
-    def empty(*shape, **options):
-        shape = shape if isinstance(shape[0], int) else shape[0]
-        memory = torch.full((math.prod(shape) + 2 * GUARD,), SENTINEL, **options)
+    def guarded(allocate, *arguments, **options):
+        made = allocate(*arguments, **options)
+        if not sys._getframe(2).f_globals["__name__"].startswith("structdrop_fast._kernels.gpu"):
+            return made
+        memory = made.new_full((made.numel() + 2 * GUARD,), SENTINEL)
         bands.extend([memory[:GUARD], memory[-GUARD:]])
-        return memory[GUARD:-GUARD].view(shape)
+        return memory[GUARD:-GUARD].view(made.shape).fill_(math.nan if made.is_floating_point() else SENTINEL)
 
-    with mock.patch("torch.empty", empty):
+    with (
+        mock.patch("torch.empty", lambda *arguments, **options: guarded(empty, *arguments, **options)),
+        mock.patch("torch.Tensor.new_empty", lambda *arguments, **options: guarded(new_empty, *arguments, **options)),
+    ):
         yield
     assert bands
     assert all((band == SENTINEL).all() for band in bands)
@@ -138,30 +145,27 @@ def guarded_results():
 
 def prepared(case, backend, device, stored_words=False):
     """A function that runs the case. With `stored_words` it needs no Triton."""
-    chain, state = case.chain(device), torch.tensor((*STATE, *case.examples))
-    tensors = [among_nans(x, device, case.offset) for x in operands(case, chain)]
-    launch = dispatch.on_backend(backend, chain)
+    op, state, target = case.op(device), torch.tensor((*STATE, *case.examples)), select.load(backend)
+    tensors = [among_nans(x, device, case.offset) for x in operands(case)]
+    kernel = select.bind(target.plan(Pipeline.of(op)))
 
     def run():
         on_device = state.to(device)
         if stored_words:
-            words = {mask: reference_words(mask, state) for mask in chain.masks}
+            words = {mask: reference_words(mask, state) for mask in op.masks}
         else:
-            words = dispatch.prepare_words(chain.masks, chain.device)(on_device)
-        return launch.run(tensors, Context(Workspace(), on_device, words))
+            words = target.bind_words(op.masks, op.device)(on_device)
+        return kernel(tensors, Context(Workspace(), on_device, words))
 
     return run
 
 
 def check(case, backend, device, stored_words=False):
-    run, chain = prepared(case, backend, device, stored_words), case.chain("cpu")
-    with guarded_results():
+    run, call = prepared(case, backend, device, stored_words), OpCall(case.op("cpu"), operands(case))
+    with guarded_memory():
         actual = run()
-    x, *others = operands(case, chain)
-    links = [Store(torch.float64) if isinstance(link, Store) else link for link in chain.links]
-    exact = run_chain(x.double(), case.samples, case.shape[0], links, others, torch.tensor((*STATE, *case.examples)))
-    assert [y.dtype for y in actual] == chain.results
-    for y, expected in zip(actual, exact, strict=True):
+    assert [y.dtype for y in actual] == call.op.results
+    for y, expected in zip(actual, call._replace(state=torch.tensor((*STATE, *case.examples))).expected(), strict=True):
         # One rounding to the result's type, after a few in float32 of values as large as the input's.
         error = 8 * torch.finfo(FP32).eps
         rtol, atol = max(error, torch.finfo(y.dtype).eps), error * (8 + case.centre)
