@@ -40,14 +40,22 @@ def anchors(page):
 
 
 def given():
-    """What the README says that the snippets assume, and the files that they open."""
+    """What the README says that the snippets assume."""
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.Flatten(), nn.Linear(128, 10)).eval()
     images = torch.rand(40, 3, 8, 8)
     labels = torch.where(torch.arange(40) % 4 > 0, model(images).argmax(1), torch.arange(40) % 10)
     loader = DataLoader(TensorDataset(images, labels), batch_size=20)
-    torch.save(model.state_dict(), "checkpoint.pt")
     names = {"torch": torch, "sd": sd, "model": model, "images": images, "labels": labels, "loader": loader}
-    return names | {"validation_loader": loader, "calibration_loader": loader, "calibration_labels": labels}
+    return names | {"held_out_loader": loader, "test_loader": loader, "held_out_labels": labels}
+
+
+def without_the_hub(monkeypatch):
+    """A tiny tagger under any name."""
+    transformers = pytest.importorskip("transformers")
+    config = transformers.DistilBertConfig(vocab_size=5, dim=8, n_layers=1, n_heads=2, hidden_dim=8)
+    model, tokenizer = transformers.DistilBertForTokenClassification(config), transformers.BertTokenizer()
+    monkeypatch.setattr(transformers.AutoModelForTokenClassification, "from_pretrained", lambda name: model)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda name: tokenizer)
 
 
 def given_to_commands():
@@ -145,6 +153,8 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setitem(_preact_resnet._DEPTHS, 18, (_preact_resnet._BASIC, (1, 1, 1, 1)))
     names = given()
+    if any("from_pretrained" in code for code in blocks(page, "python")):
+        without_the_hub(monkeypatch)
     if any("structdrop " in code for code in blocks(page, "sh")):
         given_to_commands()
     for language, code in FENCE.findall(page.read_text(encoding="utf-8")):

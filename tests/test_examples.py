@@ -1,5 +1,6 @@
 """The scripts in examples/, at small size and with no download."""
 
+import json
 import runpy
 from pathlib import Path
 
@@ -18,17 +19,28 @@ def test_every_example_is_run():
     assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= globals().keys()
 
 
-def test_classify(capsys):
-    pytest.importorskip("timm")
-    # The pattern takes in a shortcut, since timm starts every residual branch at zero.
-    prediction = run("classify", "--model", "test_resnet", "--untrained", "--samples", 3, "--where", "layer4.*")
-    torch.testing.assert_close(prediction.mean.sum(1), torch.ones(3))
-    assert (prediction.variance.sum(1) > 0).all()
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[1:]] == [
-        "china.jpg",
-        "flower.jpg",
-        "noise",
-    ]
+@pytest.mark.filterwarnings("ignore:on these 33 examples")
+def test_decide(tmp_path):
+    image, _ = map(pytest.importorskip, ["PIL.Image", "timm"])
+    for number in range(99):
+        (folder := tmp_path / "photos" / ("dark", "light")[number % 2]).mkdir(parents=True, exist_ok=True)
+        image.new("L", (8, 8), number + 150 * (number % 2)).save(folder / f"{number}.png")
+    small = "--model", "test_resnet", "--untrained", "--size", 32, "--epochs", 10, "--risk", 0.3
+    referral = run("decide", tmp_path / "photos", *small, "--output", tmp_path)
+    assert referral.coverage > 0.7
+    assert json.loads((tmp_path / "referral.json").read_text()) == referral.state_dict()
+    assert "<th scope=row>light" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_text(tmp_path, capsys):
+    transformers = pytest.importorskip("transformers")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "jordan"]
+    config = transformers.DistilBertConfig(vocab_size=6, dim=8, n_layers=1, n_heads=2, hidden_dim=8, num_labels=3)
+    transformers.DistilBertForTokenClassification(config).save_pretrained(tmp_path)
+    transformers.BertTokenizer({word: number for number, word in enumerate(words)}).save_pretrained(tmp_path)
+    tags = run("text", "--model", tmp_path, "--samples", 3)
+    assert tags.mean.sum((1, 2)).tolist() == pytest.approx([10, 6, 10, 17, 9])
+    assert "\njordan " in capsys.readouterr().out
 
 
 def test_segment(tmp_path):
@@ -42,26 +54,21 @@ def test_segment(tmp_path):
 
 
 def test_volume(tmp_path):
-    nibabel, image, _ = map(pytest.importorskip, ["nibabel", "PIL.Image", "monai"])
+    nibabel, _ = map(pytest.importorskip, ["nibabel", "monai"])
     scan, affine = (
         30 * torch.randn(28, 20, 12),
-        numpy.array([[0, -2, 0, 5], [1, 0, 0, 6], [0, 0, 3, 7], [0, 0, 0, 1.0]]),
+        numpy.array([[0, -2, 0, 5], [1, 0, 0, 6], [0, 0, 2, 7], [0, 0, 0, 1.0]]),
     )
-    scan[8:16, 6:14, 2:10] += 100
+    scan[8:20, 6:12, 2:8] += 100  # a cube of 12 mm
     nibabel.save(nibabel.Nifti1Image(scan.short().numpy(), affine), tmp_path / "scan.nii.gz")
-    prediction = run(
-        "volume", tmp_path / "scan.nii.gz", "--steps", 25, "--samples", 4, "--tile", 16, "--output", tmp_path
-    )
-    assert prediction.mean[1, 9:15, 7:13, 3:9].mean() > 0.5 > prediction.mean[1, 18:].mean()
-    for name, values in {
-        "labels": prediction.mean.argmax(0),
-        "mutual_information": prediction.mutual_information,
-    }.items():
-        written = nibabel.load(tmp_path / f"{name}.nii.gz")
-        numpy.testing.assert_array_equal(written.affine, affine)
-        numpy.testing.assert_array_equal(written.get_fdata(), values)
-    with image.open(tmp_path / "slice.png") as picture:
-        assert (picture.format, picture.size) == ("PNG", (4 * 28, 20))
+    small = "--steps", 40, "--samples", 2, "--tile", 16
+    millilitres = run("volume", tmp_path / "scan.nii.gz", *small, "--output", tmp_path)
+    assert millilitres[:, 1].mean() == pytest.approx(1.2**3, rel=0.5)
+    for name in ("entropy", "information", "labels"):
+        written = nibabel.load(tmp_path / f"scan_{name}.nii.gz")
+        numpy.testing.assert_allclose(written.affine, affine, atol=1e-5)
+    assert written.get_fdata()[9:19, 7:11, 3:7].mean() > 0.8
+    assert written.get_fdata()[22:].mean() < 0.1
 
 
 def test_regress():

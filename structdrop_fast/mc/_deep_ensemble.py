@@ -49,6 +49,9 @@ class DeepEnsemble(Predictor):
 
     seed = None  # a member has its own, or draws one
 
+    # Named here, or the reference would leave them out.
+    sample, predict, tiled = Predictor.sample, Predictor.predict, Predictor.tiled
+
     def __init__(
         self,
         models: Iterable[nn.Module | MonteCarlo],

@@ -67,6 +67,9 @@ class MonteCarlo(Predictor):
         cuda_graphs: replay a CUDA graph when a shape repeats.
     """
 
+    # Named here, or the reference would leave them out.
+    sample, predict, tiled = Predictor.sample, Predictor.predict, Predictor.tiled
+
     def __init__(
         self,
         model: nn.Module,

@@ -26,6 +26,7 @@ from ._inputs import (
     like,
     on_cpu,
     pairs,
+    unwrapped,
 )
 
 _VERSION = 2
@@ -147,7 +148,7 @@ class Conformal:
         """
         if self._fitted_method() not in _INTERVALS:
             raise ValueError("this Conformal was fitted on classes; for intervals, fit it on a regression or volumes")
-        mean, radius = self._normal(prediction)
+        mean, radius = self._normal(prediction := unwrapped(prediction))
         radius = (radius + torch.tensor(self.threshold, dtype=torch.float64, device="cpu")).clamp_min(0)
         low, high = ((mean + sign * radius).movedim(-1, self.class_axis) for sign in (-1, 1))
         if self.method == "volumes":

@@ -4,8 +4,8 @@ import copy
 import itertools
 import math
 import numbers
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeAlias, TypeGuard
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -30,6 +30,8 @@ class Predicted(Protocol):
 Values: TypeAlias = Tensor | ArrayLike | Sequence[Tensor]
 Probs: TypeAlias = Values | Predicted
 _Array: TypeAlias = Tensor | np.ndarray
+
+_T = TypeVar("_T")
 
 _CHUNK_VALUES = 2**18
 # Wide enough for a few roundings to bfloat16. It ignores the dtype, which says nothing of earlier roundings.
@@ -56,7 +58,7 @@ class Table:
 
     def __init__(self, name: str, values: Probs, class_axis: int = 1, *, members: bool = False, kind: str = "") -> None:
         """`kind` is "logits", or "any" for probabilities that may be NaN."""
-        if is_prediction(values):
+        if is_prediction(values := unwrapped(values)):
             values, class_axis = by_class(name, values)
         self._name, self._kind, array = name, kind, as_array(name, values)
         self._shape = shape = tuple(array.shape)
@@ -165,10 +167,16 @@ def is_prediction(values: object) -> TypeGuard[Predicted]:
     return hasattr(values, "mutual_information") and isinstance(getattr(values, "mean", None), Tensor)
 
 
+def unwrapped(output: _T) -> _T | Predicted:
+    """The only `Prediction` in a dict, such as the `logits` of a Hugging Face model's output; else the argument."""
+    found = list(filter(is_prediction, output.values())) if isinstance(output, Mapping) else []
+    return found[0] if len(found) == 1 else output
+
+
 def pairs(probs: Probs | Sequence[Predicted], labels: Values) -> list[tuple[Probs, Values]]:
     """Each prediction with its labels. Scans of different sizes come as a list of each."""
     if not (isinstance(probs, (list, tuple)) and probs and all(map(is_prediction, probs))):
-        return [(probs, labels)]  # type: ignore[list-item]
+        return [(unwrapped(probs), labels)]  # type: ignore[arg-type]
     if not isinstance(labels, (list, tuple, Tensor, np.ndarray)) or len(labels) != len(probs):
         raise ValueError(f"a list of {len(probs)} predictions needs a list with the labels of each")
     return list(zip(probs, labels, strict=True))
@@ -181,7 +189,7 @@ def fits(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
 
 def like(source: object, result: Tensor, move: bool = True) -> Tensor:
     """`result` on the device of `source`, and with a copy of its metadata if that is a MONAI MetaTensor."""
-    source = source.mean if is_prediction(source) else source
+    source = source.mean if is_prediction(source := unwrapped(source)) else source
     result = result.to(source.device) if move and isinstance(source, Tensor) else result
     if hasattr(source, "applied_operations") and isinstance(source, Tensor):
         result = result.as_subclass(type(source))

@@ -13,7 +13,19 @@ from torch import Tensor
 
 from .._keys import check_choice, check_int
 from .._warn import warn
-from ._inputs import Predicted, Probs, Table, Values, check_level, is_prediction, like, no_examples, on_cpu, pairs
+from ._inputs import (
+    Predicted,
+    Probs,
+    Table,
+    Values,
+    check_level,
+    is_prediction,
+    like,
+    no_examples,
+    on_cpu,
+    pairs,
+    unwrapped,
+)
 from ._uncertainty import entropy_of
 
 _VERSION = 1
@@ -175,7 +187,7 @@ class Referral:
 
 
 def _information(prediction: Probs) -> Tensor | None:
-    information = prediction.mutual_information if is_prediction(prediction) else None
+    information = prediction.mutual_information if is_prediction(prediction := unwrapped(prediction)) else None
     return None if information is None else information.as_subclass(Tensor)
 
 

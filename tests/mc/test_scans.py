@@ -70,6 +70,8 @@ def test_a_2d_model_slice_by_slice(axis, classes_last):
     assert maps.volumes.sum(2).flatten().tolist() == pytest.approx([210] * 4)
     with pytest.raises(ValueError, match="slice_axis=1 must be"):
         mc.tiled(x, 5, slice_axis=1)
+    with pytest.raises(RuntimeError, match="pass slice_axis="):
+        mc.tiled(x, (5, 5, 1), **QUIET)
 
 
 class Prompted(nn.Module):

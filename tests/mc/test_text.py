@@ -69,6 +69,9 @@ def test_classes_are_no_positions_and_an_encoding_is_keywords():
     expected = mc.sample(**encoding).logits.softmax(2).mean(0)
     for given in (encoding, dict(encoding)):
         torch.testing.assert_close(mc(given).logits.mean, expected)
+    assert sd.metrics.nll(mc(encoding), [0, 1, 2]) == sd.metrics.nll(mc(encoding).logits.mean, [0, 1, 2])
+    with pytest.warns(UserWarning, match="everything is referred"):
+        assert sd.Referral.fit(mc(encoding), [0, 1, 2])(mc(encoding)).tolist() == [True] * 3
     assert mc.sample(encoding).logits.shape == (4, 3, 4)
 
 

@@ -43,6 +43,10 @@ class Tiled(Job):
             return super().run(x, settings, progress, shard)
         except _Cropped as cropped:
             again = dataclasses.replace(self, crop=cropped.args)
+        except RuntimeError as error:
+            if self.slice_axis is None and "input to conv2d" in str(error):
+                raise RuntimeError(f"{error}. To run a 2d model on a volume, pass slice_axis= and a 2d tile") from error
+            raise
         return again.run(x, settings, progress, shard)
 
     def _batches(self, x: Tree, ranks: Ranks, agreed: Settings) -> Windows:

@@ -47,8 +47,9 @@ def _point(bins: Sequence[Bin]) -> Point:
     confidence = sum(item["count"] * item["confidence"] for item in bins) / n
     accuracy = sum(item["count"] * item["accuracy"] for item in bins) / n
     z = 1.96  # Wilson's 95% interval, which stays wide when a few images are all right or all wrong
-    centre = (accuracy + z**2 / (2 * n)) / (1 + z**2 / n)
-    half = z * math.sqrt(accuracy * (1 - accuracy) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
+    units = sum(item.get("groups", item["count"]) for item in bins)  # an image's pixels count once
+    centre = (accuracy + z**2 / (2 * units)) / (1 + z**2 / units)
+    half = z * math.sqrt(accuracy * (1 - accuracy) / units + z**2 / (4 * units**2)) / (1 + z**2 / units)
     gap, low, high = (100 * (value - confidence) for value in (accuracy, centre - half, centre + half))
     return Point(n, 100 * confidence, gap, low, high)
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ... import metrics
+from ...metrics._scores import bin_of
 from ..storage import _results
 
 
@@ -28,6 +29,10 @@ def add_method(
         for low, high, count, confidence, accuracy in zip(*(column.tolist() for column in columns), strict=True)
         if count
     ]
+    if groups is not None and len(groups.unique()) < len(groups):
+        places = bin_of(probs.double().amax(1).clamp(max=1), len(bins.count))
+        for item, place in zip(reliability, bins.count.nonzero()[:, 0], strict=True):
+            item["groups"] = len(groups[places == place].unique())
     row = {**head, "temperature": temperature, **estimates(probs, labels, groups), "reliability": reliability}
     row["calibration"] = dataclasses.asdict(metrics.calibration_decomposition(probs, labels))
     results.setdefault("methods", []).append(cast(_results.Method, row))

@@ -18,7 +18,11 @@ class Estimate(TypedDict):
     standard_error: float | None  # the standard deviation over bootstrap resamples of the test set's groups
 
 
-class Bin(TypedDict):
+class _Grouped(TypedDict, total=False):
+    groups: int  # those among a bin's count, where its labels are not independent
+
+
+class Bin(_Grouped):
     """One of 20 equal bins of top-class confidence. Empty bins are left out."""
 
     low: float

@@ -65,6 +65,7 @@ def test_a_module_an_ensemble_and_groups():
     assert [row["method"] for row in alone.results["methods"]] == ["plain", "temperature"]
     errors = [page.results["methods"][0]["nll"]["standard_error"] for page in (alone, grouped)]
     assert errors[1] / errors[0] == pytest.approx(30**0.5, rel=0.2)
+    assert sum(item["groups"] for item in grouped.results["methods"][0]["reliability"]) == 10
     ensemble = sd.DeepEnsemble(models)
     assert figure(report(ensemble, [(x, y)]), "ensemble", "nll") == pytest.approx(sd.metrics.nll(ensemble(x), y))
     with pytest.raises(ValueError, match="no labels in the batch"):
