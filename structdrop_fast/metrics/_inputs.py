@@ -209,7 +209,10 @@ def by_class(name: str, prediction: Predicted) -> tuple[Tensor, int]:
     if entropy is None:
         raise ValueError(f"{name} must be probabilities, got the Prediction of a regression")
     if entropy.shape == mean.shape:
-        return torch.stack([1 - mean, mean], 1), 1
+        padding = (
+            (mean == 0).all(2, keepdim=True) & (mean.shape[2] > 1) if mean.dim() == 3 else mean.new_zeros(()).bool()
+        )
+        return torch.stack([(1 - mean).masked_fill(padding, 0), mean], 1), 1
     axes = [axis for axis in range(1, mean.dim()) if mean.shape[:axis] + mean.shape[axis + 1 :] == entropy.shape]
     if len(axes) > 1:  # as many tokens as classes
         axes.sort(key=lambda axis: float(((total := mean.sum(axis)) * (total - 1)).abs().nansum()))

@@ -61,3 +61,10 @@ def test_monai_s_labels_and_tensors():
     sets = sd.Conformal.fit(*theirs)(theirs[0])
     assert sets.affine.equal(theirs[0].affine)
     assert sets.as_tensor().equal(sd.Conformal.fit(probs, labels)(probs))
+
+
+def test_padded_tokens_with_several_labels():
+    probs, _, real = tokens(5, 3)
+    labels, zeroed = probs.bernoulli() * real[..., None], probs * real[..., None]
+    expected = torch.nn.functional.binary_cross_entropy(probs[real], labels[real])
+    assert metrics.nll(sd.Prediction(zeroed, zeroed, zeroed), labels) == pytest.approx(float(expected))

@@ -1,5 +1,6 @@
 """One pass over labelled data: what a predictor and its plain model say, and the least certain examples."""
 
+import inspect
 import math
 import operator
 from collections.abc import Iterable, Iterator, Sequence
@@ -80,7 +81,9 @@ class Observer(NamedTuple):
         if self.tile is None:
             output = source._reduce(inputs, source.seed, first, reading)
         else:
-            output = source.tiled(inputs[0] or inputs[1], self.tile, progress=False, shard=False)
+            args, kwargs = inputs
+            named = dict(zip(inspect.signature(source._module().forward).parameters, args, strict=False))
+            output = source.tiled(named | kwargs if kwargs else args, self.tile, progress=False, shard=False)
         parts, found = children(output), list[Tree]()
         _tree.tree_map(
             found.append, [parts.get("logits"), parts.get("out"), output], lambda x: isinstance(x, Prediction)

@@ -117,3 +117,13 @@ def test_a_regression():
 def test_importing_the_package_draws_nothing():
     code = "import sys, structdrop_fast; assert not {'matplotlib', 'PIL', 'tifffile'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_windows_get_every_input():
+    class Prompted(nn.Conv2d):
+        def forward(self, x, prompt=0):
+            return super().forward(x + prompt)
+
+    model, (x, prompt), y = Prompted(1, 2, 1), torch.randn(2, 2, 1, 6, 6), torch.randint(2, (2, 6, 6))
+    page = report(model, [{"image": x, "prompt": prompt, "label": y}], tile=4)
+    assert figure(page, "plain", "nll") == pytest.approx(sd.metrics.nll(model(x, prompt).softmax(1), y))
