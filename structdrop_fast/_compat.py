@@ -36,7 +36,7 @@ def mark_fused_dropout(conv: nn.Module) -> None:
 def predictor_state(state: dict[str, object]) -> dict[str, object]:
     """The attributes of a pickled `MonteCarlo`. Options that it lacks get the values that they had in effect then."""
     options = {"class_axis": 1, "outputs": "logits", "temperature": 1.0, "functional": False, "augment": None}
-    return options | {"_functional_version": 1} | state
+    return options | {"precision": "exact", "_functional_version": 1} | state
 
 
 def ensemble_state(state: dict[str, object]) -> dict[str, object]:

@@ -1,12 +1,14 @@
 #include "direct.h"
 
+#include <cmath>
+
 #include "weights.h"
 
 namespace structdrop {
 namespace {
 
 constexpr int64_t kBlockFloats = 40 << 10, kSlabFloats = 32 << 10;  // of inputs and of weights: both stay in L2
-constexpr int kMostNarrow = 4, kNarrowVectors = 4;                  // channels and vectors of `multiply_cells`
+constexpr int kMostFew = 4, kPlaneVectors = 4;                  // channels and vectors of `multiply_cells`
 constexpr int kTallRows = 8;                                        // for a single vector of columns
 
 // The depth of a product: runs of the same length at some offsets, or some steps of one run.
@@ -102,7 +104,7 @@ __attribute__((noinline)) void multiply_cells(const float* in, const std::vector
     }
     weights += kLanes;
   }
-  sums.write({out, kNarrowVectors * kLanes});
+  sums.write({out, kPlaneVectors * kLanes});
 }
 
 thread_local Scratch<float> stage_scratch, panel_scratch, plane_scratch;
@@ -111,15 +113,17 @@ thread_local Scratch<float> stage_scratch, panel_scratch, plane_scratch;
 
 // The cells of a piece of work, in runs that have the same kept channels.
 struct Direct::Cells {
-  std::vector<const float*> in, residual;
+  std::vector<const float*> in, residual, centre;
   std::vector<float*> out;
   std::vector<int64_t> offsets, line_ends, run_ends, kept_counts;
   std::vector<int32_t> kept;
+  std::vector<float> steps;            // of a narrow format
+  std::vector<TokenWords::Cell> bits;  // if the epilogue has a transposed mask
   int64_t length;
 
   void clear() {
     in.clear(), residual.clear(), out.clear(), offsets.clear(), line_ends.clear(), run_ends.clear(),
-        kept_counts.clear();
+        kept_counts.clear(), bits.clear(), centre.clear(), steps.clear();
   }
 
   void add_line(const float* from, int64_t from_step, float* to, const float* added, int64_t to_step, int64_t count) {
@@ -131,13 +135,16 @@ struct Direct::Cells {
   }
 };
 
-Direct::Direct(const Layer& layer, const Pipeline& pipeline, bool packs_ahead)
+Direct::Direct(const Layer& layer, const Pipeline& pipeline, bool packs_ahead, const Format* format)
     : Kernel(layer, pipeline),
       in_(layer.in_channels / layer.groups),
       out_(layer.out_channels / layer.groups),
       columns_(round_up(out_, kLanes)),
       depth_(in_ * cells_of(layer.taps)),
-      packs_ahead_(packs_ahead) {
+      packs_ahead_(packs_ahead),
+      format_(format),
+      per_word_(format ? format->per_word : 1),
+      exact_(format ? std::make_unique<Direct>(layer, pipeline, false) : nullptr) {
   // Along each axis, for each phase: its taps, and where each reads. Taps that read from left to right make long runs.
   std::vector<std::vector<std::pair<int64_t, int64_t>>> taps[3];
   bool within = true;
@@ -158,10 +165,11 @@ Direct::Direct(const Layer& layer, const Pipeline& pipeline, bool packs_ahead)
     within &= spread_[a] == 1 && low >= 0 && (grid_[a] - 1) * in_step_[a] + high < layer.in[a];
   }
   int64_t depth = 0;
+  const auto words = [&] { return depth / per_word_ + (format ? kPanelHeader * int64_t(phases_.size()) : 0); };
   for (int64_t z = 0; z < out_step_[0]; ++z)
     for (int64_t y = 0; y < out_step_[1]; ++y)
       for (int64_t x = 0; x < out_step_[2]; ++x) {
-        Phase& phase = phases_.emplace_back(Phase{{z, y, x}, {}, {}, depth});
+        Phase& phase = phases_.emplace_back(Phase{{z, y, x}, {}, {}, depth, words()});
         for (const auto& [kz, oz] : taps[0][z])
           for (const auto& [ky, oy] : taps[1][y])
             for (const auto& [kx, ox] : taps[2][x]) {
@@ -170,18 +178,30 @@ Direct::Direct(const Layer& layer, const Pipeline& pipeline, bool packs_ahead)
               for (int a = 0; a < 3; ++a) phase.offsets.push_back((offsets[a] - lowest_[a]) / spread_[a]);
             }
       }
-  narrow_ = layer.out_channels <= std::min(kMostNarrow, kLanes - 1) && layer.groups == 1 && in_step_[2] == 1 &&
+  column_words_ = words();
+  by_planes_ = !format && layer.out_channels <= std::min(kMostFew, kLanes - 1) && layer.groups == 1 && in_step_[2] == 1 &&
             grid_[2] >= 2 * kLanes && depth_ > in_ && !layer.feeds_next;
-  staged_ = narrow_ || !(within && only_drops_channels() && (!layer.mask || (depth_ == in_ && layer.groups == 1)));
+  staged_ = format || by_planes_ || !(within && only_drops_channels() && (!layer.mask || (depth_ == in_ && layer.groups == 1)));
 }
 
 void Direct::pack(int64_t piece) const {
   const int64_t panels = ceil_div(columns_, kPanel), channel_group = piece / panels, column = piece % panels * kPanel;
-  pack_panel(channel_group, column, packed_ + (channel_group * columns_ + column) * depth_);
+  pack_panel(channel_group, column, packed_ + (channel_group * columns_ + column) * column_words_);
+}
+
+void Direct::pack_panel(int64_t channel_group, int64_t column, float* panel) const {
+  if (!format_) return pack_floats(channel_group, column, panel);
+  thread_local Scratch<float> scratch;
+  const int64_t width = std::min<int64_t>(kPanel, columns_ - column);
+  float* const floats = scratch.get(depth_ * width);
+  pack_floats(channel_group, column, floats);
+  for (const Phase& phase : phases_)
+    format_->pack(floats + phase.depth_before * width, int64_t(phase.taps.size()), in_, width,
+                  panel + phase.words_before * width);
 }
 
 // As (phases, taps, channels, columns), with the epilogue's scale in it.
-void Direct::pack_panel(int64_t channel_group, int64_t column, float* panel) const {
+void Direct::pack_floats(int64_t channel_group, int64_t column, float* panel) const {
   const Layer& l = layer_;
   const int64_t width = std::min<int64_t>(kPanel, columns_ - column), channel = channel_group * out_ + column;
   const float* const weights = pipeline_.tensors[l.weight] + column * l.out_step +
@@ -199,17 +219,18 @@ void Direct::pack_panel(int64_t channel_group, int64_t column, float* panel) con
           store(panel, weight), size = larger(size, magnitude(weight));
         }
     }
-  if (largest_lane(size) >= kInfiniteBits) finite_ = false;
+  if (largest_lane(size) >= (format_ ? kLargeBits : kInfiniteBits)) tame_ = false;
 }
 
 int64_t Direct::compute(const Group& group, std::vector<int64_t> rows, int64_t threads) const {
   const int64_t all = int64_t(rows.size()) * cells_of(grid_) * cells_of(residues_);
-  int64_t slab = std::min(columns_, std::max<int64_t>(kSlabFloats / depth_ / kPanel, 1) * kPanel);
+  int64_t slab = std::min(columns_, std::max<int64_t>(kSlabFloats / column_words_ / kPanel, 1) * kPanel);
   int64_t cells = std::clamp<int64_t>(kBlockFloats / (layer_.in_channels * cells_of(in_step_)), 48, 768);
-  if (narrow_) cells = std::clamp<int64_t>(kBlockFloats / 2 / layer_.in_channels, 512, 4096);
+  if (by_planes_) cells = std::clamp<int64_t>(kBlockFloats / 2 / layer_.in_channels, 512, 4096);
   if (!packs_ahead_) cells = std::max<int64_t>(cells, std::min<int64_t>((2 << 20) / layer_.in_channels, 768));
   if (packs_ahead_ && threads > 1) cells = std::clamp<int64_t>(all / (4 * threads), 48, cells);
-  const Blocks blocks(std::move(rows), grid_, residues_, cells, threads);
+  const Blocks blocks = blocks_of(group, std::move(rows), grid_, cells, threads);
+  if (!blocks.count()) return 0;
   const int64_t wanted = threads > 1 && blocks.count() < 2 * threads ? ceil_div(2 * threads, blocks.count()) : 1;
   slab = std::min(slab, round_up(ceil_div(layer_.groups * columns_, wanted), kPanel));
   const int64_t slabs = layer_.groups * ceil_div(columns_, slab), splits = std::min(slabs, wanted);
@@ -231,13 +252,13 @@ void Direct::list_kept(Cells& cells, int64_t row) const {
   cells.kept_counts.push_back(kept_channels(row, &cells.kept[cells.kept.size() - in_]));
 }
 
-// The boxes are of the grid, and have one extent.
+// The boxes are of the grid. They have one extent, or else they are lines and the layer has one tap.
 void Direct::run_boxes(const Group& group, const std::vector<Box>& boxes, int64_t first_slab, int64_t last_slab,
                        int64_t slab) const {
   const Layer& l = layer_;
-  const int64_t channels = l.in_channels, out_channels = l.out_channels;
+  const int64_t channels = l.in_channels / per_word_, run = in_ / per_word_, out_channels = l.out_channels;  // in words
   // Where the inputs lie: in the stage, which skips what no tap reads, or else in the source.
-  Stage stage{boxes[0], {1, 1, 1}, 0, channels, nullptr, channels};
+  Stage stage{boxes[0], {1, 1, 1}, 0, l.in_channels, nullptr, l.in_channels};
   int64_t strides[3], cell_steps[3];
   for (int64_t a = 2, stride = channels; a >= 0; --a) {
     const int64_t skip = staged_ && reach_[a] == 1 ? in_step_[a] : 1;
@@ -246,8 +267,9 @@ void Direct::run_boxes(const Group& group, const std::vector<Box>& boxes, int64_
     strides[a] = stride, cell_steps[a] = in_step_[a] / skip * stride;
     stride *= staged_ ? stage.box.extent[a] : l.in[a];
   }
-  const int64_t stage_size = stage.box.cells() * channels;
-  float* const stages = staged_ ? stage_scratch.get(int64_t(boxes.size()) * stage_size) : nullptr;
+  int64_t staged_cells = 0;
+  for (const Box& box : boxes) staged_cells += l.span.kind ? box.cells() : stage.box.cells();
+  float* const stages = stage.data = staged_ ? stage_scratch.get(staged_cells * channels + kLanes) : nullptr;
 
   thread_local std::vector<Cells> by_phase;
   if (by_phase.size() < phases_.size()) by_phase.resize(phases_.size());
@@ -260,22 +282,26 @@ void Direct::run_boxes(const Group& group, const std::vector<Box>& boxes, int64_
     // Taps that follow one another in memory are one run.
     size_t joined = 1;
     const std::vector<int64_t>& o = cells.offsets;
-    while (joined < o.size() && o[joined] == o[0] + int64_t(joined) * in_) ++joined;
+    while (joined < o.size() && o[joined] == o[0] + int64_t(joined) * run) ++joined;
     for (size_t t = 0; t < o.size(); ++t)
-      if (o.size() % joined || o[t] != o[t / joined * joined] + int64_t(t % joined) * in_) joined = 1;
+      if (o.size() % joined || o[t] != o[t / joined * joined] + int64_t(t % joined) * run) joined = 1;
     for (size_t t = 0; t < o.size() / joined; ++t) cells.offsets[t] = o[t * joined];
-    cells.offsets.resize(o.size() / joined), cells.length = int64_t(joined) * in_;
+    cells.offsets.resize(o.size() / joined), cells.length = int64_t(joined) * run;
   }
   for (size_t b = 0; b < boxes.size(); ++b) {
     const Box& box = boxes[b];
-    const float* in = staged_ ? stage.data = stages + b * stage_size
-                              : row_of(l.inputs->place, group, box.row, cells_of(l.in) * channels);
+    const float* in = staged_ ? stage.data : row_of(l.inputs->place, group, box.row, cells_of(l.in) * channels);
     stage.box.row = box.row;
+    if (l.span.kind) stage.box.extent[2] = box.extent[2];
     for (int a = 0; a < 3; ++a) {
       stage.box.start[a] = box.start[a] * in_step_[a] * spread_[a] + box.residue[a] + lowest_[a];
       if (!staged_) in += stage.box.start[a] * strides[a];
     }
-    if (staged_) fill(group, stage);
+    thread_local std::vector<float> steps;
+    if (format_ && !round_stage(group, stage, steps)) return exact_->run_boxes(group, boxes, first_slab, last_slab, slab);
+    if (staged_ && !format_) fill(group, stage);
+    if (staged_) stage.data += stage.box.cells() * channels;
+    const float* const centre = row_of(l.centre_product, group, box.row, cells_of(l.out) * out_channels);
     float* const out = result(group, box.row);
     const float* const added = residual(group, box.row);
     for (size_t p = 0; p < phases_.size(); ++p) {
@@ -292,30 +318,95 @@ void Direct::run_boxes(const Group& group, const std::vector<Box>& boxes, int64_
           const int64_t at = (line * l.out[2] + part.start[2]) * out_channels;
           by_phase[p].add_line(in + z * cell_steps[0] + y * cell_steps[1], cell_steps[2], out + at,
                                added ? added + at : nullptr, step[2] * out_channels, part.extent[2]);
+          for (int64_t x = 0; l.out_token_mask && x < part.extent[2]; ++x)
+            by_phase[p].bits.push_back(group.out_words.at(box.row, line * l.out[2] + part.start[2] + x));
+          for (int64_t x = 0; format_ && x < part.extent[2]; ++x) {
+            by_phase[p].steps.push_back(steps[(z * stage.box.extent[1] + y) * stage.box.extent[2] + x]);
+            if (centre) by_phase[p].centre.push_back(centre + at + x * step[2] * out_channels);
+          }
         });
       list_kept(by_phase[p], box.row);
     }
   }
 
-  if (narrow_) {
-    const int64_t count = int64_t(boxes.size()) * stage.box.cells(), plane = odd_lines(count + kLanes);
+  if (by_planes_) {
+    const int64_t count = staged_cells, plane = odd_lines(count + kLanes);
     float* const planes = plane_scratch.get(channels * plane);
     transpose_rows({stages, channels}, 1, count, channels, planes, round_up(count, kLanes) + kLanes, plane);
     float* const panel = packs_ahead_ ? packed_ : panel_scratch.get(kLanes * depth_);
     if (!packs_ahead_) pack_panel(0, 0, panel);
     for (size_t p = 0; p < phases_.size(); ++p)
-      multiply_narrow(by_phase[p], stages, planes, plane, panel + phases_[p].depth_before * kLanes);
+      multiply_planes(by_phase[p], stages, planes, plane, panel + phases_[p].depth_before * kLanes);
     return;
   }
   const int64_t group_slabs = ceil_div(columns_, slab);
   for (int64_t s = first_slab; s < last_slab; ++s) {
     const int64_t channel_group = s / group_slabs, first = s % group_slabs * slab, last = std::min(first + slab, out_);
-    float* const panels =
-        packs_ahead_ ? packed_ + (channel_group * columns_ + first) * depth_ : panel_scratch.get(slab * depth_);
+    float* const panels = packs_ahead_ ? packed_ + (channel_group * columns_ + first) * column_words_
+                                       : panel_scratch.get(slab * column_words_);
     for (int64_t column = first; column < last && !packs_ahead_; column += kPanel)
-      pack_panel(channel_group, column, panels + (column - first) * depth_);
+      pack_panel(channel_group, column, panels + (column - first) * column_words_);
+    if (format_ && !tame_) return exact_->run_boxes(group, boxes, s, last_slab, slab);
     for (size_t p = 0; p < phases_.size(); ++p)
-      multiply(by_phase[p], phases_[p], panels, channel_group, first, last, channel_group * out_ + first);
+      format_ ? multiply_narrow(by_phase[p], phases_[p], panels, {first, last})
+              : multiply(by_phase[p], phases_[p], panels, channel_group, first, last, channel_group * out_ + first);
+  }
+}
+
+// Fills a stage with words, and gives each of its cells a step: its own under one tap, or else that of all the stage.
+// False if a value is huge or not finite, or so much larger than most that they would round to little.
+bool Direct::round_stage(const Group& group, const Stage& stage, std::vector<float>& steps) const {
+  const Layer& l = layer_;
+  const int64_t cells = stage.box.cells(), width = stage.box.extent[2], words = in_ / per_word_;
+  const bool by_cell = depth_ == in_ && !l.transposed;
+  const float* const centre = row_of(l.centre, group, stage.box.row, cells_of(l.in) * in_);
+  // A long line is taken in pieces that stay in the cache.
+  const int64_t most = by_cell && cells == width ? std::max<int64_t>(kBlockFloats / 4 / in_, 8) : width;
+  thread_local Scratch<float> scratch;
+  steps.assign(cells, 0);
+  for (int64_t first = 0; first < width; first += most) {
+    Stage piece = stage;
+    piece.box.start[2] += first * stage.step[2], piece.box.extent[2] = std::min(most, width - first);
+    const int64_t count = piece.box.cells();
+    piece.data = scratch.get(count * in_ + kLanes);
+    fill(group, piece);
+    float* const sizes = &steps[first];
+    const Box part = inside(piece);
+    each_line(part, [&](int64_t z, int64_t y) {
+      const int64_t at[] = {part.start[0] + z, part.start[1] + y, part.start[2]};
+      int64_t cell = 0;
+      for (int a = 0; a < 3; ++a) cell = cell * l.in[a] + piece.box.start[a] + at[a] * piece.step[a];
+      if (part.extent[2])
+        format_->measure(piece.cell(at[0], at[1], at[2]), in_, centre ? centre + cell * in_ : nullptr, piece.step[2] * in_,
+                         part.extent[2], in_, sizes + (at[0] * piece.box.extent[1] + at[1]) * width + at[2]);
+    });
+    uint32_t bits = 0;
+    for (int64_t i = 0; i < count; ++i) bits = std::max(bits, load<uint32_t>(sizes + i));
+    if (bits >= kLargeBits) return false;
+    const float largest = load<float>(&bits), least = largest * (format_->by_norm ? 1.f / 256 : 1.f / 16);
+    int64_t balance = 0;
+    for (int64_t i = 0; i < count && !by_cell && format_->limit; ++i) balance += (sizes[i] > 0) * (sizes[i] < least ? -1 : 1);
+    if (balance < 0) return false;
+    const float window = format_->by_norm ? largest * std::sqrt(float(cells_of(l.taps))) : largest;
+    for (int64_t i = 0; i < count; ++i) sizes[i] = format_->step(by_cell ? sizes[i] : window);
+    format_->convert(piece.data, in_, count, in_, sizes, stage.data + first * words, words);
+  }
+  return true;
+}
+
+void Direct::multiply_narrow(const Cells& cells, const Phase& phase, const float* panels, Span channels) const {
+  const auto [first, last] = channels;
+  const bool masks = layer_.out_token_mask;
+  NarrowTile tile{nullptr, nullptr, nullptr, nullptr, nullptr, 0, first, cells.offsets.data(),
+                  int64_t(cells.offsets.size()), cells.length, panels, column_words_, phase.words_before, last - first,
+                  &epilogue_.scale[first], &epilogue_.shift[first], Clamp(masks ? kIdentity : epilogue_.activation)};
+  for (int64_t at = 0, count = int64_t(cells.in.size()); at < count; at += tile.rows) {
+    tile.rows = std::min(format_->tile_rows, count - at);
+    tile.in = &cells.in[at], tile.out = &cells.out[at], tile.steps = &cells.steps[at];
+    if (!masks && !cells.residual.empty()) tile.residual = &cells.residual[at];
+    if (!cells.centre.empty()) tile.centre = &cells.centre[at];
+    format_->multiply(tile);
+    finish(cells, at, tile.rows, channels, first);
   }
 }
 
@@ -356,7 +447,8 @@ void Direct::multiply(const Cells& cells, const Phase& phase, const float* panel
                 rest = vectors % kKernelVectors;
   const int64_t lanes = last - first - (vectors - 1) * kLanes, channel = channel_group * out_ + first;
   const int64_t most_rows = vectors == 1 ? kTallRows : kKernelRows;
-  const Clamp clamp(epilogue_.activation);
+  const bool masks = layer_.out_token_mask;  // which comes between the product and the residual
+  const Clamp clamp(masks ? kIdentity : epilogue_.activation);
   Depth depth{cells.offsets.data(), int64_t(cells.offsets.size()), cells.length, nullptr, 0};
   for (size_t run = 0; run < std::max<size_t>(cells.run_ends.size(), 1); ++run) {
     const int64_t start = run ? cells.run_ends[run - 1] : 0;
@@ -364,11 +456,11 @@ void Direct::multiply(const Cells& cells, const Phase& phase, const float* panel
     if (!cells.run_ends.empty() && cells.kept_counts[run] < in_)
       depth.kept = &cells.kept[run * in_], depth.kept_count = cells.kept_counts[run];
     const float* shift = &epilogue_.shift[channel];
-    if (depth.kept && !finite_) shift = with_skipped(shift, panels, vectors * kLanes, depth.kept, depth.kept_count);
+    if (depth.kept && !tame_) shift = with_skipped(shift, panels, vectors * kLanes, depth.kept, depth.kept_count);
     for (int64_t at = start, left = count, tiles = ceil_div(count, most_rows); left; --tiles) {
       const int64_t height =
           left > 6 * most_rows ? most_rows : ceil_div(left, tiles);  // the last ones are equally high
-      const Tile tile{&cells.in[at], &cells.out[at], cells.residual.empty() ? nullptr : &cells.residual[at],
+      const Tile tile{&cells.in[at], &cells.out[at], masks || cells.residual.empty() ? nullptr : &cells.residual[at],
                       channel_group * in_, out_shift};
       if (vectors == 1) {
         with_count<kTallRows>(height, [&](auto rows) SD_LAMBDA {
@@ -388,19 +480,32 @@ void Direct::multiply(const Cells& cells, const Phase& phase, const float* panel
           });
         });
       }
-      if (!Clamp::covers(epilogue_.activation)) {
-        float* outs[std::max(kTallRows, kKernelRows)];
-        for (int64_t i = 0; i < height; ++i) outs[i] = tile.out[i] + out_shift;
-        epilogue_.activate(outs, height, channel, channel + last - first);
-      }
+      finish(cells, at, height, {channel, channel + last - first}, out_shift);
       at += height, left -= height;
     }
     depth.kept = nullptr;
   }
 }
 
+// What the epilogue does outside the registers, for `count` cells from `at` on, whose `channels` lie at `out_shift`.
+void Direct::finish(const Cells& cells, int64_t at, int64_t count, Span channels, int64_t out_shift) const {
+  const int64_t length = channels.last - channels.first;
+  if (!layer_.out_token_mask && Clamp::covers(epilogue_.activation)) return;
+  const Clamp clamp(epilogue_.activation);
+  float* outs[std::max(kTallRows, kKernelRows)];
+  for (int64_t i = 0; i < count; ++i) {
+    outs[i] = cells.out[at + i] + out_shift;
+    const float* const added = cells.residual.empty() ? nullptr : cells.residual[at + i] + out_shift;
+    for (int64_t c = 0; c < length && layer_.out_token_mask; c += kLanes) {
+      const Floats v = cells.bits[at + i].drop(load_some(outs[i] + c, length - c), channels.first + c);
+      store_some(outs[i] + c, clamp(added ? v + load_some(added + c, length - c) : v), length - c);
+    }
+  }
+  if (!Clamp::covers(epilogue_.activation)) epilogue_.activate(outs, count, channels.first, channels.last);
+}
+
 // `planes` is the transpose of the `stages` that the cells point into.
-void Direct::multiply_narrow(const Cells& cells, const float* stages, const float* planes, int64_t plane,
+void Direct::multiply_planes(const Cells& cells, const float* stages, const float* planes, int64_t plane,
                              const float* weights) const {
   thread_local std::vector<int64_t> offsets;
   offsets.clear();
@@ -411,11 +516,11 @@ void Direct::multiply_narrow(const Cells& cells, const float* stages, const floa
   const float* const shifts = epilogue_.shift.data();
   int64_t at = 0;
   for (const int64_t end : cells.line_ends)
-    with_count<kMostNarrow>(out_, [&](auto channels) SD_LAMBDA {
-      constexpr int kChannels = decltype(channels)::value, kMost = kChannels < 4 || kLanes > 8 ? kNarrowVectors : 3;
+    with_count<kMostFew>(out_, [&](auto channels) SD_LAMBDA {
+      constexpr int kChannels = decltype(channels)::value, kMost = kChannels < 4 || kLanes > 8 ? kPlaneVectors : 3;
       for (const float* in = planes + (cells.in[at] - stages) / in_; at < end;) {
         const int64_t count = std::min<int64_t>(end - at, kMost * kLanes);
-        alignas(64) float sums[kChannels][kNarrowVectors * kLanes];
+        alignas(64) float sums[kChannels][kPlaneVectors * kLanes];
         with_count<kMost>(ceil_div(count, kLanes), [&](auto vectors) SD_LAMBDA {
           multiply_cells<kChannels, vectors()>(in, offsets, weights, sums[0]);
         });
@@ -438,9 +543,11 @@ void Direct::multiply_narrow(const Cells& cells, const float* stages, const floa
 
 std::unique_ptr<Kernel> make_direct(const Layer& layer, const Pipeline& pipeline) {
   // Weights that one block of cells uses once are best packed where they are used, in the cache.
-  const int64_t floats = round_up(layer.out_channels / layer.groups, kLanes) * layer.in_channels * cells_of(layer.taps);
+  const Format* const format = format_of(layer.compute);
+  const int64_t floats = round_up(layer.out_channels / layer.groups, kLanes) * layer.in_channels * cells_of(layer.taps) /
+                         (format ? format->per_word : 1);
   const bool few = layer.rows * cells_of(layer.out) <= 256 && floats > kSlabFloats;
-  return std::make_unique<Direct>(layer, pipeline, layer.feeds_next || !(few || floats > kMostPackedFloats));
+  return std::make_unique<Direct>(layer, pipeline, layer.feeds_next || !(few || floats > kMostPackedFloats), format);
 }
 
 }  // namespace structdrop

@@ -1,6 +1,7 @@
 // Direct convolution of any geometry, as a matrix product whose left operand is read where it lies.
 #pragma once
 
+#include "formats.h"
 #include "gemm.h"
 #include "kernel.h"
 
@@ -8,10 +9,10 @@ namespace structdrop {
 
 class Direct final : public Kernel {
  public:
-  // Unless `packs_ahead`, each piece of work packs the weights that it needs.
-  Direct(const Layer& layer, const Pipeline& pipeline, bool packs_ahead);
+  // Unless `packs_ahead`, each piece of work packs the weights that it needs. A null format is float32.
+  Direct(const Layer& layer, const Pipeline& pipeline, bool packs_ahead, const Format* format = nullptr);
 
-  int64_t packed_floats() const override { return packs_ahead_ ? layer_.groups * columns_ * depth_ : 0; }
+  int64_t packed_floats() const override { return packs_ahead_ ? layer_.groups * columns_ * column_words_ : 0; }
   int64_t pack_pieces() const override { return packs_ahead_ ? layer_.groups * ceil_div(columns_, kPanel) : 0; }
   void pack(int64_t piece) const override;
   void feed(const Group& group, const Stage& stage) const override;
@@ -25,7 +26,7 @@ class Direct final : public Kernel {
     int64_t start[3];              // in the output
     std::vector<int64_t> taps;     // their numbers in the weight
     std::vector<int64_t> offsets;  // three for each tap: where it reads, from the lowest that any does
-    int64_t depth_before;
+    int64_t depth_before, words_before;
   };
   struct Cells;
 
@@ -33,18 +34,25 @@ class Direct final : public Kernel {
   void run_boxes(const Group& group, const std::vector<Box>& boxes, int64_t first_slab, int64_t last_slab,
                  int64_t slab) const;
   void pack_panel(int64_t channel_group, int64_t column, float* panel) const;
+  void pack_floats(int64_t channel_group, int64_t column, float* panel) const;
+  bool round_stage(const Group& group, const Stage& stage, std::vector<float>& steps) const;
   void list_kept(Cells& cells, int64_t row) const;
   const float* with_skipped(const float* shift, const float* panels, int64_t columns, const int32_t* kept,
                             int64_t count) const;
   void multiply(const Cells& cells, const Phase& phase, const float* panels, int64_t channel_group, int64_t first,
                 int64_t last, int64_t out_shift) const;
-  void multiply_narrow(const Cells& cells, const float* stages, const float* planes, int64_t plane,
+  void multiply_narrow(const Cells& cells, const Phase& phase, const float* panels, Span channels) const;
+  void finish(const Cells& cells, int64_t at, int64_t count, Span channels, int64_t out_shift) const;
+  void multiply_planes(const Cells& cells, const float* stages, const float* planes, int64_t plane,
                        const float* weights) const;
 
   const int64_t in_, out_, columns_, depth_;  // of one group of channels; the columns are whole vectors
   const bool packs_ahead_;
-  bool narrow_, staged_;
-  mutable std::atomic<bool> finite_{true};  // the weights packed so far
+  const Format* const format_;
+  const int64_t per_word_;
+  int64_t column_words_;            // of packed weights
+  std::unique_ptr<Direct> exact_;  // in float32, for the boxes that the format cannot hold
+  bool by_planes_, staged_;
   int64_t grid_[3], lowest_[3], reach_[3], in_step_[3], out_step_[3];
   std::vector<Phase> phases_;
 };

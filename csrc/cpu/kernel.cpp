@@ -24,7 +24,24 @@ Blocks::Blocks(std::vector<int64_t> rows, const int64_t (&size)[3], const int64_
   if (count_ > threads) count_ = std::min(count, round_up(count_, threads));
 }
 
+Blocks::Blocks(const std::vector<Box>& lines, int64_t cells, int64_t threads) {
+  int64_t all = 0, done = 0;
+  for (const Box& line : lines) all += line.extent[2];
+  count_ = ceil_div(all, cells);
+  if (count_ > 1) count_ = std::min(all, round_up(count_, threads));
+  listed_.resize(count_);
+  int64_t block = 0;
+  for (Box rest : lines)
+    while (rest.extent[2] > 0) {
+      Box& box = listed_[block].emplace_back(rest);
+      box.extent[2] = std::min(rest.extent[2], edge_of(block + 1, count_, all) - done);
+      rest.start[2] += box.extent[2], rest.extent[2] -= box.extent[2], done += box.extent[2];
+      block += done == edge_of(block + 1, count_, all);
+    }
+}
+
 void Blocks::boxes(int64_t block, std::vector<Box>& boxes) const {
+  if (!listed_.empty()) return void(boxes = listed_[block]);
   const int64_t each = cells_of(parts_);
   Box box{};
   for (int64_t axis = 2, rest = block % each; axis >= 0; rest /= parts_[axis--]) {
@@ -103,7 +120,9 @@ Kernel::Kernel(const Layer& layer, const Pipeline& pipeline)
       prologue_(layer.prologue, layer.in_channels, pipeline),
       epilogue_(layer.epilogue, layer.out_channels, pipeline) {
   for (int a = 0; a < 3; ++a) {
-    spread_[a] = layer.stride[a] == 1 && layer.taps[a] > 1 && !layer.transposed ? layer.dilation[a] : 1;
+    // Under a wide dilation, a depthwise layer would spend its time on starting maps of a cell or two.
+    const bool splinters = layer.kind == Layer::kDepthwise && layer.out[a] < 3 * layer.dilation[a];
+    spread_[a] = layer.stride[a] == 1 && layer.taps[a] > 1 && !layer.transposed && !splinters ? layer.dilation[a] : 1;
     residues_[a] = std::min(spread_[a], layer.out[a]);
   }
   if (layer.mask) mask_ = bound(*layer.mask);
@@ -124,8 +143,9 @@ Kernel::Kernel(const Layer& layer, const Pipeline& pipeline)
     for (int64_t row = 0; row < layer.rows; ++row)
       if (words[row] & 1) row_states_[row] = rows == layer.live ? kUnneeded : kDropped;
   }
-  for (size_t c = 0; layer.row_mask && c < epilogue_.scale.size(); ++c)
-    epilogue_.scale[c] *= float(layer.row_mask->scale), epilogue_.shift[c] *= float(layer.row_mask->scale);
+  for (const Mask* late : {layer.row_mask, layer.out_token_mask})
+    for (size_t c = 0; late && c < epilogue_.scale.size(); ++c)
+      epilogue_.scale[c] *= float(late->scale), epilogue_.shift[c] *= float(late->scale);
 }
 
 Mask Kernel::bound(const Mask& mask) const {
@@ -142,7 +162,50 @@ int64_t Kernel::run(const Group& group, int64_t threads) const {
   }
   if (in_pieces(int64_t(dropped.size()), threads, [&](int64_t at) { write_dropped(group, dropped[at]); }) < 0)
     return -1;
-  return computed.empty() ? 0 : compute(group, std::move(computed), threads);
+  if (computed.empty()) return 0;
+  thread_local Scratch<uint32_t> in_scratch, out_scratch;
+  const Layer& l = layer_;
+  Group drawn = group;
+  if (l.token_mask) drawn.in_words = draw_tokens(*l.token_mask, l.in_channels, group, computed, threads, in_scratch);
+  if (l.out_token_mask)
+    drawn.out_words = draw_tokens(*l.out_token_mask, l.out_channels, group, computed, threads, out_scratch);
+  return compute(drawn, std::move(computed), threads);
+}
+
+// A word serves 32 tokens, which several blocks may share. So all are drawn first: a bit for each value of the map.
+TokenWords Kernel::draw_tokens(const Mask& given, int64_t channels, const Group& group,
+                               const std::vector<int64_t>& rows, int64_t threads, Scratch<uint32_t>& scratch) const {
+  const Mask mask = bound(given).flattened();
+  const int64_t each = given.cells(), groups = ceil_div(mask.channels, 32), cells = each / channels;
+  uint32_t* const words = scratch.get(group.count * groups * each + kLanes);
+  const auto draw = [&](int64_t item) {
+    const int64_t row = rows[item / groups], at = item % groups;
+    const Span span = span_of(layer_.span, group, row, mask.channels * cells);
+    if (span.last <= 32 * at * cells || span.first >= 32 * (at + 1) * cells) return;
+    const Window window{row, 1, mask.coupled ? 0 : at, 1, {}, {mask.size[0], mask.size[1], mask.size[2]}};
+    const uint32_t* const from = dropped_words(mask, window);
+    uint32_t* const to = words + ((row - group.first) * groups + at) * each;
+    given.whole_map() ? std::fill_n(to, each, *from) : std::copy_n(from, each, to);
+  };
+  if (in_pieces(int64_t(rows.size()) * groups, threads, draw) < 0) throw std::bad_alloc();
+  return {words, group.first, groups, cells, channels};
+}
+
+Span Kernel::span_of(const Place& span, const Group& group, int64_t row, int64_t count) const {
+  const float* const ends = row_of(span, group, row, 2);
+  const auto end = [&](float value) { return value > 0 ? int64_t(std::min<double>(value, count)) : 0; };
+  return ends ? Span{end(ends[0]), std::max(end(ends[0]), end(ends[1]))} : Span{0, count};
+}
+
+Blocks Kernel::blocks_of(const Group& group, std::vector<int64_t> rows, const int64_t (&grid)[3], int64_t cells,
+                         int64_t threads) const {
+  if (!layer_.span.kind) return Blocks(std::move(rows), grid, residues_, cells, threads);
+  std::vector<Box> lines;
+  for (const int64_t row : rows) {
+    const Span span = span_of(layer_.span, group, row, grid[2]);
+    lines.push_back({row, {0, 0, span.first}, {1, 1, span.last - span.first}});
+  }
+  return Blocks(lines, cells, threads);
 }
 
 void Kernel::write_dropped(const Group& group, int64_t row) const {

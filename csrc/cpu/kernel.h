@@ -10,10 +10,35 @@
 
 namespace structdrop {
 
+// A transposed mask, drawn for some rows: one bit for each token, and a word for each channel.
+struct TokenWords {
+  const uint32_t* words = nullptr;  // of (rows, groups of 32 tokens, cells of a token, channels)
+  int64_t first_row, groups, cells, channels;
+
+  struct Cell {
+    const uint32_t* words;
+    uint32_t bit;
+
+    SD_INLINE Floats drop(Floats v, int64_t channel) const {
+      return zero_where<kLanes>(load<Words>(words + channel) & bit, v);
+    }
+  };
+
+  Cell at(int64_t row, int64_t cell) const {
+    const int64_t token = cells > 1 ? cell / cells : cell, group = (row - first_row) * groups + token / 32;
+    return {words + (group * cells + cell - token * cells) * channels, 1u << token % 32};
+  }
+};
+
 // The rows that a segment's layers run on together.
 struct Group {
   int64_t first, count;
   float* arena;
+  TokenWords in_words = {}, out_words = {};  // of the layer that runs
+};
+
+struct Span {
+  int64_t first, last;
 };
 
 // Cells of one row. Under a dilation d, the outputs with one residue modulo d are a map of their own, with no dilation.
@@ -37,6 +62,8 @@ class Blocks {
  public:
   Blocks(std::vector<int64_t> rows, const int64_t (&size)[3], const int64_t (&residues)[3], int64_t cells,
          int64_t threads);
+  // Or cuts lines of any lengths, one after another.
+  Blocks(const std::vector<Box>& lines, int64_t cells, int64_t threads);
 
   int64_t count() const { return count_; }
   void boxes(int64_t block, std::vector<Box>& boxes) const;
@@ -44,6 +71,7 @@ class Blocks {
  private:
   std::vector<int64_t> rows_;
   int64_t size_[3], residues_[3], parts_[3], maps_, count_;
+  std::vector<std::vector<Box>> listed_;
 };
 
 // A layer's `Steps`, as activation(x * scale + shift). The vectors are padded, so a whole one can be loaded at any channel.
@@ -81,6 +109,7 @@ class Kernel {
   virtual int64_t pack_pieces() const { return 0; }
   virtual void pack(int64_t) const {}
   void give(float* packed) { packed_ = packed; }
+  bool tame() const { return tame_; }
 
   // Returns the number of pieces that it was cut into, or -1 if memory ran out.
   int64_t run(const Group& group, int64_t threads) const;
@@ -101,6 +130,12 @@ class Kernel {
   float* result(const Group& group, int64_t row) const;
   const float* residual(const Group& group, int64_t row) const;
 
+  // The cells of `span` in a row, or without one all `count`.
+  Span span_of(const Place& span, const Group& group, int64_t row, int64_t count) const;
+  // The blocks of a grid, or for a layer with a span those of its cells.
+  Blocks blocks_of(const Group& group, std::vector<int64_t> rows, const int64_t (&grid)[3], int64_t cells,
+                   int64_t threads) const;
+
   // The outputs along an axis that have this box's residue.
   int64_t outputs(const Box& box, int axis) const {
     return ceil_div(layer_.out[axis] - box.residue[axis], spread_[axis]);
@@ -120,12 +155,17 @@ class Kernel {
   int64_t spread_[3];    // the dilation, where the output splits by residue; or else 1
   int64_t residues_[3];  // those that have an output
   Mask mask_{};
-  FoldedSteps prologue_, epilogue_;  // `epilogue_` has the scale of the row mask in it
+  FoldedSteps prologue_, epilogue_;  // `epilogue_` has the scales of its masks in it
   float* packed_ = nullptr;
+  mutable std::atomic<bool> tame_{true};  // no weight that has been packed is too large for this kernel, or NaN
 
  private:
   Mask bound(const Mask& mask) const;
   void apply(const Group& group, const Stage& stage, const Box& part, bool in_place) const;
+  void read_line(const Input& source, const float* map, const int64_t (&start)[3], int64_t step, int64_t count,
+                 Span channels, float* to, int64_t pitch) const;
+  TokenWords draw_tokens(const Mask& mask, int64_t channels, const Group& group, const std::vector<int64_t>& rows,
+                         int64_t threads, Scratch<uint32_t>& scratch) const;
   void write_dropped(const Group& group, int64_t row) const;
 
   std::vector<double> mask_scales_;
@@ -136,6 +176,7 @@ class Kernel {
 std::unique_ptr<Kernel> make_direct(const Layer& layer, const Pipeline& pipeline);
 std::unique_ptr<Kernel> make_winograd(const Layer& layer, const Pipeline& pipeline);
 std::unique_ptr<Kernel> make_depthwise(const Layer& layer, const Pipeline& pipeline);
+std::unique_ptr<Kernel> make_attention(const Layer& layer, const Pipeline& pipeline);
 std::unique_ptr<Kernel> make_map(const Layer& layer, const Pipeline& pipeline);
 std::unique_ptr<Kernel> make_moments(const Layer& layer, const Pipeline& pipeline);
 

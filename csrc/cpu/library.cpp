@@ -22,17 +22,22 @@ SD_EXPORT int sd_best_instruction_set() {
 
 SD_EXPORT const char* sd_layouts() {
   static const std::string text =
-      common_layouts() + SD_LAYOUT(Place, kind, at, rows) + SD_LAYOUT(Input, place, channels, repeat) +
+      common_layouts() + SD_LAYOUT(Place, kind, at, rows) + SD_LAYOUT(Input, place, channels, size, mode) +
+      SD_LAYOUT(Heads, place, floats, offset, count, head_step, token_step, width) +
+      SD_LAYOUT(Attention, queries, keys, values, bias, key_count, causal, safe, fills, scale, key_span) +
       SD_LAYOUT(Term, adds, tensor, number) + SD_LAYOUT(Steps, terms, term_count, activation, slope) +
       SD_LAYOUT(Layer, kind, rows, in_channels, out_channels, groups, transposed, in, out, taps, stride, dilation,
-                padding, weight, out_step, in_step, tap_step, inputs, input_count, moments, layer_norm, eps, prologue,
-                gate, mask, masks_first, counted_eps, epilogue, row_mask, live, residual, result, feeds_next) +
+                padding, weight, out_step, in_step, tap_step, compute, centre, centre_product,
+                attention, span, inputs, input_count, moments, layer_norm,
+                eps, prologue, gate, mask, masks_first, counted_eps, token_mask, epilogue, out_token_mask, row_mask,
+                live, residual, result, feeds_next) +
       SD_LAYOUT(Segment, layers, group_rows, arena_floats) +
       SD_LAYOUT(Pipeline, layers, segments, segment_count, most_threads, tensors, state, offsets, arena, group_arenas,
-                seconds, pieces) +
+                packed, is_packed, seconds, pieces) +
       SD_LAYOUT(Maps, data, rows, depth, height, width, channels) +
       SD_LAYOUT(Conv, x, y, weights, out_step, in_step, tap_steps, taps, stride, padding, mask) +
-      SD_LAYOUT(Moments, logits, mean, squares, entropies, samples, rows, classes, cells, steps, earlier);
+      SD_LAYOUT(Moments, logits, mean, squares, entropies, samples, rows, classes, cells, steps, earlier, mode, small,
+                size);
   return text.c_str();
 }
 

@@ -15,8 +15,8 @@ class Map final : public Kernel {
   int64_t compute(const Group& group, std::vector<int64_t> rows, int64_t threads) const override {
     const Layer& l = layer_;
     const int64_t channels = l.out_channels;
-    const Blocks blocks(std::move(rows), l.out, residues_, std::clamp<int64_t>((16 << 10) / channels, 1, 2048),
-                        threads);
+    const int64_t cells = std::clamp<int64_t>((16 << 10) / channels, 1, 2048);
+    const Blocks blocks = blocks_of(group, std::move(rows), l.out, cells, threads);
     return in_pieces(blocks.count(), threads, [&](int64_t block) {
       thread_local std::vector<Box> boxes;
       blocks.boxes(block, boxes);

@@ -2,6 +2,7 @@
 // `add_samples` in structdrop_fast/mc/_reduce/moments.py defines it.
 #include <cmath>
 
+#include "between.h"
 #include "moments.h"
 #include "runtime.h"
 #include "simd.h"
@@ -46,16 +47,40 @@ struct ClassSums {
   double centre[kLanes], total[kLanes], squares[kLanes];
 };
 
+// The logits of one cell of the full map, from a small one with its classes last. `to` has room for whole vectors.
+SD_INLINE void resize_cell(const Moments& job, const float* map, const Between (&at)[3], float* to) {
+  for (int64_t c = 0; c < job.classes; c += kLanes) {
+    const auto cell = [&](int64_t z, int64_t y, int64_t x) SD_LAMBDA {
+      return load_some(map + ((z * job.small[1] + y) * job.small[2] + x) * job.classes + c, job.classes - c);
+    };
+    const auto column = [&](int64_t x) SD_LAMBDA {
+      const auto plane = [&](int64_t z) SD_LAMBDA { return mix(cell(z, at[1].low, x), cell(z, at[1].high, x), at[1].share); };
+      return job.small[0] == job.size[0] ? plane(at[0].low) : mix(plane(at[0].low), plane(at[0].high), at[0].share);
+    };
+    store(to + c, mix(column(at[2].low), column(at[2].high), at[2].share));
+  }
+}
+
 void add_cells(const Moments& job, int64_t row, int64_t cell, Floats* p, ClassSums* sums) {
   const int64_t lanes = std::min<int64_t>(kLanes, job.cells - cell), classes = job.classes;
   const int64_t first = row * classes * job.cells + cell;
   int64_t offsets[kLanes];  // spare lanes repeat the last cell
-  for (int lane = 0; lane < kLanes; ++lane) offsets[lane] = (cell + std::min<int64_t>(lane, lanes - 1)) * job.steps[3];
+  Between between[kLanes][3];
+  thread_local Scratch<float> scratch;
+  float* const resized = job.mode ? scratch.get((classes + 1) * kLanes) : nullptr;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    int64_t own = cell + std::min<int64_t>(lane, lanes - 1);
+    offsets[lane] = resized ? lane * classes : own * job.steps[3];
+    for (int a = 2; resized && a >= 0; own /= job.size[a--])
+      between[lane][a] = Between(own % job.size[a], job.small[a], job.size[a], Input::Mode(job.mode));
+  }
 
   double entropies[kLanes] = {};
   for (int64_t sample = 0; sample < job.samples; ++sample) {
+    const float* const map = job.logits + sample * job.steps[0] + row * job.steps[1];
+    for (int lane = 0; resized && lane < kLanes; ++lane) resize_cell(job, map, between[lane], resized + offsets[lane]);
     for (int64_t c = 0; c < classes; ++c) {
-      const float* const from = job.logits + sample * job.steps[0] + row * job.steps[1] + c * job.steps[2];
+      const float* const from = resized ? resized + c : map + c * job.steps[2];
       Floats x;
       for (int lane = 0; lane < kLanes; ++lane) x[lane] = load<float>(from + offsets[lane]);
       p[c] = x;

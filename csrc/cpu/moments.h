@@ -11,6 +11,8 @@ struct Moments {
   int64_t samples, rows, classes, cells;
   int64_t steps[4];  // of `logits`, in floats
   int64_t earlier;   // samples already in the sums
+  int64_t mode;  // an `Input::Mode`. Unless it is 0, the logits are dense maps of `small`, to be resized to `size`.
+  int64_t small[3], size[3];
 };
 
 }  // namespace structdrop

@@ -17,6 +17,7 @@ std::unique_ptr<Kernel> make(const Layer& layer, const Pipeline& pipeline) {
     case Layer::kDirect: return make_direct(layer, pipeline);
     case Layer::kWinograd: case Layer::kSmallWinograd: return make_winograd(layer, pipeline);
     case Layer::kMean: case Layer::kMoments: return make_moments(layer, pipeline);
+    case Layer::kAttention: return make_attention(layer, pipeline);
     default: return make_depthwise(layer, pipeline);
   }
 }
@@ -31,15 +32,24 @@ class SegmentRun {
     }
   }
 
-  Status pack(int64_t threads) {
-    thread_local Scratch<float> scratch;
-    std::vector<std::pair<int64_t, int64_t>> pieces;
+  int64_t packed_floats() const {
     int64_t floats = 0;
     for (const auto& kernel : kernels_) floats += round_up(kernel->packed_floats(), 16);
-    float* packed = scratch.get(floats);
+    return floats;
+  }
+
+  bool tame() const {
+    return std::all_of(kernels_.begin(), kernels_.end(), [](const auto& kernel) { return kernel->tame(); });
+  }
+
+  Status pack(float* packed, int64_t threads) {
+    thread_local Scratch<float> scratch;
+    std::vector<std::pair<int64_t, int64_t>> pieces;
+    const bool done = packed && *pipeline_.is_packed;
+    if (!packed) packed = scratch.get(packed_floats());
     for (int64_t at = 0; at < segment_.layers; ++at) {
       kernels_[at]->give(std::exchange(packed, packed + round_up(kernels_[at]->packed_floats(), 16)));
-      for (int64_t piece = 0; piece < kernels_[at]->pack_pieces(); ++piece) pieces.push_back({at, piece});
+      for (int64_t piece = 0; piece < kernels_[at]->pack_pieces() && !done; ++piece) pieces.push_back({at, piece});
     }
     return parallel_for(int64_t(pieces.size()), threads, [&](int64_t item) {
       const auto [at, piece] = pieces[item];
@@ -101,12 +111,24 @@ SD_EXPORT int sd_pipeline(const Pipeline* pipeline, int64_t threads) {
   threads = std::min(threads, pipeline->most_threads);
   return guarded([&] {
     Status status = kOk;
+    float* packed = pipeline->packed;
+    bool tame = true;
     for (int64_t at = 0, first = 0; at < pipeline->segment_count && status == kOk;
          first += pipeline->segments[at++].layers) {
       SegmentRun segment(*pipeline, pipeline->segments[at], first);
-      if ((status = segment.pack(threads)) == kOk) status = segment.run(threads);
+      if ((status = segment.pack(packed, threads)) == kOk) status = segment.run(threads);
+      if (packed) packed += segment.packed_floats(), tame &= segment.tame();
     }
+    if (packed) *pipeline->is_packed = tame && status == kOk;
     return status;
+  });
+}
+
+SD_EXPORT int sd_packed_floats(const Pipeline* pipeline, int64_t* floats, int64_t) {
+  return guarded([&] {
+    for (int64_t at = 0, first = 0; at < pipeline->segment_count; first += pipeline->segments[at++].layers)
+      *floats += SegmentRun(*pipeline, pipeline->segments[at], first).packed_floats();
+    return kOk;
   });
 }
 

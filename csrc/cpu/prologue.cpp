@@ -1,6 +1,7 @@
 // A layer's prologue: reads a box of its inputs into a stage, through the norm, the activation, the gate and the mask.
 #include <cmath>
 
+#include "between.h"
 #include "kernel.h"
 #include "words.h"
 
@@ -82,8 +83,9 @@ constexpr PassLine kPasses[3][3] = {
     {pass_line<kSloped, kNoBack>, pass_line<kSloped, kGained>, pass_line<kSloped, kMasked>},
 };
 
-// The channels from `first` to `last` of a cell that has `channels`, less their mean and over their deviation.
-void normalise(const float* cell, int64_t channels, float eps, int64_t first, int64_t last, float* to) {
+// The `wanted` channels of a cell that has `channels`, less their mean and over their deviation.
+void normalise(const float* cell, int64_t channels, float eps, Span wanted, float* to) {
+  const auto [first, last] = wanted;
   const auto mean_of = [&](auto term) SD_LAMBDA {
     Floats sums[2] = {};
     int64_t c = 0;
@@ -103,6 +105,47 @@ void normalise(const float* cell, int64_t channels, float eps, int64_t first, in
 
 }  // namespace
 
+// `count` cells of the layer's input, `step` apart from `start` on, for those channels of one source's `map`.
+void Kernel::read_line(const Input& source, const float* map, const int64_t (&start)[3], int64_t step, int64_t count,
+                       Span channels, float* to, int64_t pitch) const {
+  const int64_t *const size = source.size, *const in = layer_.in, own = source.channels;
+  const int64_t length = channels.last - channels.first;
+  const auto line_at = [&](int64_t z, int64_t y) { return map + (z * size[1] + y) * size[2] * own + channels.first; };
+  if (source.mode == Input::kNearest) {
+    const float* const line = line_at(start[0] / (in[0] / size[0]), start[1] / (in[1] / size[1]));
+    const int64_t repeat = in[2] / size[2];
+    for (int64_t i = 0, x = start[2] / repeat, phase = start[2] % repeat; i < count; ++i, to += pitch) {
+      if (layer_.layer_norm) normalise(line + x * own - channels.first, own, float(layer_.eps), channels, to);
+      for (int64_t c = 0; c < length && !layer_.layer_norm; c += kLanes)
+        store_some(to + c, load_some(line + x * own + c, length - c), length - c);
+      for (phase += step; phase >= repeat; phase -= repeat) ++x;
+    }
+    return;
+  }
+  // First the source's lines are blended into one, and then its cells.
+  const auto between = [&](int a, int64_t at) { return Between(at, size[a], in[a], source.mode); };
+  const Between z = between(0, start[0]), y = between(1, start[1]);
+  const int64_t left = between(2, start[2]).low, right = between(2, start[2] + (count - 1) * step).high;
+  const float* const lines[] = {line_at(z.low, y.low), line_at(z.low, y.high), line_at(z.high, y.low),
+                                line_at(z.high, y.high)};
+  thread_local Scratch<float> scratch;
+  const int64_t padded = round_up(length, kLanes);
+  float* const blended = scratch.get((right - left + 1) * padded);
+  for (int64_t x = left; x <= right; ++x)
+    for (int64_t c = 0; c < length; c += kLanes) {
+      const auto cell = [&](int line) SD_LAMBDA { return load_some(lines[line] + x * own + c, length - c); };
+      Floats v = size[1] == in[1] ? cell(0) : mix(cell(0), cell(1), y.share);
+      if (size[0] != in[0]) v = mix(v, mix(cell(2), cell(3), y.share), z.share);
+      store(blended + (x - left) * padded + c, v);
+    }
+  for (int64_t i = 0; i < count; ++i, to += pitch) {
+    const Between x = between(2, start[2] + i * step);
+    const float *const low = blended + (x.low - left) * padded, *const high = blended + (x.high - left) * padded;
+    for (int64_t c = 0; c < length; c += kLanes)
+      store_some(to + c, mix(load<Floats>(low + c), load<Floats>(high + c), x.share), length - c);
+  }
+}
+
 Box Kernel::inside(const Stage& stage) const {
   Box part{stage.box.row, {}, {}};
   for (int a = 0; a < 3; ++a) {
@@ -117,8 +160,8 @@ Box Kernel::inside(const Stage& stage) const {
 bool Kernel::only_drops_channels() const {
   const Layer& l = layer_;
   const bool bare = !(l.moments.kind || l.layer_norm || l.prologue.term_count || l.prologue.activation || l.gate.kind);
-  const bool one_source = l.input_count == 1 && cells_of(l.inputs->repeat) == 1;
-  return bare && one_source && (!l.mask || (mask_.whole_map() && !mask_.scales));
+  const bool one_source = l.input_count == 1 && std::equal(l.in, l.in + 3, l.inputs->size);
+  return bare && one_source && !l.token_mask && (!l.mask || (mask_.whole_map() && !mask_.scales));
 }
 
 int64_t Kernel::kept_channels(int64_t row, int32_t* kept) const {
@@ -199,20 +242,16 @@ void Kernel::apply(const Group& group, const Stage& stage, const Box& part, bool
       const Input& source = l.inputs[s];
       const int64_t low = std::max(first, offset), high = std::min(stage.last, offset + source.channels);
       if (low >= high) continue;
-      const int64_t* const repeat = source.repeat;
-      const int64_t height = l.in[1] / repeat[1], width = l.in[2] / repeat[2], own = source.channels;
-      const float* const line = row_of(source.place, group, row, l.in[0] / repeat[0] * height * width * own) +
-                                (in_z / repeat[0] * height + in_y / repeat[1]) * width * own;
-      if (high - low == channels && repeat[2] == 1 && !l.layer_norm) {
-        from = line + window.start[2] * own + low - offset, from_pitch = step * own;
+      const int64_t own = source.channels;
+      const float* const map = row_of(source.place, group, row, cells_of(source.size) * own);
+      const bool whole_lines = source.mode == Input::kNearest && source.size[2] == l.in[2];
+      if (high - low == channels && whole_lines && !l.layer_norm) {
+        const int64_t line = in_z / (l.in[0] / source.size[0]) * source.size[1] + in_y / (l.in[1] / source.size[1]);
+        from = map + (line * l.in[2] + window.start[2]) * own + low - offset, from_pitch = step * own;
         break;
       }
-      for (int64_t i = 0, x = window.start[2] / repeat[2], phase = window.start[2] % repeat[2]; i < count; ++i) {
-        if (l.layer_norm) normalise(line + x * own, own, float(l.eps), low, high, to + i * pitch);
-        for (int64_t c = low; c < high && !l.layer_norm; c += kLanes)
-          store_some(to + i * pitch + c - first, load_some(line + x * own + c - offset, high - c), high - c);
-        for (phase += step; phase >= repeat[2]; phase -= repeat[2]) ++x;
-      }
+      read_line(source, map, {in_z, in_y, window.start[2]}, step, count, {low - offset, high - offset},
+                to + low - first, pitch);
     }
     const uint32_t* const line_words =
         by_cell ? words + (z * stage.step[0] * window.extent[1] + y * stage.step[1]) * window.extent[2] : nullptr;
@@ -223,6 +262,13 @@ void Kernel::apply(const Group& group, const Stage& stage, const Box& part, bool
     }
     if (from != to || (front && !own_pass) || back || (channels % kLanes && pitch > channels))
       kPasses[own_pass ? kNoFront : front][back](pass, from, from_pitch, to, pitch, count, line_words, step);
+    for (int64_t i = 0, cell = (in_z * l.in[1] + in_y) * l.in[2] + window.start[2]; l.token_mask && i < count; ++i) {
+      const TokenWords::Cell bits = group.in_words.at(row, cell + i * step);
+      const float gain = float(l.token_mask->scale);
+      float* const values = to + i * pitch;
+      for (int64_t c = 0; c < channels; c += kLanes)
+        store_some(values + c, bits.drop(load_some(values + c, channels - c) * gain, first + c), channels - c);
+    }
   });
 }
 

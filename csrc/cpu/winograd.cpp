@@ -26,6 +26,7 @@ class Winograd final : public Kernel {
   Winograd(const Layer& layer, const Pipeline& pipeline)
       : Kernel(layer, pipeline),
         direct_(layer, pipeline, false),
+        format_(format_of(layer.compute)),
         grid_{layer.out[0], ceil_div(layer.out[1], Y::kOut * spread_[1]), ceil_div(layer.out[2], X::kOut * spread_[2])},
         padding_{padding_of(0), padding_of(1), padding_of(2)},
         parts_{ceil_div(layer.taps[1], Y::kTaps), ceil_div(layer.taps[2], X::kTaps)},
@@ -33,8 +34,9 @@ class Winograd final : public Kernel {
         length_(parts_[0] * parts_[1] * part_depth_),
         depth_(layer.taps[0] * length_),
         pitch_(odd_lines(length_)),
-        columns_(round_up(layer.out_channels, kLanes)) {
-    const int64_t floats = kPoints * depth_ * columns_;
+        columns_(round_up(layer.out_channels, kLanes)),
+        column_words_(format_ ? layer.taps[0] * (length_ / format_->per_word + kPanelHeader) : depth_) {
+    const int64_t floats = kPoints * column_words_ * columns_;
     packs_ahead_ =
         floats <= kMostPackedFloats && (layer.rows * cells_of(grid_) * cells_of(residues_) > 160 || floats < 1 << 16);
   }
@@ -47,8 +49,11 @@ class Winograd final : public Kernel {
   // As (slabs, points, panels, depth, columns of the panel), which is read from front to back.
   void pack(int64_t piece) const override {
     const int64_t column = piece * kPanel, slab = column / kSlab;
-    transform_weights<0, Y::kPoints>(taps_of(column), width_of(column), packed_slab(slab) + column % kSlab * depth_,
-                                     point_step(slab));
+    const Taps taps = taps_of(column);
+    float* const panels = packed_slab(slab) + column % kSlab * column_words_;
+    if (!format_) return transform_weights<0, Y::kPoints>(taps, width_of(column), panels, point_step(slab));
+    for (int y = 0; y < Y::kPoints; ++y)
+      pack_line(y, taps, width_of(column), panels + y * X::kPoints * point_step(slab), point_step(slab));
   }
 
  private:
@@ -56,9 +61,10 @@ class Winograd final : public Kernel {
   int64_t padding_of(int axis) const {
     return kDoubles ? 0 : layer_.transposed ? layer_.taps[axis] - 1 - layer_.padding[axis] : layer_.padding[axis];
   }
+  uint32_t huge_bits() const { return format_ ? kLargeBits : kHugeBits; }
   int64_t width_of(int64_t column) const { return std::min<int64_t>(kPanel, columns_ - column); }
   int64_t slab_width(int64_t slab) const { return std::min<int64_t>(kSlab, columns_ - slab * kSlab); }
-  int64_t point_step(int64_t slab) const { return odd_lines(depth_ * slab_width(slab)); }
+  int64_t point_step(int64_t slab) const { return odd_lines(column_words_ * slab_width(slab)); }
   float* packed_slab(int64_t slab) const { return packed_ + slab * kPoints * point_step(0); }
 
   Taps taps_of(int64_t column) const {
@@ -72,7 +78,7 @@ class Winograd final : public Kernel {
       for (int64_t c = 0; c < l.in_channels; ++c)
         for (int64_t j = 0; j < width; j += kLanes)
           size = larger(size, magnitude(load<Floats>(taps.data + tap * taps.tap_step + c * taps.in_step + j)));
-    if (largest_lane(size) >= kHugeBits) tame_ = false;
+    if (largest_lane(size) >= huge_bits()) tame_ = false;
     return l.transposed ? Taps{taps.data + (cells_of(l.taps) - 1) * taps.tap_step, taps.in_step, -taps.tap_step} : taps;
   }
 
@@ -115,6 +121,39 @@ class Winograd final : public Kernel {
     }
   }
 
+  // The panels of one line of points. A narrow format has a scale for each tap in depth.
+  void pack_line(int y, const Taps taps, int64_t width, float* panels, int64_t step) const {
+    thread_local Scratch<float> scratch;
+    const int64_t room = format_ ? odd_lines(depth_ * width) : step, runs = layer_.taps[0];
+    float* const floats = format_ ? scratch.get(X::kPoints * room) : panels;
+    with_count<Y::kPoints>(
+        y + 1, [&](auto end) { this->template transform_weights<end() - 1, end()>(taps, width, floats, room); });
+    for (int x = 0; x < X::kPoints && format_; ++x)
+      for (int64_t run = 0; run < runs; ++run)
+        format_->pack(floats + x * room + run * length_ * width, 1, length_, width,
+                      panels + x * step + run * column_words_ / runs * width);
+  }
+
+  // `multiply` for rows of words, each with its step.
+  void multiply_narrow(const float* inputs, const float* steps, int64_t rows, const float* panels, Runs runs,
+                       int64_t columns, Matrix<float> products) const {
+    static const float kZeros[kSlab] = {};
+    const float* in[kMostTileRows];
+    float* out[kMostTileRows];
+    NarrowTile tile{in, out, nullptr, nullptr, nullptr, 0, 0, nullptr, 1, length_ / format_->per_word, panels,
+                    column_words_, 0, columns, nullptr, kZeros, Clamp(kIdentity)};
+    for (int64_t row = 0; row < rows; row += tile.rows) {
+      tile.rows = std::min(format_->tile_rows, rows - row);
+      for (int64_t i = 0; i < tile.rows; ++i)
+        in[i] = inputs + (row + i) * pitch_, out[i] = products.data + (row + i) * products.pitch;
+      for (int64_t run = 0; run < runs.count; ++run) {
+        tile.offsets = runs.offsets + run, tile.steps = steps + row + runs.offsets[run] / pitch_;
+        tile.words_before = run * (tile.length + kPanelHeader), tile.residual = run ? out : nullptr;
+        format_->multiply(tile);
+      }
+    }
+  }
+
   // Small weights stay in the cache, and then so should the block. Large ones take a large block to pay for reading or
   // packing them again.
   int64_t compute(const Group& group, std::vector<int64_t> rows, int64_t threads) const override {
@@ -143,8 +182,9 @@ class Winograd final : public Kernel {
     const int64_t plane_tiles = int64_t(boxes.size()) * box_tiles, tiles = depth * plane_tiles, stride = l.stride[0];
     const int64_t planes = (depth - 1) * stride + l.taps[0], phase_planes = ceil_div(planes, stride);
     const auto place = [&](int64_t plane) { return (plane % stride * phase_planes + plane / stride) * plane_tiles; };
-    const int64_t in_step = odd_lines(std::min(stride, l.taps[0]) * phase_planes * plane_tiles * pitch_);
-    float* const inputs = input_scratch.get(kPoints * in_step);
+    const int64_t in_rows = std::min(stride, l.taps[0]) * phase_planes * plane_tiles, in_step = odd_lines(in_rows * pitch_);
+    float* const inputs = input_scratch.get(kPoints * (in_step + in_rows) + kLanes);
+    float* const steps = inputs + kPoints * in_step;
     thread_local std::vector<char> uneven;
     uneven.assign(planes * plane_tiles, false);
     for (size_t b = 0; b < boxes.size(); ++b)
@@ -154,18 +194,26 @@ class Winograd final : public Kernel {
                      inputs + (place(plane) + b * box_tiles) * pitch_, in_step,
                      &uneven[plane * plane_tiles + b * box_tiles]);
 
+    for (int64_t point = 0; point < kPoints && format_; ++point) {
+      float *const rows = inputs + point * in_step, *const own = steps + point * in_rows;
+      format_->measure(rows, pitch_, nullptr, 0, in_rows, length_, own);
+      for (int64_t row = 0; row < in_rows; ++row) own[row] = format_->step(own[row]);
+      format_->convert(rows, pitch_, in_rows, length_, own, rows, pitch_);
+    }
+
     thread_local std::vector<int64_t> offsets;
     offsets.clear();
     for (int64_t tap = 0; tap < l.taps[0]; ++tap) offsets.push_back(place(tap) * pitch_);
     const Runs runs{offsets.data(), l.taps[0], length_};
-    const Kept* const kept = kept_by_tile(boxes, box_tiles);
+    const Kept* const kept = format_ ? nullptr : kept_by_tile(boxes, box_tiles);
     const int64_t out_pitch = slab_width(0), out_step = odd_lines(tiles * out_pitch),
-                  room = odd_lines(depth_ * width_of(0));
+                  room = odd_lines(column_words_ * width_of(0));
     float* const products = product_scratch.get(kPoints * out_step + (packs_ahead_ ? 0 : X::kPoints * room));
     for (int64_t slab = first_slab; slab < last_slab; ++slab) {
       const auto multiply_at = [&](int64_t point, const float* panels, int64_t column, int64_t columns) {
-        multiply({inputs + point * in_step, pitch_}, tiles, panels, runs, columns, kept,
-                 {products + point * out_step + column, out_pitch});
+        const Matrix<float> to{products + point * out_step + column, out_pitch};
+        format_ ? multiply_narrow(inputs + point * in_step, steps + point * in_rows, tiles, panels, runs, columns, to)
+                : multiply({inputs + point * in_step, pitch_}, tiles, panels, runs, columns, kept, to);
       };
       for (int point = 0; point < kPoints && packs_ahead_; ++point)
         multiply_at(point, packed_slab(slab) + point * point_step(slab), 0, slab_width(slab));
@@ -175,8 +223,7 @@ class Winograd final : public Kernel {
         const int64_t width = width_of(slab * kSlab + column);
         float* const panels = products + kPoints * out_step;
         for (int y = 0; y < Y::kPoints; ++y) {
-          with_count<Y::kPoints>(
-              y + 1, [&](auto end) { this->template transform_weights<end() - 1, end()>(taps, width, panels, room); });
+          pack_line(y, taps, width, panels, room);
           for (int x = 0; x < X::kPoints; ++x) multiply_at(y * X::kPoints + x, panels + x * room, column, width);
         }
       }
@@ -325,7 +372,7 @@ class Winograd final : public Kernel {
       const auto corner = [&](int64_t top, int64_t left) SD_LAMBDA { return largest(top, left, taps_y, taps_x); };
       const uint32_t low = std::min({corner(0, 0), corner(0, right), corner(bottom, 0), corner(bottom, right)});
       const uint32_t high = largest(0, 0, height, width);
-      return high >= kHugeBits || load<float>(&high) > kMostContrast * load<float>(&low);
+      return high >= huge_bits() || load<float>(&high) > kMostContrast * load<float>(&low);
     };
     if (kDoubles) return measure(2, 2, Y::kIn, X::kIn);
     if (l.taps[1] == Y::kTaps && l.taps[2] == X::kTaps) return measure(Y::kTaps, X::kTaps, Y::kIn, X::kIn);
@@ -386,12 +433,12 @@ class Winograd final : public Kernel {
   }
 
   const Direct direct_;
+  const Format* const format_;  // null for float32
   const int64_t grid_[3];   // of tiles
   const int64_t padding_[3];
   const int64_t parts_[2];  // of three taps each, down and across
-  const int64_t part_depth_, length_, depth_, pitch_, columns_;
+  const int64_t part_depth_, length_, depth_, pitch_, columns_, column_words_;
   bool packs_ahead_;
-  mutable std::atomic<bool> tame_{true};  // no weight that has been packed is huge, infinite or NaN
 };
 
 }  // namespace

@@ -84,9 +84,8 @@ class Executable:
         def launch(run: Run, *tensors: Tensor) -> list[Tensor]:
             if device not in run.contexts:
                 state = None if draw is None else run.state(device)
-                run.contexts[device] = Context(
-                    run.workspace, state, {} if draw is None or state is None else draw(state)
-                )
+                words = {} if draw is None or state is None else draw(state)
+                run.contexts[device] = Context(run.workspace, state, words, packed=run.packed)
             return [y.view(shape) for y, shape in zip(kernel(tensors, run.contexts[device]), shapes, strict=True)]
 
         return launch

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._ir.cores import TensorType
+from .._ir.cores import Heads, TensorType
 
 
 def dense_strides(like: TensorType) -> tuple[int, ...]:
@@ -66,6 +66,34 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: b
     q, k, v = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))  # or it would not be fused
     grouped = q.shape[-3] != k.shape[-3]
     return F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=grouped)
+
+
+def as_bias(mask: Tensor, dtype: torch.dtype, true: float, false: float) -> Tensor:
+    return torch.full(mask.shape, false, dtype=dtype, device=mask.device).masked_fill_(mask, true)
+
+
+def visible_keys(bias: Tensor, at: Heads, examples: int, queries: int) -> Tensor:
+    """For each example, the first key that any query sees and the one after the last, under one bias for all heads."""
+    rows, steps = bias.contiguous(), (at.floats * at.by_example, at.token_step, 1)
+    rows = rows.as_strided(
+        (examples, queries if at.token_step else 1, at.width), steps, rows.storage_offset() + at.offset
+    )
+    seen = ~((rows - rows.amax(2, keepdim=True) <= -1e30) | rows.isneginf()).all(1)
+    key = torch.arange(at.width, dtype=torch.float32, device=bias.device)
+    return torch.stack([key.where(seen, at.width).amin(1), (key + 1).where(seen, 0).amax(1)], 1)
+
+
+def hull(spans: list[Tensor]) -> Tensor:
+    """The shortest spans of (examples, 2) that hold all these."""
+    firsts, lasts = torch.stack(spans).unbind(2)
+    return torch.stack([firsts.amin(0), lasts.amax(0)], 1)
+
+
+def merged(first: Tensor, first_bias: Tensor | None, second: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The matrix and the bias of two linear layers in a row. A weight is (in, out), or that of a 1x1 convolution."""
+    first, second = (w if w.dim() == 2 else w.flatten(1).T for w in (first, second))
+    bias = second.new_zeros(second.shape[1]) if bias is None else bias
+    return first @ second, bias if first_bias is None else bias + first_bias @ second
 
 
 def recurrent(

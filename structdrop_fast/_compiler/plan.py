@@ -30,7 +30,11 @@ from .passes.graph_breaks import graph_breaks
 from .passes.hoist import hoist
 from .passes.layout import layout
 from .passes.liveness import liveness
+from .passes.merge_products import merge_products
+from .passes.reorder import reorder
+from .passes.token_liveness import token_liveness
 from .program import Run, last_uses
+from .resized import Resized, small_outputs
 from .traits import trait_of
 from .verify import verify
 
@@ -44,10 +48,13 @@ def rewrite(trace: Trace, breaks: Sequence[GraphBreak], key: Key) -> Iterator[tu
     yield "graph_breaks", verify(graph, "graph_breaks")
     passes: dict[str, Callable[[Graph], Graph]] = {
         "canonicalize": canonicalize,
+        "reorder": reorder,
         "layout": lambda graph: layout(graph, select.target_of, key),
+        "merge_products": lambda graph: merge_products(graph, select.target_of),
         "fuse": lambda graph: fuse(graph, select.target_of),
         "liveness": liveness,
         "hoist": hoist,
+        "token_liveness": lambda graph: token_liveness(graph, select.target_of),
     }
     for name, run in passes.items():
         yield name, (graph := verify(run(graph), name))
@@ -57,6 +64,7 @@ class Plan:
     """It serves one kind of input: one structure, and one type of each tensor."""
 
     fault: Exception | None = None  # in strict mode, the error of ours for which it runs plain passes
+    narrow: "tuple[object, Plan] | None" = None  # its form for precision="fast", with what that rests on
 
     def __init__(self, info: ModelInfo, trace: Trace, key: Key, breaks: Sequence[GraphBreak] = ()) -> None:
         self.info, self.trace, self._key, self._breaks = info, trace, key, [*breaks, *trace.breaks]
@@ -124,6 +132,14 @@ class Plan:
             singles = [self._chunks(start, sample, 1)[0][0] for sample in range(first, first + count)]
         return as_chunks([_tree.tree_map(lambda y: y[0] if isinstance(y, Tensor) else y, y) for y in singles])
 
+    @functools.cached_property
+    def small_outputs(self) -> tuple[Graph, list[FusedOp | None]] | None:
+        return None if self.opaque else small_outputs(self.graph)
+
+    def leave_resizing(self, start: Run) -> None:
+        """From now on, the chunks of this start hold a `Resized` for each output that ends in a linear resize."""
+        start.graph, start.resizes = self.small_outputs or (None, ())
+
     def why_whole(self, watched: Watched) -> str | None:
         """Why examples cannot leave the batch, or None if they can."""
         if self.opaque:
@@ -183,6 +199,8 @@ class Plan:
         values = (run.graph or self.graph).outputs
         tensors = [(value, run.values[value] if value.stored is None else value.stored) for value in values]
         stacks = [y.expand(count, *value.shape) if y.dim() == len(value.shape) else y for value, y in tensors]
+        for at, op in enumerate(run.resizes):
+            stacks[at] = stacks[at] if op is None else Resized(stacks[at], op)
         return [(_tree.replace(self.trace.root.result, Value, stacks), count)]
 
     @contextlib.contextmanager

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from .._ir.cores import TensorType
+from .._ir.ops import FusedOp
 from .._kernels.target import Context, Schedule
-from .._kernels.workspace import Workspace
+from .._kernels.workspace import PackedWeights, Workspace
 from .._keys import Draw, Key, Mask
 from .._tree import Tree
 from .capture.sandbox import Sandbox
@@ -63,10 +64,12 @@ class Run:
     count: int = 1
     rows: Tensor | None = None  # if set, the run has only these examples of the batch
     graph: Graph | None = None  # the sampled nodes for those examples
+    resizes: Sequence[FusedOp | None] = ()  # for each output, what `graph` leaves undone
     states: dict[torch.device, Tensor] = dataclasses.field(default_factory=dict)
     contexts: dict[torch.device, Context] = dataclasses.field(default_factory=dict)  # for the kernels of one program
     fixed_state: Tensor | None = None  # if set, it stands for the key and the first sample, and may be rewritten
     first_pass: dict[Call, Tree] | None = None  # set if this very call was recorded
+    packed: PackedWeights | None = None  # if the call has several chunks
     sandbox: Sandbox | None = None
     before_sample: Callable[[], object] | None = None
     outputs: list[Tree] = dataclasses.field(default_factory=list)  # by sample, if the model's own Python makes them

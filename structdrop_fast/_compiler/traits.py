@@ -100,6 +100,9 @@ _FLASH = "_scaled_dot_product_flash_attention"
 
 _BY_ROWS = _INTERPOLATIONS + "".join(f"{_RESIZERS}adaptive_avg_pool{d}d max_pool{d}d ".format(d) for d in (1, 2, 3))
 
+LINEAR = tuple(_rows("upsample_linear1d upsample_bilinear2d upsample_trilinear3d"))
+NEAREST = tuple(_rows("".join(f"upsample_nearest{d}d _upsample_nearest_exact{d}d " for d in (1, 2, 3))))
+
 # Composite ops that an exported graph keeps whole, since runtimes have kernels for them. A plan sees their parts.
 WHOLE = {
     **_rows(_BY_ROWS + _BY_ROWS.replace(" ", ".vec ") + "instance_norm group_norm prelu", axes=Axes.FIRST),
@@ -166,6 +169,9 @@ _TABLE: dict[object, Trait] = {
     functions.window: Trait(Axes.BUT_LAST, free=True),
     functions.scatter: Trait(Axes.BUT_LAST, operands=(0, 1)),
     **dict.fromkeys([functions.fold_norms, functions.take_rows], Trait(Axes.BUT_LAST)),
+    **dict.fromkeys(
+        [functions.as_bias, functions.visible_keys, functions.hull, functions.merged], Trait(Axes.BUT_LAST)
+    ),
 }
 _POINTWISE, _UNKNOWN = Trait(Axes.ALL), Trait()
 _SIZED_BY_VALUES = Trait(sized_by_values=True)

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from .._keys import Mask
+
 Size = tuple[int, ...]
 
 
@@ -124,4 +126,45 @@ class Mean:
     """Over the cells of each row."""
 
 
-Core = Conv | WeightGradient | MatMul | Pool | Mean
+class Heads(NamedTuple):
+    """Where an argument of attention has a vector of `width` values for each of `number` heads and each token.
+
+    Each row of the argument has `floats` values. Q, K and V can thus be three windows into one product's result.
+    """
+
+    floats: int
+    offset: int
+    number: int  # if fewer than the queries', each head serves several of those
+    head_step: int
+    token_step: int
+    width: int
+    sampled: bool = False
+    by_example: bool = True
+
+    def fits(self, tokens: int) -> bool:
+        last = self.offset + (self.number - 1) * self.head_step + (tokens - 1) * self.token_step + self.width
+        return min(self[1:5]) >= 0 and min(self.number, self.width, tokens) > 0 and last <= self.floats
+
+
+@dataclass(frozen=True)
+class Attention:
+    """mask(softmax(q k^T * scale + bias)) v for each head. The op's input holds the queries, and its cells are theirs.
+
+    It reads the keys, the values, any bias, and with `key_span` the first key and the one after the last that each
+    example sees.
+    """
+
+    queries: Heads
+    keys: Heads
+    values: Heads
+    key_count: int
+    scale: float
+    bias: Heads | None = None  # its tokens are the queries, and its width the keys
+    fills: bool = False  # the bias replaces each score where it is not 0, as `masked_fill` does
+    causal: bool = False
+    safe: bool = False  # a query that sees no key gives 0, and not NaN
+    mask: Mask | None = None  # of (keys, queries, heads) if it has a pitch, and else of (heads, queries, keys)
+    key_span: bool = False
+
+
+Core = Conv | WeightGradient | MatMul | Pool | Mean | Attention

@@ -6,21 +6,24 @@ of a row are its pixels, voxels or tokens. Any tensor that holds those values in
 
 import functools
 import math
+import operator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
 
 from .._keys import Mask
-from .cores import Conv, Core, MatMul, Mean, Pool, Size, TensorType, WeightGradient
+from .cores import Attention, Conv, Core, MatMul, Mean, Pool, Size, TensorType, WeightGradient
+from .formats import EXACT, FORMATS
 from .steps import Drop, Normalise, Operand, Step, Store, describe, operand_of
 
 
 class Resize(NamedTuple):
-    """Addressing that upsamples a map of `size` as it is read. "nearest" repeats each cell a whole number of times."""
+    """Addressing that resizes a map of `size` as it is read. "nearest" repeats each cell a whole number of times."""
 
     size: Size
-    mode: Literal["nearest"] = "nearest"
+    mode: Literal["nearest", "linear"] = "nearest"
+    align_corners: bool = False
 
 
 class Input(NamedTuple):
@@ -58,6 +61,8 @@ class FusedOp:
     epilogue: tuple[Step, ...] = ()  # it ends in a Store
     samples: int = 1
     live: Mask | None = None  # a later layer mask: nothing reads the results in the rows that it drops
+    compute: str = EXACT  # the row of `FORMATS` in which a `Conv` or a `MatMul` multiplies
+    span: bool = False  # its last argument says which cells of each example are read: (the first, the last + 1)
 
     @property
     def rows(self) -> int:
@@ -75,6 +80,8 @@ class FusedOp:
     def out_channels(self) -> int:
         if isinstance(self.core, MatMul):
             return self.core.weight.shape[1]
+        if isinstance(self.core, Attention):
+            return self.core.queries.number * self.core.values.width
         return self.core.out_channels if isinstance(self.core, Conv) else self.channels
 
     @property
@@ -95,7 +102,18 @@ class FusedOp:
 
     @property
     def masks(self) -> list[Mask]:
-        return [step.mask for step in (*self.prologue, *self.epilogue) if isinstance(step, Drop)]
+        own = [self.core.mask] if isinstance(self.core, Attention) and self.core.mask else []
+        return [step.mask for step in (*self.prologue, *self.epilogue) if isinstance(step, Drop)] + own
+
+    @property
+    def is_cellwise(self) -> bool:
+        """Whether each cell of its results is computed from the same cell of its maps."""
+        if any(isinstance(step, Normalise) and step.groups for step in (*self.prologue, *self.epilogue)):
+            return False
+        taps = self.core.window if isinstance(self.core, Conv) else None
+        single = taps is not None and max(*taps.taps, *taps.stride) == 1 and not any(taps.padding)
+        same = isinstance(self.core, MatMul | None) or (single and self.size == self.out_size)
+        return same and not any(x.resize for x in self.inputs)
 
     @property
     def reads_plainly(self) -> bool:
@@ -110,7 +128,7 @@ class FusedOp:
 
     @functools.cached_property
     def arguments(self) -> tuple[Argument, ...]:
-        """Its inputs, the prologue's operands, the core's, and the epilogue's."""
+        """Its inputs, the prologue's operands, the core's, the epilogue's, and any span."""
 
         def of(x: Operand, size: Size, channels: int) -> Argument:
             rows = (self.samples if x.samples else 1) * (self.examples if x.examples else 1)
@@ -121,6 +139,7 @@ class FusedOp:
         def read_by(steps: tuple[Step, ...], size: Size, channels: int) -> list[Argument]:
             return [of(x, size, channels) for x in map(operand_of, steps) if x]
 
+        span = Argument((self.examples, 2), torch.float32, by_example=True)
         sizes = [x.resize.size if x.resize else self.size for x in self.inputs]
         found = [
             of(Operand(x.dtype, x.sampled, True, True), n, x.channels) for x, n in zip(self.inputs, sizes, strict=True)
@@ -129,9 +148,17 @@ class FusedOp:
         match self.core:
             case Conv(weight) | MatMul(weight):
                 found.append(Argument(weight.shape, weight.dtype))
+                if FORMATS[self.compute].centred:
+                    plain = Operand(self.dtype, False, True, True)
+                    found += [of(plain, self.size, self.channels), of(plain, self.out_size, self.out_channels)]
             case WeightGradient(conv):
                 found.append(of(Operand(self.dtype, True, True, True), conv.window.out_size, conv.out_channels))
-        return *found, *read_by(self.epilogue, self.out_size, self.out_channels)
+            case Attention() as core:
+                for x in filter(None, (core.keys, core.values, core.bias)):
+                    rows = (self.samples if x.sampled else 1) * (self.examples if x.by_example else 1)
+                    found.append(Argument((rows, x.floats), self.dtype, x.sampled, x.by_example))
+                found += [span] * core.key_span
+        return *found, *read_by(self.epilogue, self.out_size, self.out_channels), *[span] * self.span
 
     def tail(self) -> "FusedOp":
         """Its epilogue as an op of its own, on the core's result."""
@@ -151,7 +178,12 @@ class FusedOp:
             fit(self.epilogue),
             self.live and self.live.resized(samples, examples),
         )
-        return replace(self, samples=samples, examples=examples, prologue=prologue, epilogue=epilogue, live=live)
+        core = self.core
+        if isinstance(core, Attention) and core.mask:
+            core = replace(core, mask=core.mask.resized(samples, examples))
+        return replace(
+            self, samples=samples, examples=examples, prologue=prologue, core=core, epilogue=epilogue, live=live
+        )
 
     def check(self) -> None:
         """Raise ValueError unless its parts fit together. Kernels take that for granted."""
@@ -162,11 +194,9 @@ class FusedOp:
         _require(
             not any(isinstance(s, Store) for s in self.prologue) and bool(core or not self.prologue), "the prologue"
         )
-        for size in [x.resize.size for x in self.inputs if x.resize]:
-            _require(
-                len(size) == len(self.size) and all(n % m == 0 for n, m in zip(self.size, size, strict=True)),
-                "an upsampling",
-            )
+        for size, mode, _ in [x.resize for x in self.inputs if x.resize]:
+            _require(len(size) == len(self.size) <= 3 and min(size) > 0, "an upsampling")
+            _require(mode == "linear" or not any(map(operator.mod, self.size, size)), "an upsampling")
         if isinstance(core, (Conv, Pool)):
             taps, stride, dilation, padding, _ = core.window
             _require(set(map(len, core.window)) == {len(self.size)} <= {1, 2, 3}, "the window")
@@ -176,9 +206,29 @@ class FusedOp:
             _require(fits and core.in_channels == self.channels and core.out_channels > 0, "the weight")
         if isinstance(core, MatMul):
             _require(core.weight.shape == (self.channels, self.out_channels) and self.out_channels > 0, "the weight")
+        _require(self.compute == EXACT or isinstance(self.core, (Conv, MatMul)), "the format")
+        if isinstance(core, Attention):
+            self._check_attention(core)
+        _require(not self.span or (len(self.size) == 1 and (self.is_cellwise or isinstance(core, Attention))), "a span")
         self._check_steps(self.prologue, math.prod(self.size), self.channels)
         self._check_steps(self.epilogue, math.prod(self.out_size), self.out_channels)
         self._check_steps((Drop(self.live),) if self.live else (), 0, 0)
+
+    def _check_attention(self, core: Attention) -> None:
+        heads, queries, keys = core.queries.number, math.prod(self.size), core.key_count
+        fits = core.queries.fits(queries) and core.keys.fits(keys) and core.values.fits(keys)
+        fits = fits and core.queries.floats == queries * self.channels and core.queries.width == core.keys.width
+        _require(
+            fits and self.reads_plainly and heads % core.keys.number == heads % core.values.number == 0, "attention"
+        )
+        _require(
+            not core.bias or (core.bias.fits(queries) and (core.bias.number, core.bias.width) == (heads, keys)),
+            "a bias",
+        )
+        if mask := core.mask:
+            shape = (mask.samples, mask.examples, mask.channels, math.prod(mask.size), mask.block)
+            wanted = (keys, queries * heads) if mask.pitch else (heads, queries * keys)
+            _require(shape == (self.samples, self.examples, *wanted, (1, 1, 1)) and not mask.coupled, "a mask")
 
     def _check_steps(self, steps: tuple[Step, ...], cells: int, channels: int) -> None:
         for step in steps:
@@ -191,8 +241,8 @@ class FusedOp:
                 _require(fits and (mask.samples, mask.examples) == (self.samples, self.examples), "a mask")
 
     def __str__(self) -> str:
-        reads = [] if self.reads_plainly else ["concatenate" if len(self.inputs) > 1 else "upsample"]
-        core = [type(self.core).__name__] if self.core else []
+        reads = [] if self.reads_plainly else ["concatenate" if len(self.inputs) > 1 else "resize"]
+        core = [f"{type(self.core).__name__} in {self.compute}".removesuffix(" in exact")] if self.core else []
         return " > ".join([*reads, *map(describe, self.prologue), *core, *map(describe, self.epilogue)])
 
 

@@ -12,7 +12,7 @@ from .._ir.ops import FusedOp, Pipeline
 from .._keys import Mask
 from ..reference import _masks
 from ..reference.fused import evaluate
-from .workspace import Workspace
+from .workspace import PackedWeights, Workspace
 
 FUSED, UNFUSED = ALGORITHMS = ("fused", "unfused")
 
@@ -25,6 +25,7 @@ class Context:
     state: Tensor | None = None  # a `Draw`'s
     words: Mapping[Mask, Tensor] = dataclasses.field(default_factory=dict)  # of the masks that are drawn already
     zeros: Tensor | None = None  # counters that no kernel has taken yet
+    packed: PackedWeights | None = None  # if later chunks will use the same weights
 
 
 # From a pipeline's inputs, in any strides, to its outputs, each of its op's `result_shape`.
@@ -87,6 +88,10 @@ class Target(Protocol):
     def is_slower(self, pipeline: Pipeline) -> str | None:
         """Why PyTorch's convolution is known to be faster for a single layer, or None."""
         return None
+
+    def costs(self, op: FusedOp) -> Mapping[str, float]:
+        """The op's estimated time, in any one unit, in "exact" and in each narrow format that the device multiplies."""
+        return {}
 
     def plan(self, pipeline: Pipeline) -> Schedule:
         """For ops that it takes."""

@@ -78,5 +78,13 @@ class Workspace:
         return like.new_empty(count, dtype=dtype)
 
 
+class PackedWeights:
+    """What launches have packed in the first chunk of a call, for the others. The next call packs anew."""
+
+    def __init__(self, room: int) -> None:
+        self.room = room  # the bytes that are left
+        self.by_launch: dict[object, tuple[Tensor, Tensor] | None] = {}  # the weights, and whether they are ready
+
+
 def is_channels_last(x: Tensor) -> bool:
     return x.is_contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x.movedim(1, -1).is_contiguous()

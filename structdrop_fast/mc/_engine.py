@@ -6,24 +6,27 @@ import functools
 import weakref
 from collections.abc import Iterator
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .._compiler.capture.cache import PlanCache, Recorded
 from .._compiler.capture.check import disagreement
 from .._compiler.capture.opaque import Mismatch, ModelError
 from .._compiler.explain import lost_speed
 from .._compiler.graph import Unplannable
+from .._compiler.narrow_plan import NarrowPlan
 from .._compiler.plan import Plan
 from .._compiler.program import Run
 from .._kernels import select
 from .._kernels.autotune import Meter
 from .._kernels.target import Schedule, capturing
-from .._kernels.workspace import BufferPool, Workspace
+from .._kernels.workspace import BufferPool, PackedWeights, Workspace
 from .._keys import Key
 from .._keys.key import SAMPLES
 from .._tree import Tree
 from .._warn import is_out_of_memory, is_too_large, warn
 from ._runtime.graphs import MOST_CHUNKS, Chunked, Graphs, Reduce, WholeCall, keep_for_other_graph
+from ._runtime.precision import Precision, compared
 from ._runtime.settings import Options, Settings
 from ._runtime.stopping import Stopping
 
@@ -42,6 +45,7 @@ class Request:
     done: int = 0  # samples
     latest_chunk: int = 0  # the number of samples in it
     most_samples: int = SAMPLES  # in a chunk
+    reduces: bool = False  # its chunks go to `Moments`
 
     def halve_chunks(self, error: Exception) -> bool:
         """If a chunk has several samples: for this call if memory has run out, and for good if a launch was refused."""
@@ -55,7 +59,7 @@ class Request:
 
 class Engine:
     def __init__(self) -> None:
-        self.graphs = Graphs()
+        self.graphs, self.precision = Graphs(), Precision()
         self.options: tuple[list[object], Options] | None = None  # the predictor's attributes, and what they came to
         self._cache = PlanCache()
         self._workspace = Workspace(BufferPool())
@@ -67,9 +71,30 @@ class Engine:
 
     def begin(self, model: nn.Module, inputs: Tree, key: Key, settings: Settings, stopping: Stopping | None) -> Request:
         found = self._cache.find(model, settings.extra_layers, settings.functional, inputs, key, self._workspace)
-        if any(map(capturing, found[0].devices)):
-            keep_for_other_graph(found[0])
-        return Request(inputs, key, settings, stopping, *found)
+        call = Request(inputs, key, settings, stopping, *found)
+        if any(map(capturing, call.plan.devices)):
+            keep_for_other_graph(call.plan)
+        elif settings.fast and not call.plan.opaque:
+            self._narrow(call)
+        return call
+
+    def _narrow(self, call: Request) -> None:
+        """Give the call its narrow plan. The exact one is checked first, if it is new."""
+
+        def part(plan: Plan, samples: int) -> Request:
+            settings = dataclasses.replace(call.settings, samples=samples, tolerance=None, cuda_graphs=False)
+            start = plan.continued(self.start(call)) if isinstance(plan, NarrowPlan) else call.start
+            return Request(call.inputs, call.key, settings, None, plan, start, call.recorded)
+
+        def sample(plan: Plan, samples: int) -> list[Tensor]:
+            return [torch.cat(stacks) for stacks in zip(*map(compared, self.run(part(plan, samples))), strict=True)]
+
+        if call.recorded is not None:
+            list(self.run(first := part(call.plan, 1)))
+            call.plan, call.start, call.recorded = first.plan, first.start, None
+        plan = self.precision.plan_for(call.plan, call.inputs, call.settings, sample)
+        if isinstance(plan, NarrowPlan):
+            call.plan, call.start = plan, call.start and plan.continued(call.start)
 
     def chunks(
         self, model: nn.Module, inputs: Tree, key: Key, settings: Settings, stopping: Stopping | None = None
@@ -91,7 +116,7 @@ class Engine:
             graph = self.graphs.call_of(plan, sizes)
 
         def chunks(stopping: Stopping | None) -> Iterator[Tree]:
-            call.stopping = stopping
+            call.stopping, call.reduces = stopping, True
             return self.run(call)
 
         def reduce_in_memory() -> Tree:
@@ -184,6 +209,10 @@ class Engine:
                 make = functools.partial(Chunked, plan, call.inputs, key, self._workspace)
                 recording = stack.enter_context(self.graphs.reserved((graph, None), plan, make))
             run = start = self.start(call) if recording is None else recording.start(call.inputs, key)
+            if len(settings.chunks(plan)) > 1 and not plan.opaque:
+                start.packed = PackedWeights(settings.budget(plan))
+            if call.reduces and stopping is None:
+                plan.leave_resizing(start)
             for part in settings.rounds:
                 if stopping is not None and stopping.finished:
                     break

@@ -24,9 +24,7 @@ def explain(engine: ResolvingEngine, options: Options, inputs: Tree) -> str:
     token = timings.set(seconds)
     try:
         output, *_ = engine.run(call)  # which shows whether the plan holds
-        if (
-            call.start is not None and not call.plan.opaque
-        ):  # timed again, now that it is warm; a hook must not see a pass twice
+        if call.start is not None and not call.plan.opaque:  # again, now that it is warm. No hook may see a pass twice.
             call.plan.chunks(call.plan.start(inputs, key, call.start.workspace), 0, size)
     finally:
         timings.reset(token)
@@ -36,6 +34,7 @@ def explain(engine: ResolvingEngine, options: Options, inputs: Tree) -> str:
     lines += [f"backend: {backend.name} ({backend.describe()})" for backend in map(select.target_of, devices)]
     lines += ["autocast is on, and its casts are part of the plan"] if autocast_state() else []
     lines += [f"masks: stratified over {key.samples} samples"] if key.stratified else []
+    lines += [engine.precision.describe(plan)] if settings.fast else []
     if plan.is_plain:
         lines.append(f"{settings.samples} plain passes, with nothing shared or fused")
     else:

@@ -11,7 +11,7 @@ from torch import nn
 
 from .. import _compat
 from .._compiler.capture.sandbox import copied
-from .._keys import Key, check_int
+from .._keys import Key, check_choice, check_int
 from .._keys.key import SAMPLES
 from .._tree import Tree
 from .._undo import interruptible
@@ -24,6 +24,7 @@ from ._predictor import Predictor, new_seed, unwrap
 from ._reduce import tasks
 from ._reduce.moments import Moments
 from ._runtime.flips import Augment, check_augment, flipped
+from ._runtime.precision import PRECISIONS
 from ._runtime.read import Chunks, Reading, ResolvingEngine, one_by_one, predictions, stacks
 from ._runtime.settings import Options, Settings
 from ._runtime.stopping import check_tolerance
@@ -64,6 +65,8 @@ class MonteCarlo(Predictor):
         functional: False leaves off the dropout that is not a known layer: `F.dropout`, attention's, `DropPath`.
         augment: "flips" mirrors the input along some of its spatial axes for each sample, and mirrors a map back. The
             flips share the samples evenly. A tuple names the axes: `(-1,)` keeps a photograph upright.
+        precision: "fast" multiplies in int8, int16 or bfloat16, as far as checks against exact samples show that the
+            mean moves by under 0.35 of its standard error, and the spread by under 10%.
         cuda_graphs: replay a CUDA graph when a shape repeats.
     """
 
@@ -88,6 +91,7 @@ class MonteCarlo(Predictor):
         extra_layers: Iterable[type[nn.Module] | nn.Module] = (),
         functional: bool = True,
         augment: Augment = None,
+        precision: str = "exact",
         cuda_graphs: bool = True,
     ) -> None:
         self.model = model
@@ -105,6 +109,7 @@ class MonteCarlo(Predictor):
         self.extra_layers = check_extra_layers(extra_layers)
         self.functional = functional
         self.augment = augment
+        self.precision = precision
         self.cuda_graphs = cuda_graphs
         self._engine = ResolvingEngine()
         self._functional_version = VERSION
@@ -139,7 +144,7 @@ class MonteCarlo(Predictor):
 
             print(mc.explain(images))
 
-        The plans of 16 kinds of input are kept. A new one must match its traced pass to 1e-4 of the largest value. In
+        The plans of 128 kinds of input are kept. A new one must match its traced pass to 1e-4 of the largest value. In
         half precision and on a GPU it may err four times as much as that pass does against a more precise one; where
         none can run, by 3%, or 9% in bfloat16. The insides of the standard library's objects count as constant.
         """
@@ -151,6 +156,7 @@ class MonteCarlo(Predictor):
         options += "" if self.temperature == 1 else f", temperature={self.temperature}"
         options += "" if self.functional else ", functional=False"
         options += "" if self.augment is None else f", augment={self.augment!r}"
+        options += "" if self.precision == "exact" else f", precision={self.precision!r}"
         tolerance = "" if self.tolerance is None else f", tolerance={self.tolerance}"
         return f"MonteCarlo({type(self.model).__name__}, {options}{tolerance})"
 
@@ -201,6 +207,8 @@ class MonteCarlo(Predictor):
             bool(self.cuda_graphs),
             check_tolerance(self.tolerance),
             check_functional(self.functional) * self._functional_version,
+            check_choice("precision", self.precision, PRECISIONS) == "fast",
+            bool(self.stratified),
         )
         task = tasks.Task(self.task, self.class_axis, self.outputs, len(settings.rounds) > 1, self.temperature)
         self._engine.options = attributes, (options := Options(unwrap(self.model), key, settings, task))
@@ -213,6 +221,7 @@ class MonteCarlo(Predictor):
         counts = {"samples": checked.samples, "tolerance": checked.tolerance}
         masks: dict[str, object] = {"masks": self.masks, "stratified": self.stratified}
         masks |= {"functional": True} if self.functional else {}
+        masks |= {"precision": "fast"} if checked.fast else {}
         masks |= {} if self.augment is None else {"augment": str(self.augment)}
         return {**counts, "seed": seed, "drawn_seed": drawn, **masks, **task.as_json()}
 

@@ -1,6 +1,7 @@
 """The definition of a fused op, and so of every kernel."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -8,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._ir.activations import ACTIVATIONS
-from .._ir.cores import Conv, MatMul, Mean, Pool, Size, WeightGradient, Window
+from .._ir.cores import Attention, Conv, Heads, MatMul, Mean, Pool, Size, WeightGradient, Window
+from .._ir.formats import EXACT, FORMATS, Format
 from .._ir.ops import FusedOp, Input
 from .._ir.steps import Activate, Add, Drop, Multiply, Normalise, Operand, Step, Store
 from ._masks import drop
@@ -25,7 +27,7 @@ def evaluate(
     given = iter([x.to(real).reshape(argument.shape) for x, argument in zip(tensors, op.arguments, strict=True)])
     x = torch.cat([_addressed(op, source, next(given)) for source in op.inputs], -1)
     x, _ = _steps(op, op.prologue, x, given, state)
-    _, results = _steps(op, op.epilogue, _core(op, x, given), given, state)
+    _, results = _steps(op, op.epilogue, _core(op, x, given, state), given, state)
     return [y.reshape(op.result_shape).to(kind) for y, kind in zip(results, op.results, strict=True)]
 
 
@@ -40,7 +42,9 @@ def to_map(x: Tensor) -> Tensor:
 
 def _addressed(op: FusedOp, source: Input, x: Tensor) -> Tensor:
     if source.resize is not None:
-        x = to_map(F.interpolate(to_channels_first(x, source.resize.size), op.size, mode="nearest-exact"))
+        size, mode, corners = source.resize
+        name = "nearest-exact" if mode == "nearest" else ("linear", "bilinear", "trilinear")[len(size) - 1]
+        x = to_map(F.interpolate(to_channels_first(x, size), op.size, mode=name, align_corners=corners or None))
     return x if source.sampled else x.repeat(op.samples, 1, 1)
 
 
@@ -82,12 +86,10 @@ def _steps(
     return y, results
 
 
-def _core(op: FusedOp, x: Tensor, given: Iterator[Tensor]) -> Tensor:
+def _core(op: FusedOp, x: Tensor, given: Iterator[Tensor], state: Tensor | None) -> Tensor:
     match op.core:
-        case MatMul():
-            return x @ next(given)
-        case Conv() as conv:
-            return to_map(convolve(conv, to_channels_first(x, op.size), next(given)))
+        case MatMul() | Conv():
+            return _product(op, x, next(given), given)
         case WeightGradient(conv):
             weight, maps = x.new_zeros(conv.weight.shape), to_channels_first(x, op.size)
             return torch.func.vjp(lambda w: to_map(convolve(conv, maps, w)), weight)[1](next(given))[0]
@@ -99,7 +101,63 @@ def _core(op: FusedOp, x: Tensor, given: Iterator[Tensor]) -> Tensor:
             return to_map(windows.mean(-1) if kind == "average" else windows.amax(-1))
         case Mean():
             return x.mean(1, keepdim=True)
+        case Attention() as core:
+            return _attend(op, core, x, given, state)
     return x
+
+
+def _product(op: FusedOp, x: Tensor, weight: Tensor, given: Iterator[Tensor]) -> Tensor:
+    form, core, base = FORMATS[op.compute], op.core, None
+    if form.centred:
+        centre, base = (next(given).repeat(op.samples, 1, 1) for _ in range(2))
+        x = x - centre
+    if op.compute != EXACT:
+        outputs_first = isinstance(core, Conv) and not core.transposed
+        taps = math.prod(weight.shape[2:])
+        x = _rounded(x, form, 0, (2,), None if taps == 1 and (outputs_first or weight.dim() == 2) else taps)
+        weight = _rounded(weight, form, 1, (int(outputs_first), *range(2, weight.dim())))
+    y = to_map(convolve(core, to_channels_first(x, op.size), weight)) if isinstance(core, Conv) else x @ weight
+    return y if base is None else y + base
+
+
+def _rounded(x: Tensor, form: Format, side: int, axes: tuple[int, ...], taps: int | None = None) -> Tensor:
+    """With one scale along `axes`; or, for a map under so many `taps`, with the largest that any cell needs."""
+    if form.limits is None:
+        return x.bfloat16().to(x.dtype)
+    size = torch.linalg.vector_norm(x, 2 if form.by_norm else math.inf, axes, keepdim=True)
+    if taps is not None:
+        size = size.amax(1, keepdim=True) * (taps**0.5 if form.by_norm else 1)
+    step = size.clamp_min(1e-15) / form.limits[side]
+    return (x / step).round() * step
+
+
+def _attend(op: FusedOp, core: Attention, x: Tensor, given: Iterator[Tensor], state: Tensor | None) -> Tensor:
+    heads, queries, keys = core.queries.number, x.shape[1], core.key_count
+
+    def vectors(rows: Tensor, of: Heads, tokens: int) -> Tensor:
+        """As (rows, heads, tokens, width)."""
+        rows = rows.reshape(len(rows), -1).repeat(op.rows // len(rows), 1)
+        steps = of.floats, of.head_step, of.token_step, 1
+        own = rows.as_strided((op.rows, of.number, tokens, of.width), steps, of.offset)
+        return own.repeat_interleave(heads // of.number, 1)
+
+    q, k, v = vectors(x, core.queries, queries), *(vectors(next(given), of, keys) for of in (core.keys, core.values))
+    scores, key = q * core.scale @ k.mT, torch.arange(keys, device=x.device)
+    if core.bias:
+        bias = vectors(next(given), core.bias, queries)
+        scores = torch.where(bias != 0, bias, scores) if core.fills else scores + bias
+    if core.key_span:
+        first, last = next(given).repeat(op.samples, 1).T[..., None, None, None]
+        unseen = (key < first) | (key >= last)
+        scores, v = scores.masked_fill(unseen, -torch.inf), v.masked_fill(unseen.mT, 0)
+    if core.causal:
+        scores = scores.masked_fill(key > torch.arange(queries, device=x.device)[:, None], -torch.inf)
+    weights = torch._safe_softmax(scores, -1) if core.safe else scores.softmax(-1)
+    total = weights.sum(-1, keepdim=True)  # 1, but a NaN in it stays even if every weight is dropped
+    if core.mask is not None and state is not None:
+        order = (0, 3, 2, 1) if core.mask.pitch else (0, 1, 2, 3)
+        weights = drop(weights.permute(order), core.mask, state).permute(order)
+    return (weights @ v + 0 * total).transpose(1, 2).flatten(2)
 
 
 def convolve(conv: Conv, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -24,7 +24,7 @@ from .metadata import Metadata
 from .sandbox import ModelInfo, autocast_state, lock
 from .trace import record
 
-_MOST_SIGNATURES = 16
+_MOST_SIGNATURES = 128  # batches of text have about so many lengths
 _MOST_BRANCHES = 4  # plans for one signature, which guards choose between
 
 

@@ -1,13 +1,15 @@
-"""Gives each op one spelling, which takes any layout, and drops the copies that a graph without writes can spare."""
+"""Gives each op one spelling, which takes any layout, and drops copies and repeated work."""
 
 import dataclasses
 from collections.abc import Callable
+
+from torch._ops import OpOverload
 
 from ..._ir.cores import TensorType
 from ..._tree import Tree
 from .. import functions
 from ..graph import Graph, Guard, Node, Opaque, Site, Value, needed
-from ..traits import Axes, aten, trait_of
+from ..traits import LINEAR, Axes, aten, trait_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +24,7 @@ def canonicalize(graph: Graph) -> Graph:
     read = {*graph.outputs, *[value for node in graph.nodes for value in node.inputs]}
     same: dict[Value, Value] = {}
     makers: dict[Value, Node] = {}
+    computed: dict[object, Node] = {}
     simple: list[Node] = []
     for recorded in graph.nodes:
         node, trait = recorded.reading(same), trait_of(recorded.op)
@@ -29,8 +32,13 @@ def canonicalize(graph: Graph) -> Graph:
             node = trait.canonical(node) or node
         if node.op is aten._to_copy.default:
             node = dataclasses.replace(node, kwargs={k: v for k, v in node.kwargs.items() if k != "memory_format"})
+        if node.op is aten.cat.default and (parts := [x for x in node.inputs if x.numel]):  # as of an empty cache
+            node = dataclasses.replace(node, args=(parts, *node.args[1:])) if _keeps_dtype(node) else node
         if _is_identity(node):
             same[node.outputs[0]] = node.inputs[0]
+            continue
+        if (first := computed.setdefault(_expression(node), node)) is not node:
+            same.update(zip(node.outputs, first.outputs, strict=True))
             continue
         if trait_of(node.op).axes is Axes.RESHAPED:
             node = _instance_norm(node, makers) or node
@@ -55,7 +63,19 @@ def _is_identity(node: Node) -> bool:
     return node.inputs[0].type._replace(strides=()) == node.outputs[0].type._replace(strides=())
 
 
-_MAY_CHANGE_NOTHING = (aten.expand.default, aten.slice.Tensor, aten._to_copy.default)
+_MAY_CHANGE_NOTHING = (aten.expand.default, aten.slice.Tensor, aten._to_copy.default, aten.cat.default, *LINEAR)
+
+
+def _keeps_dtype(node: Node) -> bool:
+    return any(x.numel and x.type.dtype == node.outputs[0].type.dtype for x in node.inputs)
+
+
+def _expression(node: Node) -> object:
+    """Equal for nodes that are sure to give the same values. A view is not worth sharing."""
+    trait = trait_of(node.op)
+    if not isinstance(node.op, OpOverload) or trait.free or trait.uninitialised or len(node.outputs) != 1:
+        return node
+    return node.op, *node.inputs, repr(node.fill([...] * len(node.inputs)))
 
 
 def _on_batches(node: Node) -> list[Node]:

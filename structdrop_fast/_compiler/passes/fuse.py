@@ -217,6 +217,8 @@ def _prepended(node: Node, at: int, maker: Node) -> Node | None:
         any(x.resize for x in head.inputs) and head.size != (outer.size if outer else op.size)
     ):
         return None
+    if outer and any(x.resize and "linear" in (x.resize.mode, outer.mode) for x in head.inputs):
+        return None
     inputs = (*op.inputs[:at], *[x._replace(resize=x.resize or outer) for x in head.inputs], *op.inputs[at + 1 :])
     if op.core is None:
         joined = replace(op, inputs=inputs, epilogue=(*steps, *op.epilogue))

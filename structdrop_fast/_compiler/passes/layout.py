@@ -10,14 +10,18 @@ from collections.abc import Callable
 
 import torch
 
+from ..._ir.cores import Attention
 from ..._kernels.target import Target
 from ..._keys import Key
-from ..graph import Graph, Node, Value
+from .. import functions
+from ..graph import Graph, Node, Site, Value
 from ..traits import trait_of
+from .attention import attention
+from .builder import Builder, Candidate, NoMatch
 from .fold_norms import fold_together
 from .pack_weights import pack_weights
-from .patterns import Builder, Candidate, NoMatch, axis_of, pattern_of
-from .views import MapView, from_map, through
+from .patterns import axis_of, pattern_of
+from .views import MapView, from_heads, from_map, through
 
 Targets = Callable[[torch.device], Target]
 
@@ -25,27 +29,35 @@ Targets = Callable[[torch.device], Target]
 def layout(graph: Graph, targets: Targets, key: Key) -> Graph:
     """Of `key`, only the kind of masks counts."""
     axes, builder = _channel_axes(graph), Builder(graph, key)
+    sites = {node.op.word: node.op for node in graph.nodes if isinstance(node.op, Site)}
     for node in graph.nodes:
         built = _build(builder, node, axes, targets)
         if isinstance(built, str):
-            builder.nodes.append(dataclasses.replace(node, note=built) if built else node)
+            builder.add(dataclasses.replace(node, note=built) if built else node)
             continue
-        (op, arguments), view = built, MapView(y := node.outputs[0], axes[y])
-        result = builder.maps[view] = y.resized((op.examples, y.numel // (op.examples * view.channels), view.channels))
-        builder.nodes += [Node(op, arguments, {}, (result,), node.call, node.time, node.work, parts=(node.op,))]
-        builder.nodes += from_map(result, view, node)
+        (op, arguments), y = built, node.outputs[0]
+        result = y.resized((op.examples, y.numel // (op.examples * op.out_channels), op.out_channels))
+        if isinstance(core := op.core, Attention):
+            parts = (functions.attention, *[sites[mask.site_word] for mask in op.masks])
+            work = op.examples * op.size[0] * core.key_count * (op.out_channels + core.queries.number * core.keys.width)
+            views = from_heads(result, core.queries.number, node)
+        else:
+            parts, work, views = (node.op,), node.work, from_map(result, MapView(y, axes[y]), node)
+        builder.add(Node(op, arguments, {}, (result,), node.call, node.time, work, parts=parts), *views)
     return pack_weights(fold_together(graph.with_nodes(builder.nodes)), targets)
 
 
 def _build(builder: Builder, node: Node, axes: dict[Value, int], targets: Targets) -> Candidate | str:
     """The first of the node's forms that the target takes, or else any reason that the target gave."""
-    if not node.outputs or not axes.get(y := node.outputs[0]) or (pattern := pattern_of(node)) is None:
+    y, attends = (*node.outputs, None)[0], node.op in (functions.attention, torch.ops.aten.bmm.default)
+    pattern = pattern_of(node) if y and axes.get(y) else None
+    if y is None or not (pattern or attends):
         return ""
     device, reason = y.type.device, ""
     fits = device.type != "meta" and all(x.numel and x.type.device == device for x in (y, *node.inputs))
     if fits and not any(builder.graph.readers[other] for other in node.outputs[1:]):
         with contextlib.suppress(NoMatch):
-            for op, arguments in pattern(builder, node, MapView(y, axes[y])):
+            for op, arguments in pattern(builder, node, MapView(y, axes[y])) if pattern else [attention(builder, node)]:
                 if not (reason := targets(device).rejects(op) or ""):
                     return op, arguments
     return reason

@@ -1,98 +1,21 @@
 """The table of the ops that have a form as a fused op."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import torch
 
-from ..._ir.cores import Conv, Core, MatMul, Mean, Pool, Window
-from ..._ir.ops import FusedOp, Input, Resize
-from ..._ir.steps import Activate, Add, Drop, Multiply, Normalise, Operand, Step, Store
-from ..._keys import Key
+from ..._ir.cores import Conv, MatMul, Mean, Pool, Window
+from ..._ir.ops import Resize
+from ..._ir.steps import Activate, Add, Drop, Multiply, Normalise, Step
 from .. import functions
-from ..graph import Graph, Node, Site, Value
-from ..traits import activation_of, aten, given_axes
+from ..graph import Node, Site, Value
+from ..traits import LINEAR, NEAREST, activation_of, aten, given_axes
+from .builder import Builder, Candidate, require
 from .fold_norms import fold
-from .views import MapView, through, to_map, view_node
+from .views import MapView
 
-Candidate = tuple[FusedOp, tuple[Value, ...]]  # an op and its arguments
-Pattern = Callable[["Builder", Node, MapView], list[Candidate]]  # from a node and its result to its forms, best first
-
-
-class NoMatch(Exception):
-    """This call of the op has no form as a fused op."""
-
-
-def require(holds: object) -> None:
-    if not holds:
-        raise NoMatch
-
-
-class Builder:
-    """The nodes so far, and the maps that they make. Views that end up unused are pruned."""
-
-    def __init__(self, graph: Graph, key: Key) -> None:
-        self.graph, self.key, self.nodes = graph, key, list[Node]()
-        self.maps: dict[MapView, Value] = {}  # the results of fused ops
-        self._viewed: dict[tuple[MapView, int], Value] = {}
-
-    def source(self, view: MapView) -> MapView:
-        """The same map before all views."""
-        while (node := self.graph.makers.get(view.value)) is not None and (earlier := through(node, view)):
-            view = earlier
-        return view
-
-    def examples_of(self, view: MapView) -> int:
-        """Axis 0, unless that is a flattened (examples * cells), as the input of a linear layer has it."""
-        if len(view.value.shape) > 2:
-            return view.value.shape[0]
-        source = self.source(view)
-        return self.maps.get(source, source.value if source.axis else view.value).shape[0]
-
-    def map_of(self, view: MapView, examples: int, at: Node) -> Value:
-        source = self.source(view)
-        if source in self.maps and self.maps[source].shape[0] == examples:
-            return self.maps[source]
-        if (source, examples) not in self._viewed:
-            self.nodes += to_map(source, examples, at)
-            self._viewed[source, examples] = self.nodes[-1].outputs[0]
-        return self._viewed[source, examples]
-
-    def op(
-        self, node: Node, inputs: Sequence[MapView], core: Core | None = None, steps: Sequence[Step] = (),
-        operands: Sequence[Value] = (), examples: int | None = None,
-    ) -> Candidate:  # fmt: skip
-        x, examples = inputs[0], examples or self.examples_of(inputs[0])
-        size = x.size if examples == x.value.shape[0] else (x.value.shape[0] // examples,)
-        read = tuple(Input(x.channels, x.value.type.dtype, x.value in self.graph.sampled) for x in inputs)
-        op = FusedOp(read, size, examples, x.value.type.device, (), core, (*steps, Store(node.outputs[0].type.dtype)))
-        return op, (*[self.map_of(x, examples, node) for x in inputs], *operands)
-
-    def vectors(self, *pairs: tuple[type[Add] | type[Multiply], Value | None]) -> tuple[list[Step], list[Value]]:
-        """Steps for those vectors by channel that are given."""
-        given = [(kind, value) for kind, value in pairs if value is not None]
-        require(self.graph.sampled.isdisjoint(value for _, value in given))
-        return [kind(Operand(value.type.dtype)) for kind, value in given], [value for _, value in given]
-
-    def broadcast(self, node: Node, value: object, x: MapView) -> tuple[Operand | float, list[Value]]:
-        """The other operand of an op on `x`, by PyTorch's broadcasting. It has all of a map's cells, or one."""
-        if not isinstance(value, Value):
-            require(isinstance(value, (int, float)))
-            return float(value), []  # type: ignore[arg-type]
-        shape, examples, sampled = x.value.shape, self.examples_of(x), value in self.graph.sampled
-        view = MapView(value, x.axis)
-        if len(value.shape) < len(shape):
-            view = MapView(value.resized((1,) * (len(shape) - len(value.shape)) + value.shape), x.axis)
-        rows = view.value.shape[0]
-        cells = math.prod(view.size) > 1 or (rows > 1 and examples != shape[0])
-        require(not cells or view.size == x.size)
-        by_example = rows == shape[0] and (rows > 1 or cells or sampled or self.source(view) in self.maps)
-        operand = Operand(value.type.dtype, sampled, by_example, cells, view.channels == x.channels)
-        if not (by_example or cells):
-            return operand, [value]
-        self.nodes += [view_node(node, value, view.value)] * (view.value is not value)
-        return operand, [self.map_of(view, examples if by_example else 1, node)]
+Pattern = Callable[[Builder, Node, MapView], list[Candidate]]  # from a node and its result to its forms, best first
 
 
 def _convolution(b: Builder, node: Node, y: MapView) -> list[Candidate]:
@@ -150,6 +73,16 @@ def _nearest(b: Builder, node: Node, y: MapView) -> list[Candidate]:
     return [(replace(op, size=y.size, inputs=(op.inputs[0]._replace(resize=Resize(x.size)),)), arguments)]
 
 
+def _linear_resize(b: Builder, node: Node, y: MapView) -> list[Candidate]:
+    x, corners = MapView(node.inputs[0], 1), bool(node.args[2])
+    axes = zip(y.size, x.size, node.args[3:], strict=True)
+    require(y.axis == 1 and (corners or all(scale is None or m * scale == n for n, m, scale in axes)))
+    op, arguments = b.op(node, [x])
+    return [
+        (replace(op, size=y.size, inputs=(op.inputs[0]._replace(resize=Resize(x.size, "linear", corners)),)), arguments)
+    ]
+
+
 def _binary(b: Builder, node: Node, y: MapView) -> list[Candidate]:
     """Either operand that has the result's shape can be the input. A sampled one is tried first."""
     require(not node.kwargs)
@@ -181,7 +114,7 @@ def _mask(b: Builder, node: Node, y: MapView) -> list[Candidate]:
 
 def _batch_norm(b: Builder, node: Node, y: MapView) -> list[Candidate]:
     require(y.axis == 1 and b.graph.sampled.isdisjoint(node.inputs[1:]) and y.value.type.dtype != torch.float64)
-    b.nodes.append(fold(node))
+    b.add(fold(node))
     scale, shift = b.nodes[-1].outputs
     return [b.op(node, [MapView(node.args[0], 1)], None, *b.vectors((Multiply, scale), (Add, shift)))]
 
@@ -217,9 +150,8 @@ _PATTERNS: dict[object, Pattern] = {
     **dict.fromkeys(_overloads("max_pool{}d_with_indices avg_pool{}d"), _pool),
     aten.mean.dim: _mean,
     aten.cat.default: _concatenation,
-    **dict.fromkeys(_overloads("upsample_nearest{}d _upsample_nearest_exact{}d"), _nearest),
-    aten.upsample_nearest1d.default: _nearest,
-    aten._upsample_nearest_exact1d.default: _nearest,
+    **dict.fromkeys(NEAREST, _nearest),
+    **dict.fromkeys(LINEAR, _linear_resize),
     aten.add.Tensor: _binary,
     aten.mul.Tensor: _binary,
     aten._to_copy.default: _cast,

@@ -46,7 +46,7 @@ def through(node: Node, view: MapView) -> MapView | None:
 
 def to_map(view: MapView, examples: int, at: Node) -> list[Node]:
     """Nodes that make (examples, cells, channels) of a view."""
-    order = _channels_last(view)
+    order = channels_last(view)
     moved = view.value.resized([view.value.shape[axis] for axis in order])
     result = moved.resized((examples, moved.numel // (examples * view.channels), view.channels))
     return [view_node(at, view.value, moved, order), view_node(at, moved, result)]
@@ -54,14 +54,27 @@ def to_map(view: MapView, examples: int, at: Node) -> list[Node]:
 
 def from_map(source: Value, view: MapView, at: Node) -> list[Node]:
     """Nodes that make the view's value of (examples, cells, channels)."""
-    order = _channels_last(view)
+    order = channels_last(view)
     moved = source.resized([view.value.shape[axis] for axis in order])
     return [view_node(at, source, moved), view_node(at, moved, view.value, [order.index(a) for a in range(len(order))])]
+
+
+def from_heads(source: Value, heads: int, at: Node) -> list[Node]:
+    """Nodes that make attention's own result, by heads and then queries, of (examples, queries, heads * width)."""
+    examples, queries, channels = source.shape
+    split, moved = (
+        source.resized((examples, *axes, channels // heads)) for axes in ((queries, heads), (heads, queries))
+    )
+    return [
+        view_node(at, source, split),
+        view_node(at, split, moved, [0, 2, 1, 3]),
+        view_node(at, moved, at.outputs[0]),
+    ]
 
 
 def view_node(at: Node, x: Value, y: Value, order: list[int] | None = None) -> Node:
     return Node(aten.view.default if order is None else aten.permute.default, (x, order), {}, (y,), at.call, at.time)
 
 
-def _channels_last(view: MapView) -> list[int]:
+def channels_last(view: MapView) -> list[int]:
     return [*[axis for axis in range(len(view.value.shape)) if axis != view.axis], view.axis]

@@ -1,12 +1,15 @@
 """The C++ kernels as a target. A pipeline of fused ops in float32 is one native call."""
 
 import ctypes
+import dataclasses
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from ..._ir.cores import MatMul, WeightGradient
+from ..._ir.cores import Conv, MatMul, WeightGradient
+from ..._ir.formats import EXACT, FORMATS
 from ..._ir.ops import FusedOp, Pipeline
 from ..._ir.steps import Drop
 from ..._keys import Mask
@@ -53,11 +56,20 @@ class Cpu(Target):
 
     def placement(self, op: FusedOp, as_prologue: FusedOp | None) -> Placement:
         """An epilogue is cheapest, in registers. A mask goes to its reader, which can then skip dropped channels."""
-        masks = any(isinstance(step, Drop) and not step.by_row for step in op.epilogue)
+        masks = any(isinstance(step, Drop) and not (step.by_row or step.transposed) for step in op.epilogue)
         return Placement.PROLOGUE if masks else Placement.PROLOGUE | Placement.EPILOGUE
 
     def is_slower(self, pipeline: Pipeline) -> str | None:
         return algorithms.slower_than_pytorch(pipeline.ops[0])
+
+    def costs(self, op: FusedOp) -> Mapping[str, float]:
+        names = filter(algorithms.format_cost, FORMATS) if isinstance(op.core, (Conv, MatMul)) else [EXACT]
+        layers, costs = layers_of(op, range(len(op.arguments)), 0), {}
+        for name in names:
+            own = [layer if layer.weight is None else dataclasses.replace(layer, compute=name) for layer in layers]
+            if not any(map(algorithms.unsupported, own)):
+                costs[name] = sum(map(algorithms.cost, own))
+        return costs
 
     def plan(self, pipeline: Pipeline) -> Schedule:
         if isinstance(pipeline.ops[0].core, WeightGradient):

@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from ..._ir.cores import Conv, WeightGradient
+from ..._ir.formats import EXACT, FORMATS
 from ..._ir.ops import FusedOp
 from ..._keys.rates import CERTAIN
 from . import library
@@ -25,6 +26,8 @@ def unsupported(layer: Layer) -> str | None:
         and layer.out_channels < 4 * layer.groups
     ):
         return "its groups have too few channels to fill a vector"
+    if layer.compute != EXACT and (layer.groups > 1 or layer.in_channels % 4 or tiling(layer)[2] > 1 << 16):
+        return "a narrow format takes channels in fours, no groups, and sums of under 2**16 products"
     return None
 
 
@@ -36,11 +39,25 @@ def choose(layer: Layer) -> Layer:
     return min([dataclasses.replace(layer, kind=kind) for kind in (Kind.DIRECT, *winograd_kinds(layer))], key=_cycles)
 
 
+def cost(layer: Layer) -> float:
+    """Roughly, the cycles of a layer by its best algorithm."""
+    if layer.kind is Kind.DIRECT and not _is_depthwise(layer):
+        return layer.rows * _cycles(choose(layer))
+    return layer.rows * layer.row_floats * (math.prod(layer.taps) + 8) / library.current().sd_lanes()
+
+
+def format_cost(name: str) -> float:
+    """The time of a format's products over float32's, or 0 if this processor lacks the instructions."""
+    return float(library.current().sd_format_cost(list(FORMATS).index(name)))
+
+
 def winograd_kinds(layer: Layer) -> list[Kind]:
     """Those that csrc/cpu/winograd.cpp can compute."""
     (depth, *taps), (_, *stride), (_, *padding) = layer.taps, layer.stride, layer.padding
     flat = (depth, layer.stride[0], layer.padding[0], layer.out_size[0]) == (1, 1, 0, layer.size[0])
     reversible = layer.dilation == ONES and (flat or layer.stride == ONES)
+    if layer.compute not in (EXACT, "int16"):  # Winograd's transforms amplify rounding
+        return []
     if layer.groups > 1 or layer.dilation[0] > 1 or (layer.transposed and not reversible):
         return []
     if stride == [2, 2]:
@@ -76,12 +93,19 @@ def tiling(layer: Layer) -> tuple[int, int, int]:
 
 def packed_floats(layer: Layer) -> int:
     (products, _, depth), lanes = tiling(layer), library.current().sd_lanes()
-    return 0 if layer.weight is None else products * depth * -(-layer.out_channels // lanes) * lanes
+    words = depth // FORMATS[layer.compute].per_word
+    return 0 if layer.weight is None else products * words * -(-layer.out_channels // lanes) * lanes
 
 
 def skips_channels(layer: Layer) -> bool:
     """Whether its products leave out the channels that the mask drops, at the expected rate."""
-    if (mask := layer.mask) is None or mask.coupled or not mask.covers_map:
+    if (
+        layer.weight is None
+        or layer.compute != EXACT
+        or (mask := layer.mask) is None
+        or mask.coupled
+        or not mask.covers_map
+    ):
         return False
     if layer.kind is Kind.DIRECT:
         return layer.taps == ONES and layer.groups == 1 and layer.only_drops_channels
@@ -129,19 +153,22 @@ def _is_depthwise(layer: Layer) -> bool:
 def _cycles(layer: Layer) -> float:
     (products, rows, depth), lanes = tiling(layer), library.current().sd_lanes()
     in_vectors, out_vectors = (-(-channels // lanes) for channels in (layer.in_channels, layer.out_channels))
-    multiplying = products * (depth * 0.55 + 2) * out_vectors * (1.25 if out_vectors == 1 else 1)
-    packing = packed_floats(layer) / lanes * 4 / layer.rows
-    if (
-        layer.kind is Kind.DIRECT
-        and layer.out_channels <= 4
-        and layer.out_size[2] >= 2 * lanes
-        and (layer.stride[2] == 1 or layer.transposed)
-    ):
-        return rows * (
-            products * (depth * layer.out_channels / (1.75 * lanes) + 6) + 1.5 * layer.in_channels
-        )  # the lanes are cells
+    form, narrow, mask = FORMATS[layer.compute], layer.compute != EXACT, layer.mask
+    kept = 1 - mask.threshold / CERTAIN if mask and max(layer.taps) == 1 and skips_channels(layer) else 1
+    multiplying = products * (depth * 0.55 * kept * (format_cost(layer.compute) or 4) + 2 + 2 * narrow) * out_vectors
+    multiplying *= 1.25 if out_vectors == 1 else 1
+    packing = packed_floats(layer) * form.per_word / lanes * (7 if narrow else 4) / layer.rows
+    # Rounding takes a few passes over each cell. A centre and its product come from memory.
+    rounding = narrow * (in_vectors * (5 if form.limits else 4.5) + 25)
+    centres = form.centred * 0.4 * (math.prod(layer.size) * layer.in_channels + layer.row_floats)
+    long_lines = layer.out_size[2] >= 2 * lanes and (layer.stride[2] == 1 or layer.transposed)
+    if layer.kind is Kind.DIRECT and layer.out_channels <= 4 and long_lines and not narrow:  # the lanes are cells
+        return rows * (products * (depth * layer.out_channels / (1.75 * lanes) + 6) + 1.5 * layer.in_channels)
     if layer.kind is Kind.DIRECT:
-        return rows * (multiplying + 4 * math.prod(layer.stride) * in_vectors) + packing
+        cells = math.prod(layer.stride) if max(layer.taps) > 1 else 1
+        return rows * (multiplying + cells * (4 * in_vectors + rounding)) + packing + centres
     parts = depth // (layer.taps[0] * layer.in_channels)
-    reading = products * in_vectors * (2.5 + 2 * parts) * 1.3 * layer.stride[0] + 100
+    reading = (
+        products * in_vectors * (2.5 + 2 * parts) * 1.3 * layer.stride[0] + 100 + products * parts * 0.6 * rounding
+    )
     return rows * (1.1 * multiplying + reading + 3 * products * out_vectors) + packing

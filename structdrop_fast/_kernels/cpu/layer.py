@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..._ir.activations import ACTIVATIONS
-from ..._ir.cores import Conv, MatMul, Mean, Pool, Size, three_axes
-from ..._ir.ops import FusedOp
+from ..._ir.cores import Attention, Conv, MatMul, Mean, Pool, Size, three_axes
+from ..._ir.formats import EXACT, FORMATS
+from ..._ir.ops import FusedOp, Resize
 from ..._ir.steps import Activate, Add, Drop, Multiply, Normalise, Operand, Step, Store, describe, operand_of
 from ..._keys import Mask
 
@@ -32,14 +33,16 @@ class Kind(enum.IntEnum):
     MAXIMUM = 6
     MEAN = 7  # this and the next have one input, and no steps
     MOMENTS = 8  # for each row, the scale and then the shift by channel that normalise each of its `groups`
+    ATTENTION = 9  # it has no steps
 
 
 class Map(NamedTuple):
-    """Some channels of a layer's input, upsampled by repeating each cell."""
+    """Some channels of a layer's input, from a map of `size`."""
 
     tensor: int
     channels: int
-    repeat: Size = ONES
+    size: Size
+    mode: int = 0  # of resizing: nearest, linear, or linear with aligned corners
 
 
 class Term(NamedTuple):
@@ -61,7 +64,7 @@ NO_STEPS = Steps()
 
 @dataclass(frozen=True)
 class Layer:
-    """activation(row_mask(terms(core(x))) + residual), for x = mask(gate * activation(terms(norm(inputs)))).
+    """activation(masks(terms(core(x))) + residual), for x = masks(gate * activation(terms(norm(inputs)))).
 
     It names tensors by their numbers in its pipeline.
     """
@@ -80,6 +83,9 @@ class Layer:
     transposed: bool = False
     weight: int | None = None
     in_axis: int = 1  # of the weight
+    compute: str = EXACT
+    centre: int | None = None
+    centre_product: int | None = None
     moments: int | None = None  # the result of a MOMENTS layer
     layer_norm: bool = False
     eps: float = 0.0  # of that, or of this MOMENTS layer
@@ -87,10 +93,15 @@ class Layer:
     gate: int | None = None  # (rows, channels)
     mask: Mask | None = None
     masks_first: bool = False  # before an activation that maps 0 to 0
+    token_mask: Mask | None = None  # this and the next are transposed
+    out_token_mask: Mask | None = None
     epilogue: Steps = NO_STEPS
     row_mask: Mask | None = None
     live: Mask | None = None  # the rows that it drops are not written
     residual: int | None = None
+    attention: Attention | None = None
+    attended: tuple[int, ...] = ()  # its arguments after the queries
+    span: int | None = None
 
     @property
     def in_channels(self) -> int:
@@ -103,25 +114,26 @@ class Layer:
     @property
     def maps(self) -> list[int]:
         """The tensors that it reads by rows."""
-        return [n for n in (*[x.tensor for x in self.inputs], self.moments, self.gate, self.residual) if n is not None]
+        others = self.moments, self.gate, self.residual, *self.attended, self.span, self.centre, self.centre_product
+        return [x.tensor for x in self.inputs] + [n for n in others if n is not None]
 
     @property
     def only_drops_channels(self) -> bool:
         """Whether a kernel can read its input where it lies."""
         bare = self.moments is None and self.gate is None and not self.layer_norm and self.prologue == NO_STEPS
-        plain = len(self.inputs) == 1 and self.inputs[0].repeat == ONES
+        plain = len(self.inputs) == 1 and self.inputs[0].size == self.size and self.token_mask is None
         return bare and plain and (not self.mask or (self.mask.covers_map and self.mask.eps is None))
 
 
 def layers_of(op: FusedOp, arguments: Iterable[int], first_result: int) -> list[Layer]:
     """The op's layer, after any that sums for its norm. Their results are numbered from `first_result` on."""
     numbers, size, out_size = iter(arguments), three_axes(op.size), three_axes(op.out_size)
-    sizes = [three_axes(x.resize.size) if x.resize else size for x in op.inputs]
-    repeats = [tuple(n // m for n, m in zip(size, own, strict=True)) for own in sizes]
-    inputs = tuple(Map(next(numbers), x.channels, repeat) for x, repeat in zip(op.inputs, repeats, strict=True))
+    inputs = tuple(_map(next(numbers), x.channels, x.resize or Resize(op.size)) for x in op.inputs)
     fields: dict[str, Any] = {"kind": Kind.MAP, "live": op.live}
     layers, steps = [], _Parser(op, op.prologue if op.core else op.epilogue, numbers)
 
+    if op.span and getattr(op.core, "groups", 1) > 1:
+        raise Unsupported("a grouped convolution has no span")
     if op.reads_plainly and (norm := steps.take(lambda step: isinstance(step, Normalise))):
         if norm.groups is None:
             fields |= {"layer_norm": True, "eps": norm.eps}
@@ -133,15 +145,20 @@ def layers_of(op: FusedOp, arguments: Iterable[int], first_result: int) -> list[
     fields["prologue"] = prologue = steps.activation(terms, keeps_zero=early is not None)
     fields["gate"], fields["mask"] = steps.rows(Multiply, cells=False), early or steps.mask(size)
     fields["masks_first"] = early is not None and prologue.activation != "identity"
+    fields["token_mask"] = steps.token_mask()
     if fields["gate"] is not None and early and not fields["masks_first"]:
         raise Unsupported("its gate follows its mask")  # where a NaN in the gate would reach dropped values
 
     terms, late = (), None
     if op.core is not None:
         steps.finish()
-        fields |= _core(op, numbers)
+        fields |= _core(op, numbers) | {"compute": op.compute}
+        if FORMATS[op.compute].centred:
+            fields |= {"centre": next(numbers), "centre_product": next(numbers)}
         steps = _Parser(op, op.epilogue, numbers)
-        terms, rows = steps.terms(), steps.take(lambda step: isinstance(step, Drop) and step.by_row)
+        terms, is_linear = steps.terms(), op.is_cellwise and fields.get("groups", 1) == 1
+        fields["out_token_mask"] = steps.token_mask() if is_linear else None
+        rows = steps.take(lambda step: isinstance(step, Drop) and step.by_row)
         fields["row_mask"] = rows and rows.mask
         if fields.get("transposed") and len(op.epilogue) == 2:  # an input's gradient, masked while it is in the cache
             late = steps.mask(out_size)
@@ -149,24 +166,36 @@ def layers_of(op: FusedOp, arguments: Iterable[int], first_result: int) -> list[
     fields["epilogue"] = steps.activation(terms)
     steps.take(lambda step: isinstance(step, Store))
     steps.finish()
+    fields["span"] = next(numbers) if op.span else None
     layers.append(
         Layer(rows=op.rows, inputs=inputs, size=size, out_size=out_size, out_channels=op.out_channels, **fields)
     )
     if late is not None:
-        product = (Map(first_result + len(layers) - 1, op.out_channels),)
+        product = (Map(first_result + len(layers) - 1, op.out_channels, out_size),)
         layers.append(Layer(Kind.MAP, op.rows, product, out_size, out_size, op.out_channels, mask=late, live=op.live))
     return layers
 
 
+def _map(tensor: int, channels: int, resize: Resize) -> Map:
+    return Map(tensor, channels, three_axes(resize.size), (resize.mode == "linear") + resize.align_corners)
+
+
 def _core(op: FusedOp, numbers: Iterator[int]) -> dict[str, object]:
+    if isinstance(op.core, (Mean, Attention)) and (op.prologue or len(op.epilogue) > 1 or not op.reads_plainly):
+        raise Unsupported("its core takes no steps")
     if isinstance(op.core, Mean):
-        if op.prologue or len(op.epilogue) > 1 or not op.reads_plainly:
-            raise Unsupported("a mean has no steps")
         return {"kind": Kind.MEAN}
+    if isinstance(op.core, Attention):
+        attended = tuple(next(numbers) for _ in range(2 + bool(op.core.bias) + op.core.key_span))
+        return {"kind": Kind.ATTENTION, "attention": op.core, "attended": attended, "mask": op.core.mask}
     if isinstance(op.core, MatMul):
         return {"kind": Kind.DIRECT, "weight": next(numbers), "in_axis": 0}
     assert isinstance(op.core, (Conv, Pool))
     taps, stride, dilation, padding, _ = op.core.window
+    centred = all(k % 2 and p == d * (k // 2) for k, d, p in zip(taps, dilation, padding, strict=True))
+    if centred and op.size == op.out_size and max(stride) == 1:
+        dilation = tuple(map(min, dilation, op.size))  # a tap that lies further off meets only padding too
+        padding = tuple(d * (k // 2) for k, d in zip(taps, dilation, strict=True))
     window = {"taps": three_axes(taps), "stride": three_axes(stride), "dilation": three_axes(dilation)}
     window["padding"] = three_axes(padding, 0)
     if isinstance(op.core, Pool):
@@ -205,6 +234,10 @@ class _Parser:
             lambda s: isinstance(s, Drop) and not s.transposed and not s.mask.centred and s.mask.over(size)
         )
         return step and step.mask.over(size)
+
+    def token_mask(self) -> Mask | None:
+        step = self.take(lambda s: isinstance(s, Drop) and s.transposed and not s.mask.centred and s.mask.eps is None)
+        return step and step.mask
 
     def rows(self, kind: type, cells: bool) -> int | None:
         """A gate or a residual. Its rows repeat, so it can lack the samples, but only then the examples."""

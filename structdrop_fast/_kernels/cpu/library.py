@@ -20,7 +20,8 @@ INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _ARGUMENTS = {
     **dict.fromkeys(("sd_drop", "sd_add_softmax"), (c_void_p, c_int64)),
     **dict.fromkeys(("sd_pipeline", "sd_conv_weight_gradient"), (c_void_p, c_int64)),
-    "sd_count_dropped": (c_void_p, c_void_p, c_int64),
+    **dict.fromkeys(("sd_count_dropped", "sd_packed_floats"), (c_void_p, c_void_p, c_int64)),
+    "sd_format_cost": (c_int64,),
     "sd_philox": (c_void_p, c_uint64),
 }
 
@@ -36,6 +37,7 @@ def load(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     for name, arguments in _ARGUMENTS.items():
         getattr(library, name).argtypes = arguments
+    library.sd_format_cost.restype = ctypes.c_double
     check_layouts(library)
     return library
 

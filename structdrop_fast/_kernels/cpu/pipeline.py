@@ -12,13 +12,25 @@ from torch import Tensor
 
 from ..._ir.activations import ACTIVATIONS
 from ..._ir.cores import Size, TensorType
+from ..._ir.formats import FORMATS
 from ..._ir.ops import Pipeline
 from ..structs import MaskStruct
 from ..target import Context
+from ..workspace import PackedWeights, Workspace
 from . import library
 from .layer import Layer, Steps, Term
 from .schedule import Layers
-from .structs import InputStruct, LayerStruct, PipelineStruct, PlaceStruct, SegmentStruct, StepsStruct, TermStruct
+from .structs import (
+    AttentionStruct,
+    HeadsStruct,
+    InputStruct,
+    LayerStruct,
+    PipelineStruct,
+    PlaceStruct,
+    SegmentStruct,
+    StepsStruct,
+    TermStruct,
+)
 
 _TENSOR, _ARENA, _GROUP_ARENA = 1, 2, 3
 
@@ -47,6 +59,8 @@ class PipelineLaunch:
         job.arena, job.group_arenas = arena.data_ptr(), arena.data_ptr() + 4 * self._schedule.arena_floats
         if state is not None:
             job.state, job.offsets = state.data_ptr(), state.data_ptr() + 24 if state.numel() > 3 else None
+        if context.packed is not None and (kept := self._packed(job, context.packed, workspace, arena)):
+            job.packed, job.is_packed = map(Tensor.data_ptr, kept)
         if (rows := profile.get()) is not None:
             seconds, pieces = (c_double * len(self._layers))(), (c_int64 * len(self._layers))()
             job.seconds, job.pieces = ctypes.addressof(seconds), ctypes.addressof(pieces)
@@ -54,6 +68,17 @@ class PipelineLaunch:
         if rows is not None:
             rows += zip(self._layers, seconds, pieces, strict=True)
         return outputs
+
+    def _packed(
+        self, job: PipelineStruct, packed: PackedWeights, workspace: Workspace, like: Tensor
+    ) -> tuple[Tensor, Tensor] | None:
+        if self not in packed.by_launch:
+            library.launch("sd_packed_floats", ctypes.byref(job), ctypes.byref(floats := c_int64()))
+            packed.by_launch[self] = None
+            if 0 < 4 * floats.value <= packed.room:
+                packed.room -= 4 * floats.value
+                packed.by_launch[self] = workspace.empty((floats.value,), like, False), like.new_zeros(1).long()
+        return packed.by_launch[self]
 
     def _entry(self, number: int, shape: Size = (), strides: Size = ()) -> int:
         """For an input that is contiguous, or a vector of this shape, or a weight with these strides."""
@@ -80,10 +105,10 @@ class PipelineLaunch:
 
     def _struct(self, at: int) -> LayerStruct:
         layer = self._layers[at]
-        cells, channels = math.prod(layer.size), layer.in_channels
+        channels = layer.in_channels
         own = "kind rows in_channels out_channels groups transposed size out_size taps stride dilation padding"
         struct = LayerStruct(*[getattr(layer, name) for name in own.split()], weight=-1)
-        inputs = [InputStruct(self._place(n, cells // math.prod(r) * c), c, r) for n, c, r in layer.inputs]
+        inputs = [InputStruct(self._place(x.tensor, math.prod(x.size) * x.channels), *x[1:]) for x in layer.inputs]
         struct.inputs, struct.input_count = (InputStruct * len(inputs))(*inputs), len(inputs)
         struct.moments, struct.gate = self._place(layer.moments, 2 * channels), self._place(layer.gate, channels)
         struct.residual = self._place(layer.residual, layer.row_floats)
@@ -93,8 +118,22 @@ class PipelineLaunch:
         struct.layer_norm, struct.eps, struct.masks_first = layer.layer_norm, layer.eps, layer.masks_first
         struct.counted_eps = -1 if layer.mask is None or layer.mask.eps is None else layer.mask.eps
         struct.feeds_next = at in self._schedule.feeders
-        for name in ("mask", "row_mask", "live"):
+        for name in ("mask", "token_mask", "out_token_mask", "row_mask", "live"):
             setattr(struct, name, (mask := getattr(layer, name)) and ctypes.pointer(MaskStruct.of(mask)))
+        struct.compute = list(FORMATS).index(layer.compute)
+        struct.centre = self._place(layer.centre, math.prod(layer.size) * channels)
+        struct.centre_product = self._place(layer.centre_product, layer.row_floats)
+        struct.span = self._place(layer.span, 2)
+        if core := layer.attention:
+            numbers, parts = (
+                iter([layer.inputs[0].tensor, *layer.attended]),
+                (core.queries, core.keys, core.values, core.bias),
+            )
+            heads = [
+                HeadsStruct(self._place(next(numbers), x.floats), *x[:6]) if x else HeadsStruct(count=1) for x in parts
+            ]
+            options = core.key_count, core.causal, core.safe, core.fills, core.scale
+            struct.attention = ctypes.pointer(AttentionStruct(*heads, *options, self._place(next(numbers, None), 2)))
         if layer.weight is not None:
             weight = _evenly_spaced(self._inputs[layer.weight])
             struct.weight = self._entry(layer.weight, *weight[:2])

@@ -5,6 +5,7 @@ import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
+from ..._ir.formats import EXACT
 from ..._ir.ops import Pipeline
 from .algorithms import choose, packed_floats, skips_channels, tiling
 from .layer import ONES, ZEROS, Kind, Layer, layers_of
@@ -85,23 +86,31 @@ def _layers(pipeline: Pipeline) -> tuple[tuple[Layer, ...], tuple[int, ...], tup
 
 
 def _note(layer: Layer, feeds: bool) -> str:
-    if layer.weight is None:
-        return "cpu kernel"
     notes = {
-        "skips dropped rows": layer.row_mask or layer.live,
+        f"in {layer.compute}": layer.compute != EXACT,
+        "skips unread tokens": layer.span is not None,
+        "skips dropped rows": layer.weight is not None and (layer.row_mask or layer.live),
         "skips dropped channels": skips_channels(layer),
         "by Winograd": layer.kind in (Kind.WINOGRAD, Kind.SMALL_WINOGRAD),
         "band by band with the next": feeds,
     }
-    return ", ".join(["fused convolution", *[note for note, holds in notes.items() if holds]])
+    return ", ".join(
+        [
+            "cpu kernel" if layer.weight is None else "fused convolution",
+            *[note for note, holds in notes.items() if holds],
+        ]
+    )
 
 
 def _can_feed(layer: Layer, reader: Layer) -> bool:
     """Whether a depthwise `reader` can compute the 1x1 convolution before it, one band at a time."""
     pointwise = layer.kind is Kind.DIRECT and (layer.taps, layer.stride, layer.padding) == (ONES, ONES, ZEROS)
-    plain = layer.groups == 1 and layer.only_drops_channels and layer.residual is None and layer.row_mask is None
+    plain = layer.groups == 1 and layer.only_drops_channels and layer.residual is None
+    plain = plain and layer.row_mask is layer.out_token_mask is layer.span is None and layer.compute == EXACT
     same = (layer.rows, layer.live) == (reader.rows, reader.live) and layer.size == layer.out_size == reader.size
-    bands = reader.kind is Kind.DEPTHWISE and reader.dilation == ONES and len(reader.inputs) == 1
+    bands = (
+        reader.kind is Kind.DEPTHWISE and reader.dilation == ONES and [x.size for x in reader.inputs] == [reader.size]
+    )
     return pointwise and plain and same and bands and not reader.layer_norm and packed_floats(layer) <= _MOST_PACKED
 
 

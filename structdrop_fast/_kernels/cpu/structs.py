@@ -10,7 +10,19 @@ class PlaceStruct(Struct):
 
 
 class InputStruct(Struct):
-    _fields_ = (("place", PlaceStruct), ("channels", c_int64), ("repeat", c_int64 * 3))
+    _fields_ = (("place", PlaceStruct), ("channels", c_int64), ("size", c_int64 * 3), ("mode", c_int64))
+
+
+class HeadsStruct(Struct):
+    _fields_ = (("place", PlaceStruct), *fields(c_int64, "floats offset count head_step token_step width"))
+
+
+class AttentionStruct(Struct):
+    _fields_ = (
+        *fields(HeadsStruct, "queries keys values bias"),
+        *fields(c_int64, "key_count causal safe fills"),
+        *(("scale", c_double), ("key_span", PlaceStruct)),
+    )
 
 
 class TermStruct(Struct):
@@ -25,12 +37,14 @@ class LayerStruct(Struct):
     _fields_ = (
         *fields(c_int64, "kind rows in_channels out_channels groups transposed"),
         *fields(c_int64 * 3, "in out taps stride dilation padding"),
-        *fields(c_int64, "weight out_step in_step tap_step"),
+        *fields(c_int64, "weight out_step in_step tap_step compute"),
+        *fields(PlaceStruct, "centre centre_product"),
+        *(("attention", POINTER(AttentionStruct)), ("span", PlaceStruct)),
         *(("inputs", POINTER(InputStruct)), ("input_count", c_int64), ("moments", PlaceStruct)),
         *(("layer_norm", c_int64), ("eps", c_double), ("prologue", StepsStruct), ("gate", PlaceStruct)),
         *(("mask", POINTER(MaskStruct)), ("masks_first", c_int64), ("counted_eps", c_double)),
-        ("epilogue", StepsStruct),
-        *fields(POINTER(MaskStruct), "row_mask live"),
+        *(("token_mask", POINTER(MaskStruct)), ("epilogue", StepsStruct)),
+        *fields(POINTER(MaskStruct), "out_token_mask row_mask live"),
         *fields(PlaceStruct, "residual result"),
         ("feeds_next", c_int64),
     )
@@ -44,7 +58,7 @@ class PipelineStruct(Struct):
     _fields_ = (
         *(("layers", POINTER(LayerStruct)), ("segments", POINTER(SegmentStruct))),
         *fields(c_int64, "segment_count most_threads"),
-        *fields(c_void_p, "tensors state offsets arena group_arenas seconds pieces"),
+        *fields(c_void_p, "tensors state offsets arena group_arenas packed is_packed seconds pieces"),
     )
 
 
@@ -67,5 +81,6 @@ class MomentsStruct(Struct):
         *fields(c_void_p, "logits mean squares entropies"),
         *fields(c_int64, "samples rows classes cells"),
         ("steps", c_int64 * 4),
-        ("earlier", c_int64),
+        *fields(c_int64, "earlier mode"),
+        *fields(c_int64 * 3, "small size"),
     )

@@ -37,7 +37,12 @@ class Gpu(Target, Protocol):
     def rejects(self, op: FusedOp) -> str | None:
         if other := {*op.results, *[argument.dtype for argument in op.arguments]}.difference(DTYPES):
             return f"it is {other.pop()}"
-        if not op.reads_plainly or not isinstance(op.core, Conv | WeightGradient | None):
+        if (
+            op.span
+            or op.compute != "exact"
+            or not op.reads_plainly
+            or not isinstance(op.core, Conv | WeightGradient | None)
+        ):
             return "PyTorch's kernel is as fast"
         if isinstance(op.core, Conv) and (op.core.options(op.size) is None or op.core.weight.dtype != op.dtype):
             return "its padding is uneven, or its input and weight differ in dtype"

@@ -31,7 +31,7 @@ def export(
     model, key, settings, task = options
     if settings.tolerance is not None:
         raise ValueError(f"cannot export tolerance={settings.tolerance}: a graph has a fixed number of samples")
-    one = dataclasses.replace(settings, samples=1, cuda_graphs=False)
+    one = dataclasses.replace(settings, samples=1, cuda_graphs=False, fast=False)
     with torch.no_grad():
         chunk, *_ = engine.chunks(model, inputs, key, one)
         plan = engine.begin(model, inputs, key, one, None).plan

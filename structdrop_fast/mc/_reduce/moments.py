@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._compiler.resized import Resized
 from ..._kernels import select
-from ..._kernels.checks import check_storage
 from ..._kernels.cpu import moments as cpu_moments
 from ..._kernels.fallback import with_fallback
 from ..._warn import is_strict, warn
@@ -59,7 +59,10 @@ class Moments:
         self._sums = Sums.zeros((math.prod(rows), math.prod(classes), math.prod(cells)), link, chunk.device)
 
     def add(self, chunk: Tensor) -> None:
-        if chunk.numel():
+        if isinstance(chunk, Resized) and (self.link, self._axis) == ("softmax", 1):
+            small = tempered(chunk.small, self.link, -1, self._temperature).contiguous().mT
+            cpu_moments.add_softmax(*self._sums, self.count, small, chunk.op)
+        elif chunk.numel():
             chunk = tempered(chunk, self.link, self._axis + 1, self._temperature)
             fuses = self.link not in ("categorical", "bernoulli") and _fuses(chunk.device)
             fused = with_fallback(add_fused, lambda: add_in_blocks)
@@ -163,9 +166,7 @@ def add_in_blocks(sums: Sums, count: int, logits: Tensor, link: str) -> None:
 
 def add_native(sums: Sums, count: int, logits: Tensor, link: str) -> None:
     """`add_samples` for "softmax", as one C++ kernel."""
-    assert sums.entropies is not None
-    check_storage("the model's output", logits)
-    cpu_moments.add_softmax(sums.mean, sums.squares, sums.entropies, count, logits.resolve_neg())
+    cpu_moments.add_softmax(*sums, count, logits.resolve_neg())
 
 
 def add_fused(sums: Sums, count: int, logits: Tensor, link: str) -> None:

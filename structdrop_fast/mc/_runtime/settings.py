@@ -23,17 +23,21 @@ class Settings:
     cuda_graphs: bool = True
     tolerance: float | None = None
     functional: int = 0  # the version of functional dropout; 0 leaves it off
+    fast: bool = False  # narrow formats may be used
+    stratified: bool = False
 
     @functools.cached_property
     def rounds(self) -> list[range]:
         return rounds(self.samples, self.tolerance)
 
+    def budget(self, plan: Plan) -> int:
+        return self.memory_budget or _default_budget(plan)
+
     def chunk(self, plan: Plan, samples: int, share: float = 1.0) -> int:
         """The samples in one pass, in a round of `samples` on that share of the batch's rows."""
         size = self.chunk_size
         if size is None:
-            budget = self.memory_budget or _default_budget(plan)
-            chunks = -(-samples // max(1, int(budget / (share * plan.sample_bytes))))
+            chunks = -(-samples // max(1, int(self.budget(plan) / (share * plan.sample_bytes))))
             size = -(-samples // chunks)
         return min(size, samples, plan.most_samples)
 

@@ -130,8 +130,10 @@ class Maker:
         return Lambda(lambda x, branch, activation: activation(x + branch(x)), branch, self.activation(x))
 
     def skip(self, x):
+        mode = ["nearest", "linear", "bilinear", "trilinear"][self.dims * (x.numel() % 3 > 0)]
+
         def join(x, down):
-            wide = F.interpolate(down(x), scale_factor=2)
+            wide = F.interpolate(down(x), scale_factor=2, mode=mode)
             return torch.cat([wide, x, x] if wide.shape[2:] == x.shape[2:] else [x, x.relu()], 1)
 
         return Lambda(join, self.of("Conv")(x.shape[1], self.rng.choice(WIDTHS), 1, 2))

@@ -27,7 +27,7 @@ def ran():
 def test_random_networks(instruction_set):
     first = 70 * library.INSTRUCTION_SETS.index(instruction_set)
     kinds = {layer.kind for seed in range(first, first + 70) for layer in check_network(seed)[1]}
-    assert kinds == set(Kind)
+    assert kinds == set(Kind) - {Kind.ATTENTION}
 
 
 @pytest.mark.parametrize("seed", range(300, 312))

@@ -4,6 +4,8 @@ import sys
 from pathlib import Path
 
 import torch
+from attention_cases import attention_call, check_call, token_call
+from format_cases import NARROW, check_format
 from hypothesis import HealthCheck, given, settings
 from pipeline_cases import check_network
 from strategies import conv_cases, drop_cases
@@ -45,6 +47,8 @@ for path in sys.argv[1:]:
         for channels in (19, 203):
             conv = make_conv((3, 37, 7, 9), channels, 3, 1, (1, 1), SPECS[-1], sd.Key(0), {"rows", "residual"})
             check_conv(activated(conv, "silu"))
+        for seed in range(24):
+            check_call(attention_call(seed)), check_call(token_call(seed)), check_format(NARROW[seed // 2 % 4], seed)
         for seed in range(50):
             check_network(seed)
     print("checked", path)

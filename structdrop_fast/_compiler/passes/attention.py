@@ -1,0 +1,180 @@
+"""Finds attention: `scaled_dot_product_attention`, or its products, softmax and dropout written out."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._ir.cores import Attention, Heads
+from ..._ir.ops import FusedOp, Input
+from ..._ir.steps import Store
+from .. import functions
+from ..graph import Node, Site, Value
+from ..traits import Axes, aten, given_axes, trait_of
+from .builder import Builder, Candidate, require
+from .strided import Strided
+
+_SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
+
+
+class _Operand(NamedTuple):
+    heads: Heads
+    value: Value
+    scale: float = 1.0  # the number that the model multiplies it by
+
+
+def attention(b: Builder, node: Node) -> Candidate:
+    """For the last node of the pattern. The op's result is (examples, queries, heads * width). Raises `NoMatch`."""
+    if node.op is not functions.attention:
+        return _written_out(b, node)
+    q, k, v, bias, causal, scale = node.args
+    require(len(q.shape) == 4 and q.shape[0] == k.shape[0] == v.shape[0])
+    if bias is not None and bias.type.dtype == torch.bool:
+        bias = b.emit(node, functions.as_bias, (bias, q.type.dtype, 0.0, -math.inf), bias.shape, q.type.dtype)
+    operands = [_operand(b, node, x, x.shape, x is q) for x in (q, k, v)]
+    scale, shape = q.shape[-1] ** -0.5 if scale is None else scale, (*q.shape[:3], k.shape[2])
+    return _op(b, node, operands, shape, bias, scale, causal=bool(causal), safe=True)
+
+
+def _written_out(b: Builder, node: Node) -> Candidate:
+    def before(value: Value) -> Node:
+        """What makes a value that nothing else reads, past any reshapes."""
+        maker = b.graph.makers.get(value)
+        require(maker and len(b.graph.readers[value]) == 1)
+        assert maker is not None
+        of_einsum = maker.op is aten.permute.default and maker.args[1] == [0, 1, 2, 4, 3] and value.shape[4] == 1
+        return before(maker.inputs[0]) if of_einsum or trait_of(maker.op).axes is Axes.RESHAPED else maker
+
+    last, site, shape = before(node.args[0]), None, None
+    if last.op is aten.permute.default:  # attention's own stream counts over (examples, keys, queries, heads)
+        order, last = [axis % len(last.args[1]) for axis in last.args[1]], before(last.args[0])
+        site, first = last, before(last.args[0]) if isinstance(last.op, Site) else last
+        require(first.op is aten.permute.default and site.op.spec.kind == "attention")
+        require(order == first.args[1] == [0, *range(len(order) - 1, 0, -1)])
+        shape, last = first.inputs[0].shape, before(first.args[0])
+    elif isinstance(last.op, Site):
+        require(last.op.spec.kind == "element" and len(last.outputs[0].shape) == 4 and not last.op.spec.count_kept)
+        site, shape, last = last, last.outputs[0].shape, before(last.args[0])
+    require(last.op in _SOFTMAXES and given_axes(last) == [len(last.outputs[0].shape) - 1])
+    shape = shape or last.outputs[0].shape
+    require(len(shape) > 2 and shape[-2:] == node.args[0].shape[1:] and shape[-1] == last.outputs[0].shape[-1])
+    shape = (shape[0], math.prod(shape[1:-2]), *shape[-2:])
+
+    safe, scale, bias, fills, last = last.op is aten._safe_softmax.default, 1.0, None, False, before(last.args[0])
+    while last.op is not aten.bmm.default:
+        scores, own = last.outputs[0], None
+        if (factor := _factor(last)) is not None:
+            scale *= factor
+        else:
+            require(scale == 1 and not fills and not last.kwargs and len(last.inputs) > 1)
+            own = last.inputs[0 if last.op is aten.baddbmm.default else 1]
+            if fills := last.op is aten.masked_fill.Scalar:
+                require(bias is None and last.args[2] != 0)
+                own = b.emit(
+                    last, functions.as_bias, (own, scores.type.dtype, last.args[2], 0.0), own.shape, scores.type.dtype
+                )
+            require(fills or last.op in (aten.add.Tensor, aten.baddbmm.default))
+        if own is not None:
+            bias = _with_bias(b, last, bias, own, shape)
+        if last.op is aten.baddbmm.default:
+            break
+        require(last.inputs[0].type[::2] == scores.type[::2])
+        last = before(last.inputs[0])
+    (q, k), v = last.inputs[-2:], node.args[1]
+    require(last.outputs[0].shape == node.args[0].shape)
+    operands = [
+        _operand(b, node, q, (*shape[:3], q.shape[-1]), whole_tokens=True, scaled=True),
+        _operand(b, node, k, (*shape[:2], *k.shape[1:]), scaled=True, transposed=True),
+        _operand(b, node, v, (*shape[:2], *v.shape[1:])),
+    ]
+    mask = site and site.op.mask(site.outputs[0].shape, b.key, 1)
+    return _op(b, node, operands, shape, bias, scale, fills=fills, safe=safe, mask=mask)
+
+
+def _op(
+    b: Builder,
+    node: Node,
+    operands: list[_Operand],
+    shape: tuple[int, ...],
+    bias: Value | None,
+    scale: float,
+    **options: Any,
+) -> Candidate:
+    """`shape` is that of the scores: (examples, heads, queries, keys)."""
+    (examples, _, queries, keys), (q, k, v), like = shape, operands, node.outputs[0].type
+    if bias is not None:
+        require(bias not in b.sampled)
+        operands = [*operands, _operand(b, node, b.emit(node, aten.expand.default, (bias,), shape), shape)]
+        options["bias"] = operands[3].heads
+        require(operands[3].heads.number == shape[1])
+    require(all(x.value.type[2:] == like[2:] for x in operands))
+    core = Attention(q.heads, k.heads, v.heads, keys, scale * q.scale * k.scale, **options)
+    source = Input(q.heads.floats // queries, like.dtype, q.heads.sampled)
+    op = FusedOp((source,), (queries,), examples, like.device, (), core, (Store(like.dtype),))
+    return op, tuple(x.value for x in operands)
+
+
+def _factor(node: Node) -> float | None:
+    """The number that a node multiplies by."""
+    number = node.args[1] if len(node.args) == 2 and isinstance(node.args[1], (int, float)) and not node.kwargs else 0
+    if number and node.op in (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar):
+        return 1 / number if "div" in node.op.name() else number
+    return None
+
+
+def _with_bias(b: Builder, at: Node, bias: Value | None, more: Value, shape: tuple[int, ...]) -> Value:
+    """`bias + more`, to broadcast over (examples, heads, queries, keys). `more` does so over the result of `at`."""
+    require(more not in b.sampled and more.type.dtype == at.outputs[0].type.dtype)
+    if at.outputs[0].shape != shape:
+        more = b.emit(at, aten.view.default, (b.emit(at, aten.expand.default, (more,), at.outputs[0].shape),), shape)
+    return (
+        more
+        if bias is None
+        else b.emit(at, aten.add.Tensor, (bias, more), torch.broadcast_shapes(bias.shape, more.shape))
+    )
+
+
+def _operand(
+    b: Builder, at: Node, value: Value, shape: tuple[int, ...], whole_tokens: bool = False, scaled: bool = False,
+    transposed: bool = False,
+) -> _Operand:  # fmt: skip
+    """A value as (examples, heads, tokens, width), or those last two `transposed`: where it lies, or else a copy."""
+    order = [0, 1, 3, 2] if transposed else [0, 1, 2, 3]
+    source, scale = _source(b, value, scaled)
+    view, sizes = source.reshaped(shape), [shape[axis] for axis in order]
+    heads = view and _heads(view.permuted(order), sizes)
+    if not heads or (whole_tokens and (heads.floats % sizes[2] or heads.number != sizes[1] or not heads.by_example)):
+        dense = b.emit(at, aten.permute.default, (b.emit(at, aten.view.default, (value,), shape), order), sizes)
+        source, scale, heads = Strided.of(dense), 1.0, _heads(Strided.of(dense), sizes)
+    assert heads is not None
+    root, sampled = source.root, value in b.sampled
+    require(heads.by_example or not sampled)
+    if heads.by_example and root.shape[:1] != shape[:1]:
+        root = b.emit(at, aten.view.default, (root,), (shape[0], heads.floats))
+    return _Operand(heads._replace(sampled=sampled), root, scale)
+
+
+def _source(b: Builder, value: Value, scaled: bool) -> tuple[Strided, float]:
+    """Back through views and, if `scaled`, through products with numbers, which the op's scale can take over."""
+    maker = b.makers.get(value)
+    if maker and scaled and (factor := _factor(maker)) and maker.inputs[0].type.dtype == value.type.dtype:
+        view, scale = _source(b, maker.inputs[0], scaled)
+        return view, scale * factor
+    if maker and maker.inputs and trait_of(maker.op).free:
+        view, scale = _source(b, maker.inputs[0], scaled)
+        if (own := view.through(maker, value)) is not None:
+            return own, scale
+    return b.views.get(value) or Strided.of(value), 1.0
+
+
+def _heads(view: Strided, shape: list[int]) -> Heads | None:
+    examples, heads, tokens, width = view.axes
+    by_example = examples != ((shape[0], 0),)
+    floats = view.root.numel // (shape[0] if by_example else 1)
+    heads = heads[:1] if len(heads) == 2 and not heads[1][1] else heads  # each serves several heads of the queries
+    rows_fit = not by_example or (examples in ((), ((shape[0], floats),)) and floats * shape[0] == view.root.numel)
+    if not rows_fit or len(heads) > 1 or len(tokens) > 1 or width not in ((), ((shape[3], 1),)):
+        return None
+    (count, head_step), (_, token_step) = (*heads, (1, 0))[0], (*tokens, (1, 0))[0]
+    found = Heads(floats, view.offset, count, head_step, token_step, shape[3], by_example=by_example)
+    return found if found.fits(shape[2]) else None
