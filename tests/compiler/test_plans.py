@@ -188,7 +188,7 @@ class Large(nn.Module):
 @pytest.mark.parametrize(
     "forward",
     [
-        lambda m, y, x: m.linear(y.contiguous()).tanh() * y,
+        lambda m, y, x: m.linear(y.contiguous()).tanh().sigmoid(),
         lambda m, y, x: torch.cat([x[:, :3], y, y[:, :1]], dim=1),
         lambda m, y, x: m.gelu(y),
         lambda m, y, x: F.gelu(y) + F.silu(y) * F.hardswish(y),
