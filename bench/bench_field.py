@@ -9,18 +9,20 @@ import torch
 import structdrop_fast as sd
 
 from . import checks, engines, networks, peers
-from .field import FIELD, RELATIVES
+from .field import NETWORKS
 from .race import Race
 from .report import OURS
 
 SAMPLES, CHUNK = 30, 3
 
 
-@pytest.mark.parametrize("name", [*FIELD, *RELATIVES])
-def test_field(run: Callable, record: Callable, tiny: bool, tmp_path: Path, name: str) -> None:
-    entry, samples = (FIELD | RELATIVES)[name], 2 * CHUNK if tiny else SAMPLES
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("precision", ["exact", "fast"])
+def test_field(run: Callable, record: Callable, tiny: bool, tmp_path: Path, name: str, precision: str) -> None:
+    """With "fast", the peers may be narrow too."""
+    entry, samples = NETWORKS[name], 2 * CHUNK if tiny else SAMPLES
     model, x = entry.build(tiny)
-    mc = sd.MonteCarlo(model, samples, task=entry.task)
+    mc = sd.MonteCarlo(model, samples, task=entry.task, precision=precision)
     theirs = networks.with_dropout_on(model).to(memory_format=peers.channels_last(x))
     exported = engines.export(model, torch.cat([x] * CHUNK), tmp_path / "model.onnx")
     contenders = {
@@ -29,10 +31,13 @@ def test_field(run: Callable, record: Callable, tiny: bool, tmp_path: Path, name
         "ONNX Runtime": peers.in_chunks(engines.onnx_runtime(exported), x, samples, CHUNK, dense=True),
         "OpenVINO": peers.in_chunks(engines.openvino(exported), x, samples, CHUNK, dense=True),
     }
+    if precision == "fast":
+        narrow = engines.narrow(exported, torch.cat([x] * CHUNK))
+        contenders |= {peer: peers.in_chunks(call, x, samples, CHUNK, dense=True) for peer, call in narrow.items()}
     if not tiny:
         torch.compiler.reset()
         contenders["torch.compile"] = peers.compiled(theirs, x, samples, CHUNK, fullgraph=False)
-    race = Race(f"{name}, {'x'.join(map(str, x.shape[2:]))}", contenders, finalists=2)
+    race = Race(f"{name}, {'x'.join(map(str, x.shape[2:] or x.shape[1:]))}, {precision}", contenders, finalists=2)
     run(race, 3)
     race.row.notes.append(checks.planned(mc, x, "cpu"))
     # Eager PyTorch defines the distribution. An engine that strays from it gets a note, and its time counts.

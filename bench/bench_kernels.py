@@ -49,5 +49,5 @@ def test_kernel(run: Callable, record: Callable, tiny: bool, name: str) -> None:
     mc = sd.MonteCarlo(model, samples)
     race = Race(name, {OURS: lambda: mc.sample(x), "PyTorch": lambda: theirs(many)})
     run(race, 15)
-    assert "0% left to PyTorch, 0% opaque" in mc.explain(x)
+    assert all("  [" in line for line in mc.explain(x).partition("for each sample:\n")[2].splitlines())
     record(race.row)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import structdrop_fast as sd
-from structdrop_fast._compiler.program import Program
+from structdrop_fast._compiler.executable import Executable
 
 from . import networks
 from .race import Race
@@ -107,7 +107,7 @@ def test_before_the_first_launch(benchmark: Any, record: Callable, tiny: bool, n
             ends.append(time.perf_counter())
             raise _Launched
 
-        with mock.patch.object(Program, "__call__", launch), contextlib.suppress(_Launched):
+        with mock.patch.object(Executable, "__call__", launch), contextlib.suppress(_Launched):
             if after_a_call:
                 torch.ones(1 << 22).sum()  # as a network does, this sweeps the interpreter out of the caches
             start = time.perf_counter()

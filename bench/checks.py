@@ -17,7 +17,9 @@ def planned(mc: sd.MonteCarlo, x: Tensor, backend: str) -> str:
     if f"backend: {backend} " not in plan or "opaque:" in plan:
         raise AssertionError(f"ours did not run by a plan on the {backend} backend:\n{plan}")
     fused, others = plan.count("[fused convolution"), plan.count("[PyTorch's convolution")
-    lines = [line for line in plan.splitlines() if "in each pass" in line or line.startswith("CUDA graph")]
+    lines = [
+        line for line in plan.splitlines() if "in each pass" in line or line.startswith(("CUDA graph", "precision"))
+    ]
     return "; ".join([f"{backend} backend", f"{fused} of {fused + others} convolutions fused", *lines])
 
 

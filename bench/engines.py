@@ -1,7 +1,9 @@
-"""A model with its dropout on, in ONNX Runtime and in OpenVINO: in float32, and on torch's number of threads."""
+"""A model with its dropout on, in ONNX Runtime and in OpenVINO, on torch's number of threads."""
 
 import copy
+import functools
 import importlib
+import types
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -49,7 +51,24 @@ def onnx_runtime(model: Path | bytes, **settings: object) -> Callable[[Tensor], 
     return lambda x: torch.from_numpy(session.run(None, {name: x.numpy()})[0])
 
 
-def openvino(path: Path) -> Callable[[Tensor], Tensor]:
-    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+def narrow(path: Path, x: Tensor) -> dict[str, Callable[[Tensor], Tensor]]:
+    """Both engines in int8, calibrated on the very input, and OpenVINO in bfloat16 if it can, whatever the error."""
+    tools, int8 = importlib.import_module("onnxruntime.quantization"), path.with_suffix(".int8.onnx")
+    reader = types.SimpleNamespace(get_next=functools.partial(next, iter([{"x": x.numpy()}]), None))
+    products = ["Conv", "ConvTranspose", "MatMul", "Gemm"]
+    tools.quantize_static(
+        path, int8, reader, per_channel=True, activation_type=tools.QuantType.QUInt8, op_types_to_quantize=products
+    )
+    runs = {"ONNX Runtime, int8": onnx_runtime(int8), "OpenVINO, int8": openvino(int8, None)}
+    if "BF16" in importlib.import_module("openvino").Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        runs["OpenVINO, bf16"] = openvino(path, "bf16")
+    return runs
+
+
+def openvino(path: Path, precision: str | None = "f32") -> Callable[[Tensor], Tensor]:
+    options = {
+        **({"INFERENCE_PRECISION_HINT": precision} if precision else {}),
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+    }
     compiled = importlib.import_module("openvino").Core().compile_model(path, "CPU", options)
     return lambda x: torch.from_numpy(compiled(x.numpy())[0])

@@ -12,12 +12,14 @@ from . import networks
 
 class Entry(NamedTuple):
     make: Callable[[], nn.Module]
-    channels: int
+    channels: int  # 0 for tokens
     size: tuple[int, ...]
     task: Any = "classification"
 
     def build(self, tiny: bool) -> tuple[nn.Module, Tensor]:
         """The model and one example, in PyTorch's default layout."""
+        if not self.channels:
+            return self.make().eval(), torch.randint(1000, 2000, (1, 8 if tiny else self.size[0]))
         shape = (self.channels, *[min(side, 32) if tiny else side for side in self.size])
         return networks.settle(self.make(), torch.randn(4, *shape)), torch.randn(1, *shape)
 
@@ -30,22 +32,34 @@ def _torchvision(name: str) -> nn.Module:
     return networks.channel_dropout_throughout(networks.from_torchvision(name))
 
 
-def _smp(name: str) -> nn.Module:
+def _smp(name: str, encoder: str = "resnet34") -> nn.Module:
     make = getattr(importlib.import_module("segmentation_models_pytorch"), name)
-    return networks.channel_dropout_throughout(make("resnet34", encoder_weights=None, classes=4))
+    return networks.channel_dropout_throughout(make(encoder, encoder_weights=None, classes=4))
 
 
-class _HuggingFaceResNet18(nn.Module):
-    def __init__(self) -> None:
+class _HuggingFace(nn.Module):
+    def __init__(self, family: str, head: str, **options: Any) -> None:
         super().__init__()
         library = importlib.import_module("transformers")
-        config = library.ResNetConfig(
-            depths=[2] * 4, layer_type="basic", hidden_sizes=[64, 128, 256, 512], num_labels=10
-        )
-        self.model = networks.channel_dropout_throughout(library.ResNetForImageClassification(config))
+        self.model = getattr(library, f"{family}For{head}")(getattr(library, f"{family}Config")(**options))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.model(x).logits
+
+
+def _resnet18() -> nn.Module:
+    options = {"depths": [2] * 4, "layer_type": "basic", "hidden_sizes": [64, 128, 256, 512], "num_labels": 10}
+    return networks.channel_dropout_throughout(_HuggingFace("ResNet", "ImageClassification", **options))
+
+
+def _vit() -> nn.Module:
+    return importlib.import_module("timm").create_model(
+        "vit_small_patch16_224", proj_drop_rate=0.1, dynamic_img_size=True
+    )
+
+
+def _segformer() -> nn.Module:
+    return _HuggingFace("Segformer", "SemanticSegmentation", num_labels=19, hidden_dropout_prob=0.1, drop_path_rate=0.0)
 
 
 def _unet3d() -> nn.Module:
@@ -64,7 +78,13 @@ FIELD = {
     "convnext_tiny": Entry(lambda: networks.from_torchvision("convnext_tiny", stochastic_depth_prob=0.3), 3, _PHOTO),
     "unet3d": Entry(_unet3d, 1, (64, 64, 64), "segmentation"),
     "efficientnet_b0": Entry(lambda: _torchvision("efficientnet_b0"), 3, _PHOTO),
-    "hf_resnet18": Entry(_HuggingFaceResNet18, 3, _PHOTO),
+    "hf_resnet18": Entry(_resnet18, 3, _PHOTO),
+}
+ATTENTION_AND_BILINEAR = {
+    "segformer_b0": Entry(_segformer, 3, (256, 256), "segmentation"),
+    "vit_small": Entry(_vit, 3, _PHOTO),
+    "distilbert": Entry(lambda: _HuggingFace("DistilBert", "SequenceClassification", attention_dropout=0.0), 0, (64,)),
+    "deeplabv3plus": Entry(lambda: _smp("DeepLabV3Plus", "resnet18"), 3, _PHOTO, "segmentation"),
 }
 # Others of the same families, to which no kernel was tuned.
 RELATIVES = {
@@ -73,3 +93,4 @@ RELATIVES = {
     "densenet121": Entry(lambda: _torchvision("densenet121"), 3, _PHOTO),
     "basic_unet": Entry(lambda: _monai("BasicUNet", 2, 1, 3, dropout=0.1), 1, (192, 192), "segmentation"),
 }
+NETWORKS = FIELD | ATTENTION_AND_BILINEAR | RELATIVES

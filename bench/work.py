@@ -1,4 +1,4 @@
-"""Where a call's time goes on the CPU, layer by layer. Run `python -m bench.work resnet50`."""
+"""Where a call's time goes on the CPU, layer by layer. Run `python -m bench.work [--fast] resnet50`."""
 
 import collections
 import ctypes
@@ -16,7 +16,7 @@ import structdrop_fast as sd
 from structdrop_fast._kernels.cpu import algorithms, pipeline
 from structdrop_fast._kernels.cpu.layer import Layer
 
-from .field import FIELD, RELATIVES
+from .field import FIELD, NETWORKS
 from .race import Call
 
 
@@ -32,14 +32,17 @@ def layers(job: Call) -> list[tuple[Layer, float]]:
 
 
 def products(layer: Layer) -> int:
-    """The multiplications of its algorithm, if no channel or row is skipped."""
+    """The multiplications of its algorithm, if nothing is skipped."""
+    if layer.attention:
+        return 2 * layer.rows * layer.row_floats * layer.attention.key_count
     return 0 if layer.weight is None else layer.rows * math.prod(algorithms.tiling(layer)) * layer.out_channels
 
 
 def traffic(layer: Layer) -> int:
     """The bytes of its operands and its result."""
     weights = math.prod(layer.taps) * layer.in_channels * layer.out_channels // layer.groups
-    return 4 * (layer.rows * (sum(layer.maps.values()) + layer.row_floats) + (layer.weight is not None) * weights)
+    read = sum(math.prod(x.size) * x.channels for x in layer.inputs) + (layer.residual is not None) * layer.row_floats
+    return 4 * (layer.rows * (read + layer.row_floats) + (layer.weight is not None) * weights)
 
 
 def multiplier(folder: Path) -> Callable[[int], float]:
@@ -58,6 +61,7 @@ def table(job: Call, peak: float) -> str:
     for (layer, first), *later in zip(*[layers(job) for _ in range(3)], strict=True):
         size, taps = ("x".join(map(str, sides)) for sides in (layer.size, layer.taps))
         name = f"{layer.kind.name.lower()} {taps}/{layer.stride[2]}, {layer.in_channels}>{layer.out_channels}, {size}"
+        name += "" if layer.compute == "exact" else f", {layer.compute}"
         totals[name] += torch.tensor([min(first, *[row[1] for row in later]), products(layer), traffic(layer)])
     lines = [f"{'layer':50}{'ms':>8}{'GFLOP':>8}{'MB':>8}{'of peak':>9}"]
     for name, total in {**totals, "all layers": torch.stack(list(totals.values())).sum(0)}.items():
@@ -67,10 +71,10 @@ def table(job: Call, peak: float) -> str:
     return "\n".join([*lines, f"the whole call takes {1e3 * min(timeit.repeat(job, number=1, repeat=3)):.0f} ms"])
 
 
-def _job(name: str) -> Call:
-    entry = (FIELD | RELATIVES)[name]
+def _job(name: str, precision: str) -> Call:
+    entry = NETWORKS[name]
     model, x = entry.build(tiny=False)
-    mc = sd.MonteCarlo(model, 30, task=entry.task)
+    mc = sd.MonteCarlo(model, 30, task=entry.task, precision=precision)
     return lambda: mc(x)
 
 
@@ -79,8 +83,9 @@ def main(names: list[str]) -> None:
         multiply, count = multiplier(Path(folder)), 10**10
         peak = count / min(timeit.repeat(lambda: multiply(count), number=1, repeat=5))
     print(f"the peak is {2e-9 * peak:.0f} GFLOP/s")
-    for name in names:
-        print(f"\n{name}\n{table(_job(name), peak)}")
+    for name in [name for name in names if name != "--fast"]:
+        job = _job(name, "fast" if "--fast" in names else "exact")
+        print(f"\n{name}\n{table(job, peak)}")
 
 
 if __name__ == "__main__":
