@@ -1,6 +1,6 @@
 """Each kind of CPU layer beside PyTorch's own, both from a channel mask to the end of the layer.
 
-Ours also pays for the copy of the samples that `sample` returns.
+Both leave the result channels-last. `MonteCarlo.sample` would copy it to the default layout as well.
 """
 
 from collections.abc import Callable
@@ -47,7 +47,9 @@ def test_kernel(run: Callable, record: Callable, tiny: bool, name: str) -> None:
     if name in AFTER_A_CONVOLUTION:
         model.insert(0, nn.Conv2d(shape[0], shape[0], 1, groups=shape[0]))  # it is shared, and costs next to nothing
     mc = sd.MonteCarlo(model, samples)
-    race = Race(name, {OURS: lambda: mc.sample(x), "PyTorch": lambda: theirs(many)})
+    _, key, settings, _ = mc._options()
+    chunks = torch.no_grad()(lambda: list(mc._engine.chunks(model, ((x,), {}), key, settings)))
+    race = Race(name, {OURS: chunks, "PyTorch": lambda: theirs(many)})
     run(race, 15)
     assert all("  [" in line for line in mc.explain(x).partition("for each sample:\n")[2].splitlines())
     record(race.row)

@@ -1,6 +1,7 @@
 // out = (mask * softmax(q k^T * scale + bias)) v, for each head.
 //
-// A thread takes some queries of one row through all the heads. Their scores exist a few queries at a time, in the cache.
+// A thread takes some queries of one row through all the heads. Their scores exist a few queries at a time, in the
+// cache.
 #include "kernel.h"
 #include "weights.h"
 #include "words.h"
@@ -42,7 +43,8 @@ class AttentionKernel final : public Kernel {
 
   const float* vectors(const Heads& of, const Group& group, int64_t row, int64_t head, int64_t token) const {
     const float* const start = row_of(of.place, group, row, of.floats);
-    return start ? start + of.offset + head / (a_.queries.count / of.count) * of.head_step + token * of.token_step : start;
+    return start ? start + of.offset + head / (a_.queries.count / of.count) * of.head_step + token * of.token_step
+                 : start;
   }
 
   // Attention's own stream has a word for 32 keys. An element mask, as of an nn.Dropout, has one for 32 heads.
@@ -82,12 +84,14 @@ class AttentionKernel final : public Kernel {
         multiply({queries, depth}, count, keys, {&start, 1, depth}, columns, nullptr, {scores, pitch});
         float gains[kTileQueries];
         for (int64_t i = 0; i < count; ++i)
-          gains[i] = weigh(scores + i * pitch, vectors(a_.bias, group, piece.row, head, first + i), piece, head, first + i);
+          gains[i] =
+              weigh(scores + i * pitch, vectors(a_.bias, group, piece.row, head, first + i), piece, head, first + i);
         multiply({scores, pitch}, count, values, {&start, 1, steps}, out_columns, nullptr, {sums, out_columns});
         float* const out = result(group, piece.row) + first * layer_.out_channels + head * width;
         for (int64_t i = 0; i < count; ++i)
           for (int64_t c = 0; c < width; c += kLanes)
-            store_some(out + i * layer_.out_channels + c, load<Floats>(sums + i * out_columns + c) * gains[i], width - c);
+            store_some(out + i * layer_.out_channels + c, load<Floats>(sums + i * out_columns + c) * gains[i],
+                       width - c);
       }
     }
   }
@@ -96,7 +100,8 @@ class AttentionKernel final : public Kernel {
   void pack_keys(const float* from, int64_t count, float* to) const {
     const int64_t real = a_.keys.width, depth = round_up(real, kDepthStep), step = a_.keys.token_step;
     for (int64_t first = 0; first < std::max<int64_t>(count, 1); first += kPanel) {
-      const int64_t rows = std::min<int64_t>(kPanel, count - first), width = round_up(std::max<int64_t>(rows, 1), kLanes);
+      const int64_t rows = std::min<int64_t>(kPanel, count - first),
+                    width = round_up(std::max<int64_t>(rows, 1), kLanes);
       transpose_rows({from + first * step, step}, 1, rows, real, to, width);
       std::fill(to + real * width, to + depth * width, 0.f);
       to += depth * width;

@@ -130,7 +130,8 @@ class Depthwise final : public Kernel {
         });
         x += count;
       }
-      if (!Clamp::covers(epilogue_.activation)) epilogue_.activate(out + start, line.out_step, box.extent[2], first, last);
+      if (!Clamp::covers(epilogue_.activation))
+        epilogue_.activate(out + start, line.out_step, box.extent[2], first, last);
     });
   }
 };

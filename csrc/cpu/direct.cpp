@@ -1,7 +1,5 @@
 #include "direct.h"
 
-#include <cmath>
-
 #include "weights.h"
 
 namespace structdrop {
@@ -111,30 +109,6 @@ thread_local Scratch<float> stage_scratch, panel_scratch, plane_scratch;
 
 }  // namespace
 
-// The cells of a piece of work, in runs that have the same kept channels.
-struct Direct::Cells {
-  std::vector<const float*> in, residual, centre;
-  std::vector<float*> out;
-  std::vector<int64_t> offsets, line_ends, run_ends, kept_counts;
-  std::vector<int32_t> kept;
-  std::vector<float> steps;            // of a narrow format
-  std::vector<TokenWords::Cell> bits;  // if the epilogue has a transposed mask
-  int64_t length;
-
-  void clear() {
-    in.clear(), residual.clear(), out.clear(), offsets.clear(), line_ends.clear(), run_ends.clear(),
-        kept_counts.clear(), bits.clear(), centre.clear(), steps.clear();
-  }
-
-  void add_line(const float* from, int64_t from_step, float* to, const float* added, int64_t to_step, int64_t count) {
-    const size_t size = in.size();
-    line_ends.push_back(int64_t(size) + count);
-    in.resize(size + count), out.resize(size + count), residual.resize(added ? size + count : 0);
-    for (int64_t i = 0; i < count; ++i) in[size + i] = from + i * from_step, out[size + i] = to + i * to_step;
-    for (int64_t i = 0; added && i < count; ++i) residual[size + i] = added + i * to_step;
-  }
-};
-
 Direct::Direct(const Layer& layer, const Pipeline& pipeline, bool packs_ahead, const Format* format)
     : Kernel(layer, pipeline),
       in_(layer.in_channels / layer.groups),
@@ -179,9 +153,10 @@ Direct::Direct(const Layer& layer, const Pipeline& pipeline, bool packs_ahead, c
             }
       }
   column_words_ = words();
-  by_planes_ = !format && layer.out_channels <= std::min(kMostFew, kLanes - 1) && layer.groups == 1 && in_step_[2] == 1 &&
-            grid_[2] >= 2 * kLanes && depth_ > in_ && !layer.feeds_next;
-  staged_ = format || by_planes_ || !(within && only_drops_channels() && (!layer.mask || (depth_ == in_ && layer.groups == 1)));
+  by_planes_ = !format && layer.out_channels <= std::min(kMostFew, kLanes - 1) && layer.groups == 1 &&
+               in_step_[2] == 1 && grid_[2] >= 2 * kLanes && depth_ > in_ && !layer.feeds_next;
+  staged_ = format || by_planes_ ||
+            !(within && only_drops_channels() && (!layer.mask || (depth_ == in_ && layer.groups == 1)));
 }
 
 void Direct::pack(int64_t piece) const {
@@ -298,7 +273,8 @@ void Direct::run_boxes(const Group& group, const std::vector<Box>& boxes, int64_
       if (!staged_) in += stage.box.start[a] * strides[a];
     }
     thread_local std::vector<float> steps;
-    if (format_ && !round_stage(group, stage, steps)) return exact_->run_boxes(group, boxes, first_slab, last_slab, slab);
+    if (format_ && !round_stage(group, stage, steps))
+      return exact_->run_boxes(group, boxes, first_slab, last_slab, slab);
     if (staged_ && !format_) fill(group, stage);
     if (staged_) stage.data += stage.box.cells() * channels;
     const float* const centre = row_of(l.centre_product, group, box.row, cells_of(l.out) * out_channels);
@@ -350,63 +326,6 @@ void Direct::run_boxes(const Group& group, const std::vector<Box>& boxes, int64_
     for (size_t p = 0; p < phases_.size(); ++p)
       format_ ? multiply_narrow(by_phase[p], phases_[p], panels, {first, last})
               : multiply(by_phase[p], phases_[p], panels, channel_group, first, last, channel_group * out_ + first);
-  }
-}
-
-// Fills a stage with words, and gives each of its cells a step: its own under one tap, or else that of all the stage.
-// False if a value is huge or not finite, or so much larger than most that they would round to little.
-bool Direct::round_stage(const Group& group, const Stage& stage, std::vector<float>& steps) const {
-  const Layer& l = layer_;
-  const int64_t cells = stage.box.cells(), width = stage.box.extent[2], words = in_ / per_word_;
-  const bool by_cell = depth_ == in_ && !l.transposed;
-  const float* const centre = row_of(l.centre, group, stage.box.row, cells_of(l.in) * in_);
-  // A long line is taken in pieces that stay in the cache.
-  const int64_t most = by_cell && cells == width ? std::max<int64_t>(kBlockFloats / 4 / in_, 8) : width;
-  thread_local Scratch<float> scratch;
-  steps.assign(cells, 0);
-  for (int64_t first = 0; first < width; first += most) {
-    Stage piece = stage;
-    piece.box.start[2] += first * stage.step[2], piece.box.extent[2] = std::min(most, width - first);
-    const int64_t count = piece.box.cells();
-    piece.data = scratch.get(count * in_ + kLanes);
-    fill(group, piece);
-    float* const sizes = &steps[first];
-    const Box part = inside(piece);
-    each_line(part, [&](int64_t z, int64_t y) {
-      const int64_t at[] = {part.start[0] + z, part.start[1] + y, part.start[2]};
-      int64_t cell = 0;
-      for (int a = 0; a < 3; ++a) cell = cell * l.in[a] + piece.box.start[a] + at[a] * piece.step[a];
-      if (part.extent[2])
-        format_->measure(piece.cell(at[0], at[1], at[2]), in_, centre ? centre + cell * in_ : nullptr, piece.step[2] * in_,
-                         part.extent[2], in_, sizes + (at[0] * piece.box.extent[1] + at[1]) * width + at[2]);
-    });
-    uint32_t bits = 0;
-    for (int64_t i = 0; i < count; ++i) bits = std::max(bits, load<uint32_t>(sizes + i));
-    if (bits >= kLargeBits) return false;
-    const float largest = load<float>(&bits), least = largest * (format_->by_norm ? 1.f / 256 : 1.f / 16);
-    int64_t balance = 0;
-    for (int64_t i = 0; i < count && !by_cell && format_->limit; ++i) balance += (sizes[i] > 0) * (sizes[i] < least ? -1 : 1);
-    if (balance < 0) return false;
-    const float window = format_->by_norm ? largest * std::sqrt(float(cells_of(l.taps))) : largest;
-    for (int64_t i = 0; i < count; ++i) sizes[i] = format_->step(by_cell ? sizes[i] : window);
-    format_->convert(piece.data, in_, count, in_, sizes, stage.data + first * words, words);
-  }
-  return true;
-}
-
-void Direct::multiply_narrow(const Cells& cells, const Phase& phase, const float* panels, Span channels) const {
-  const auto [first, last] = channels;
-  const bool masks = layer_.out_token_mask;
-  NarrowTile tile{nullptr, nullptr, nullptr, nullptr, nullptr, 0, first, cells.offsets.data(),
-                  int64_t(cells.offsets.size()), cells.length, panels, column_words_, phase.words_before, last - first,
-                  &epilogue_.scale[first], &epilogue_.shift[first], Clamp(masks ? kIdentity : epilogue_.activation)};
-  for (int64_t at = 0, count = int64_t(cells.in.size()); at < count; at += tile.rows) {
-    tile.rows = std::min(format_->tile_rows, count - at);
-    tile.in = &cells.in[at], tile.out = &cells.out[at], tile.steps = &cells.steps[at];
-    if (!masks && !cells.residual.empty()) tile.residual = &cells.residual[at];
-    if (!cells.centre.empty()) tile.centre = &cells.centre[at];
-    format_->multiply(tile);
-    finish(cells, at, tile.rows, channels, first);
   }
 }
 
@@ -544,8 +463,8 @@ void Direct::multiply_planes(const Cells& cells, const float* stages, const floa
 std::unique_ptr<Kernel> make_direct(const Layer& layer, const Pipeline& pipeline) {
   // Weights that one block of cells uses once are best packed where they are used, in the cache.
   const Format* const format = format_of(layer.compute);
-  const int64_t floats = round_up(layer.out_channels / layer.groups, kLanes) * layer.in_channels * cells_of(layer.taps) /
-                         (format ? format->per_word : 1);
+  const int64_t floats = round_up(layer.out_channels / layer.groups, kLanes) * layer.in_channels *
+                         cells_of(layer.taps) / (format ? format->per_word : 1);
   const bool few = layer.rows * cells_of(layer.out) <= 256 && floats > kSlabFloats;
   return std::make_unique<Direct>(layer, pipeline, layer.feeds_next || !(few || floats > kMostPackedFloats), format);
 }

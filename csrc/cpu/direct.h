@@ -57,4 +57,28 @@ class Direct final : public Kernel {
   std::vector<Phase> phases_;
 };
 
+// The cells of a piece of work, in runs that have the same kept channels.
+struct Direct::Cells {
+  std::vector<const float*> in, residual, centre;
+  std::vector<float*> out;
+  std::vector<int64_t> offsets, line_ends, run_ends, kept_counts;
+  std::vector<int32_t> kept;
+  std::vector<float> steps;            // of a narrow format
+  std::vector<TokenWords::Cell> bits;  // if the epilogue has a transposed mask
+  int64_t length;
+
+  void clear() {
+    in.clear(), residual.clear(), out.clear(), offsets.clear(), line_ends.clear(), run_ends.clear(),
+        kept_counts.clear(), bits.clear(), centre.clear(), steps.clear();
+  }
+
+  void add_line(const float* from, int64_t from_step, float* to, const float* added, int64_t to_step, int64_t count) {
+    const size_t size = in.size();
+    line_ends.push_back(int64_t(size) + count);
+    in.resize(size + count), out.resize(size + count), residual.resize(added ? size + count : 0);
+    for (int64_t i = 0; i < count; ++i) in[size + i] = from + i * from_step, out[size + i] = to + i * to_step;
+    for (int64_t i = 0; added && i < count; ++i) residual[size + i] = added + i * to_step;
+  }
+};
+
 }  // namespace structdrop

@@ -101,16 +101,24 @@ SD_DOT(Int16Vnni, Int16, "%{vex%} vpdpwssd")
 #define SD_NATIVE_DOTS SD_PAIRS
 #endif
 
-#elif defined(__aarch64__) && defined(__linux__) && SD_VECTOR_BYTES == 16
+#elif defined(__aarch64__) && SD_VECTOR_BYTES == 16 && (defined(__ARM_FEATURE_DOTPROD) || defined(__linux__))
+
+#ifdef __ARM_FEATURE_DOTPROD
+#define SD_ALLOW_DOT
+#define SD_HAS_DOT true
+#else
+#define SD_ALLOW_DOT ".arch armv8.2-a+dotprod\n"
+#define SD_HAS_DOT getauxval(AT_HWCAP) & HWCAP_ASIMDDP
+#endif
 
 // ARM multiplies signed bytes. Inputs without a bias give the same sums in the end.
 struct Int8Neon : Int8 {
   static constexpr int kBias = 0;
   static SD_INLINE void add(Sum& sum, Words a, Words b) {
-    asm(".arch armv8.2-a+dotprod\n sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+    asm(SD_ALLOW_DOT "sdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
   }
 };
-#define SD_NATIVE_DOTS(ROW) ROW(kInt8, Int8Neon, getauxval(AT_HWCAP) & HWCAP_ASIMDDP, 0.3)
+#define SD_NATIVE_DOTS(ROW) ROW(kInt8, Int8Neon, SD_HAS_DOT, 0.3)
 
 #else
 #define SD_NATIVE_DOTS(ROW)

@@ -24,7 +24,8 @@ void convert(const float* from, int64_t pitch, int64_t cells, int64_t channels, 
   for (int64_t cell = 0; cell < cells; ++cell, from += pitch, to += to_pitch) {
     const float gain = 1 / steps[cell];
     for (int64_t j = 0; j < words; j += kLanes)
-      store(to + j, joined<Dot>(Dot::kBias, [&](int at) SD_LAMBDA { return load<Floats>(from + at * words + j) * gain; }));
+      store(to + j,
+            joined<Dot>(Dot::kBias, [&](int at) SD_LAMBDA { return load<Floats>(from + at * words + j) * gain; }));
   }
 }
 
@@ -48,7 +49,8 @@ void pack(const float* panel, int64_t runs, int64_t channels, int64_t width, flo
     float* word = to + kPanelHeader * width + j;
     for (const float* run = panel + j; run < panel + runs * channels * width; run += channels * width)
       for (int64_t k = 0; k < words; ++k, word += width) {
-        const Words w = joined<Dot>(0, [&](int at) SD_LAMBDA { return load<Floats>(run + (at * words + k) * width) * gain; });
+        const Words w =
+            joined<Dot>(0, [&](int at) SD_LAMBDA { return load<Floats>(run + (at * words + k) * width) * gain; });
         store(word, w);
         if (Dot::kBias) Dot::add(biased, splat<Words>(Dot::kBias * 0x01010101u), w);
       }
@@ -143,13 +145,13 @@ Format row(double cost) {
     for (int n = 0; n < kDepth * kLanes; ++n) weights[n] = (n % 2 ? 8 : -8) + amplitude * float(n * 7 % 11);
     for (int n = 0; n < kDepth; ++n) inputs[n] = 8 - amplitude * float(n * 5 % 17);
     for (const Format* format : {&native, &portable}) {
-      format->measure(inputs, kDepth, nullptr, 0, 1, kDepth, &size);
+      format->measure({inputs, kDepth}, 1, kDepth, &size);
       const float step = format->step(size), *const in = words;
       float* const out = results[format == &native];
       const int64_t start = 0;
       format->convert(inputs, kDepth, 1, kDepth, &step, words, kDepth), format->pack(weights, 1, kDepth, kLanes, panel);
-      format->multiply({&in, &out, nullptr, nullptr, &step, 1, 0, &start, 1, kDepth / format->per_word, panel, 0, 0, kLanes,
-                        nullptr, zeros, Clamp(kIdentity)});
+      format->multiply({&in, &out, nullptr, nullptr, &step, 1, 0, &start, 1, kDepth / format->per_word, panel, 0, 0,
+                        kLanes, nullptr, zeros, Clamp(kIdentity)});
     }
     if (!std::equal(results[0], results[0] + kLanes, results[1])) return false;
   }
@@ -158,27 +160,31 @@ Format row(double cost) {
 
 }  // namespace
 
-void Format::measure(float* cells, int64_t pitch, const float* centre, int64_t centre_pitch, int64_t count,
-                     int64_t channels, float* sizes) const {
-  const auto each_cell = [&](auto norm, auto centred) SD_LAMBDA {
+void Format::measure(Matrix<const float> cells, int64_t count, int64_t channels, float* sizes,
+                     const Deviation* deviation) const {
+  const Deviation d = deviation ? *deviation : Deviation{};
+  const auto each_cell = [&](auto norm, auto deviates) SD_LAMBDA {
     for (int64_t cell = 0; cell < count; ++cell) {
-      float* const x = cells + cell * pitch;
       Floats size[2] = {};
       const auto take = [&](Floats& own, int64_t c, int64_t lanes) SD_LAMBDA {
-        Floats v = load_some(x + c, lanes);
-        if (centred()) store_some(x + c, v -= load_some(centre + cell * centre_pitch + c, lanes), lanes);
+        Floats v = load_some(cells.data + cell * cells.pitch + c, lanes);
+        if (deviates() && d.gains) v *= load_some(d.gains + c, lanes);
+        if (deviates() && d.centre.data) v -= load_some(d.centre.data + cell * d.centre.pitch + c, lanes);
+        if (deviates()) store_some(d.to + cell * channels + c, v, lanes);
         own = norm() ? own + v * v : (Floats)larger((Words)own, magnitude(v));
       };
       int64_t c = 0;
       for (; c + 2 * kLanes <= channels; c += 2 * kLanes) take(size[0], c, kLanes), take(size[1], c + kLanes, kLanes);
       for (; c < channels; c += kLanes) take(size[0], c, channels - c);
-      if (norm()) sizes[cell] = __builtin_sqrtf(reduce_lanes(size[0] + size[1], [](auto a, auto b) SD_LAMBDA { return a + b; }));
+      if (norm())
+        sizes[cell] = __builtin_sqrtf(reduce_lanes(size[0] + size[1], [](auto a, auto b) SD_LAMBDA { return a + b; }));
       else store(sizes + cell, largest_lane(larger((Words)size[0], (Words)size[1])));
     }
   };
   constexpr std::true_type yes;
   constexpr std::false_type no;
-  by_norm ? (centre ? each_cell(yes, yes) : each_cell(yes, no)) : (centre ? each_cell(no, yes) : each_cell(no, no));
+  by_norm ? (deviation ? each_cell(yes, yes) : each_cell(yes, no))
+          : (deviation ? each_cell(no, yes) : each_cell(no, no));
 }
 
 const Format* format_of(Layer::Compute compute) {

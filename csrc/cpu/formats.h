@@ -5,6 +5,7 @@
 #pragma once
 
 #include "activations.h"
+#include "gemm.h"
 #include "layer.h"
 
 namespace structdrop {
@@ -29,6 +30,13 @@ struct NarrowTile {
   Clamp clamp;
 };
 
+// to = cells * gains - centre, as dense cells. The gains and the centre may be null.
+struct Deviation {
+  const float* gains;
+  Matrix<const float> centre;
+  float* to;
+};
+
 struct Format {
   int64_t per_word, tile_rows;
   bool by_norm;
@@ -42,9 +50,9 @@ struct Format {
   void (*pack)(const float* panel, int64_t runs, int64_t channels, int64_t width, float* to);
   void (*multiply)(const NarrowTile& tile);
 
-  // Takes `centre`, if there is one, from each cell in place. Its size is then its norm, or its largest magnitude.
-  void measure(float* cells, int64_t pitch, const float* centre, int64_t centre_pitch, int64_t count, int64_t channels,
-               float* sizes) const;
+  // The size of each cell, or of its deviation: its norm, or its largest magnitude.
+  void measure(Matrix<const float> cells, int64_t count, int64_t channels, float* sizes,
+               const Deviation* deviation = nullptr) const;
   float step(float size) const { return limit ? (size > 1e-15f ? size : 1e-15f) * (1 / limit) : 1; }
 };
 

@@ -74,7 +74,8 @@ class Blocks {
   std::vector<std::vector<Box>> listed_;
 };
 
-// A layer's `Steps`, as activation(x * scale + shift). The vectors are padded, so a whole one can be loaded at any channel.
+// A layer's `Steps`, as activation(x * scale + shift). The vectors are padded, so a whole one can be loaded at any
+// channel.
 struct FoldedSteps {
   std::vector<float> scale, shift, slopes;
   Activation activation;

@@ -54,7 +54,8 @@ SD_INLINE void resize_cell(const Moments& job, const float* map, const Between (
       return load_some(map + ((z * job.small[1] + y) * job.small[2] + x) * job.classes + c, job.classes - c);
     };
     const auto column = [&](int64_t x) SD_LAMBDA {
-      const auto plane = [&](int64_t z) SD_LAMBDA { return mix(cell(z, at[1].low, x), cell(z, at[1].high, x), at[1].share); };
+      const auto plane = [&](int64_t z)
+                             SD_LAMBDA { return mix(cell(z, at[1].low, x), cell(z, at[1].high, x), at[1].share); };
       return job.small[0] == job.size[0] ? plane(at[0].low) : mix(plane(at[0].low), plane(at[0].high), at[0].share);
     };
     store(to + c, mix(column(at[2].low), column(at[2].high), at[2].share));

@@ -182,7 +182,8 @@ class Winograd final : public Kernel {
     const int64_t plane_tiles = int64_t(boxes.size()) * box_tiles, tiles = depth * plane_tiles, stride = l.stride[0];
     const int64_t planes = (depth - 1) * stride + l.taps[0], phase_planes = ceil_div(planes, stride);
     const auto place = [&](int64_t plane) { return (plane % stride * phase_planes + plane / stride) * plane_tiles; };
-    const int64_t in_rows = std::min(stride, l.taps[0]) * phase_planes * plane_tiles, in_step = odd_lines(in_rows * pitch_);
+    const int64_t in_rows = std::min(stride, l.taps[0]) * phase_planes * plane_tiles,
+                  in_step = odd_lines(in_rows * pitch_);
     float* const inputs = input_scratch.get(kPoints * (in_step + in_rows) + kLanes);
     float* const steps = inputs + kPoints * in_step;
     thread_local std::vector<char> uneven;
@@ -196,7 +197,7 @@ class Winograd final : public Kernel {
 
     for (int64_t point = 0; point < kPoints && format_; ++point) {
       float *const rows = inputs + point * in_step, *const own = steps + point * in_rows;
-      format_->measure(rows, pitch_, nullptr, 0, in_rows, length_, own);
+      format_->measure({rows, pitch_}, in_rows, length_, own);
       for (int64_t row = 0; row < in_rows; ++row) own[row] = format_->step(own[row]);
       format_->convert(rows, pitch_, in_rows, length_, own, rows, pitch_);
     }

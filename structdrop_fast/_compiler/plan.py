@@ -57,7 +57,8 @@ def rewrite(trace: Trace, breaks: Sequence[GraphBreak], key: Key) -> Iterator[tu
         "token_liveness": lambda graph: token_liveness(graph, select.target_of),
     }
     for name, run in passes.items():
-        yield name, (graph := verify(run(graph), name))
+        before, graph = graph, run(graph)
+        yield name, graph if graph is before else verify(graph, name)
 
 
 class Plan:

@@ -131,6 +131,8 @@ class _Fuser:
         """The place after which the value can be had."""
         if (maker := self._makers.get(value)) is None:
             return -1
+        if maker.op is functions.fold_norms and len(maker.outputs) > 2:  # of all the stored norms
+            return -1
         return max(map(self._ready, maker.inputs)) if _floats(maker) else self._places[maker]
 
     def _replace(self, old: list[Node], new: Node, place: int) -> None:
