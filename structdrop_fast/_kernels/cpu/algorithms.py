@@ -155,9 +155,10 @@ def _cycles(layer: Layer) -> float:
     in_vectors, out_vectors = (-(-channels // lanes) for channels in (layer.in_channels, layer.out_channels))
     form, narrow, mask = FORMATS[layer.compute], layer.compute != EXACT, layer.mask
     kept = 1 - mask.threshold / CERTAIN if mask and max(layer.taps) == 1 and skips_channels(layer) else 1
-    multiplying = products * (depth * 0.55 * kept * (format_cost(layer.compute) or 4) + 2 + 2 * narrow) * out_vectors
+    sums = narrow * (1 if layer.kind is Kind.DIRECT else 1.5 * layer.taps[0])  # that are scaled, for each output
+    multiplying = products * (depth * 0.55 * kept * (format_cost(layer.compute) or 4) + 2 + 3.5 * sums) * out_vectors
     multiplying *= 1.25 if out_vectors == 1 else 1
-    packing = packed_floats(layer) * form.per_word / lanes * (7 if narrow else 4) / layer.rows
+    packing = packed_floats(layer) * form.per_word / lanes * (9 if narrow else 4) / layer.rows
     # Rounding takes a few passes over each cell. A centre and its product come from memory.
     rounding = narrow * (in_vectors * (5 if form.limits else 4.5) + 25)
     centres = form.centred * 0.4 * (math.prod(layer.size) * layer.in_channels + layer.row_floats)
