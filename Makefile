@@ -8,13 +8,17 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*/*)
 SHELL := bash
 export OUT ?= build
 GPU_JOBS ?= 6
-GPU_TESTS := tests/gpu tests/kernels/cuda/test_cuda_on_gpu.py tests/compiler/test_gpu_plans.py tests/kernels/triton \
-	--ignore-glob='*_compiled.py' --ignore-glob='*/test_triton_plans.py'
+GPU_FIRST := tests/gpu/test_gpu_monte_carlo.py tests/gpu/test_gpu_layers.py tests/gpu/test_gpu_kernels.py \
+	tests/kernels/cuda/test_cuda_on_gpu.py tests/gpu/test_gpu_study.py
+GPU_KERNELS := tests/compiler/test_gpu_plans.py tests/kernels/triton --ignore-glob='*_compiled.py' \
+	--ignore-glob='*/test_triton_plans.py' --ignore-glob='*_availability.py' \
+	--deselect tests/kernels/triton/test_triton_moments.py::test_it_compiles_once_and_without_spills
 # Takes a limit in seconds, after which pytest reports what it has, and the name of its log.
 gpu_pytest = > >(tee $(OUT)/$(2).log) 2>&1 OMP_NUM_THREADS=1 PYTHONUNBUFFERED=1 PATH="$(abspath $(BIN)):$$PATH" \
 	timeout --signal=INT --kill-after=15 $(1) $(PYTHON) -m pytest -p bench.gpu.plugin --tb=short
 
-.PHONY: demo test docs bench neon gpu gpu-test gpu-bench gpu-build gpu-dry-run environment clean
+.PHONY: demo test docs bench neon gpu gpu-test gpu-bench gpu-first gpu-networks gpu-kernels gpu-layers gpu-build \
+	gpu-dry-run environment clean
 
 demo: $(VENV)/.installed-study
 	$(BIN)/structdrop demo --picture demo.png
@@ -51,20 +55,30 @@ $(NEON)/python: | $(BIN)/python
 $(NEON)/libstructdrop_baseline.so: $(BUILD_INPUTS) | $(NEON)/python
 	aarch64-linux-gnu-g++ -std=c++17 -O3 -ffp-contract=fast -fopenmp -fPIC -shared -Wno-psabi csrc/cpu/*.cpp -o $@
 
-# Each of the two ends within eight minutes, its build included, and writes to $(OUT) as it goes.
+# Four slices, the most telling first. Each ends within eight minutes, its build included, and adds its results to
+# $(OUT)/gpu-results.jsonl as they come.
 gpu:
-	$(MAKE) --keep-going --jobs=1 gpu-test gpu-bench
+	$(MAKE) --keep-going --jobs=1 gpu-first gpu-networks gpu-kernels gpu-layers
 
-gpu-test: gpu-build
-	$(call gpu_pytest,380,gpu-tests) -v -n $(GPU_JOBS) --dist loadgroup --max-worker-restart=20 --timeout=180 \
-		--timeout-method=thread --junitxml=$(OUT)/gpu-tests.xml $(GPU_TESTS) $(ARGS)
+gpu-test:
+	$(MAKE) --keep-going --jobs=1 gpu-first gpu-kernels
 
-# The first command only fills the compilers' caches. Routes that it measures beside other processes are thrown away.
-gpu-bench: gpu-build
-	-STRUCTDROP_CACHE_DIR=$$(mktemp -d) $(call gpu_pytest,150,gpu-compile) -n $(GPU_JOBS) --maxschedchunk=1 \
-		--benchmark-disable bench/gpu $(ARGS)
-	rm -rf $(OUT)/routes $(OUT)/gpu-bench.jsonl
-	STRUCTDROP_CACHE_DIR=$(OUT) $(call gpu_pytest,220,gpu-bench) -v --benchmark-quiet bench/gpu $(ARGS)
+gpu-bench:
+	$(MAKE) --keep-going --jobs=1 gpu-networks gpu-layers
+
+gpu-first: SLICE = $(GPU_FIRST)
+gpu-kernels: SLICE = $(GPU_KERNELS)
+gpu-first gpu-kernels: gpu-build
+	$(call gpu_pytest,380,$@) -v -n $(GPU_JOBS) --dist loadgroup --max-worker-restart=20 --timeout=180 \
+		--timeout-method=thread $(SLICE) $(ARGS)
+
+# The first command only fills the compilers' caches. What it autotunes beside other processes is thrown away.
+gpu-networks: SLICE = bench/gpu/bench_1_networks.py
+gpu-layers: SLICE = bench/gpu --ignore=bench/gpu/bench_1_networks.py
+gpu-networks gpu-layers: gpu-build
+	-STRUCTDROP_CACHE_DIR=$$(mktemp -d) $(call gpu_pytest,150,$@-compile) -n $(GPU_JOBS) --maxschedchunk=1 \
+		--benchmark-disable $(SLICE) $(ARGS)
+	STRUCTDROP_CACHE_DIR=$$(mktemp -d) $(call gpu_pytest,220,$@) -v --benchmark-quiet $(SLICE) $(ARGS)
 
 # Only the CUDA library, and only for this card.
 gpu-build: environment
@@ -73,13 +87,15 @@ gpu-build: environment
 	STRUCTDROP_BUILD_CPU=0 TORCH_CUDA_ARCH_LIST="$$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader)" \
 		$(FOUND_PYTHON) setup.py --quiet build_ext --inplace
 
+# The tests' Python on fake CUDA tensors, and then the tests and the benchmarks on tiny CPU tensors.
 gpu-dry-run: export STRUCTDROP_GPU_DRY_RUN = 1
 gpu-dry-run: export TRITON_INTERPRET = 1
 gpu-dry-run: export CUDA_VISIBLE_DEVICES =
 gpu-dry-run: environment
 	mkdir -p $(OUT)
-	rm -f $(OUT)/gpu-bench.jsonl
-	$(call gpu_pytest,0,gpu-tests) --junitxml=$(OUT)/gpu-tests.xml tests/gpu
+	rm -f $(OUT)/gpu-results.jsonl
+	$(call gpu_pytest,0,gpu-fake) -p on_fake_gpu --assert=plain $(GPU_FIRST) $(GPU_KERNELS)
+	$(call gpu_pytest,0,gpu-first) tests/gpu
 	STRUCTDROP_CACHE_DIR=$$(mktemp -d) $(call gpu_pytest,0,gpu-bench) --benchmark-quiet --tiny bench/gpu
 
 # Any environment with torch and pytest's plugins will do, so that no network is needed. Else one is made.

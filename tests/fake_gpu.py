@@ -45,7 +45,7 @@ class Replay(NamedTuple):
 class Launches(TorchDispatchMode):
     """Takes every ATen op on the GPU for one launch, but for those that only make views or allocate.
 
-    Whatever is read back from the GPU is zero or true.
+    Whatever is read back from the GPU is zero or true, and booleans there select one element.
     """
 
     def __init__(self):
@@ -61,6 +61,11 @@ class Launches(TorchDispatchMode):
             return args[0].dtype == torch.bool or (0.0 if args[0].is_floating_point() else 0)
         if func is aten.equal.default:
             return torch.eq(*args) is not None
+        if func is aten.nonzero.default:
+            return args[0].new_zeros((1, args[0].dim()), dtype=torch.int64)
+        if func is aten.index.Tensor and any(x is not None and x.dtype == torch.bool for x in args[1]):
+            picks = [[x] if x is None or x.dtype != torch.bool else [x.flatten()[:1].long()] * x.dim() for x in args[1]]
+            args = args[0], [x for pick in picks for x in pick]
         result = func(*args, **kwargs)
         if name == "convolution" and all(map(is_channels_last, args[:2])):  # cuDNN's rule, which needs a real device
             result = result.new_empty(result.movedim(1, -1).shape).movedim(-1, 1)
@@ -76,6 +81,8 @@ class Launches(TorchDispatchMode):
             given = {name: value for name, value in options.items() if name not in ("grid", "warmup")}
             return f"{kernel.fn.__name__}{_binder(kernel)(*map(_on_meta, args), **given)[1:]}"
 
+        for hook in kernel.pre_run_hooks:
+            hook(*args, **options)
         self.seen.append(Launch(kernel.fn.__name__, _tensors([getattr(a, "base", a) for a in args]), compile, variant))
 
     def taken(self):
@@ -139,6 +146,7 @@ def pretending(major=9, backends=("triton",)):
         mock.patch.object(cuda_target, "_runs_on", _is_gpu),
         mock.patch.object(library, "launch", lambda name, *_: log.seen.append(Launch(name, []))),
         mock.patch.object(library, "current", return_value=mock.Mock(sd_scratch_words=lambda mask: 0)),
+        mock.patch.object(library, "versions", return_value=library.Versions((13, 0), (13, 0), ((9, 0),))),
         mock.patch.dict(select._fastest),
         mock.patch.dict(cuda_target._triton_failures),
         mock.patch.object(self_check, "failure", functools.cache(self_check.failure.__wrapped__)),

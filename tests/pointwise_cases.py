@@ -23,7 +23,7 @@ ELEMENT, CHANNEL, LAYER = MaskSpec("element"), MaskSpec("channel"), MaskSpec.lay
 BLOCK = MaskSpec("block", block_size=2)
 STATE = (-0x123456789ABCDEF, (1 << 24) - 1, (1 << 32) - 2)  # the sample and the example both wrap
 VECTOR, RELU = Operand(FP32), Activate("relu")
-GUARD, SENTINEL = 1 << 14, 77
+GUARD, SENTINEL, REPEATS = 1 << 14, 77, 100
 
 
 def residual(dtype, samples=True):
@@ -172,11 +172,11 @@ def check(case, backend, device, stored_words=False):
         torch.testing.assert_close(y.cpu().double(), expected, rtol=rtol, atol=atol, equal_nan=True)
 
 
-def assert_repeats(run, times=100):
+def assert_repeats(run):
     """A race between threads or programs shows as other bits in some run."""
 
     def bits():
         return [y.contiguous().view(torch.uint8) for y in run()]
 
     first = bits()
-    assert all(all(map(torch.equal, first, bits())) for _ in range(times - 1))
+    assert all(all(map(torch.equal, first, bits())) for _ in range(REPEATS - 1))

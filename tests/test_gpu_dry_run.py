@@ -1,4 +1,4 @@
-"""`make gpu` without a GPU: the same tests and benchmarks, on tiny CPU tensors."""
+"""`make gpu` without a GPU: the same tests and benchmarks, on fake CUDA tensors and on tiny CPU tensors."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 
@@ -19,10 +18,12 @@ def test_the_dry_run(tmp_path):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_XDIST")}
     run = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-6000:] + run.stderr
-    suite = ElementTree.parse(tmp_path / "gpu-tests.xml").find("testsuite")
-    assert int(suite.get("tests")) - int(suite.get("skipped")) > 10
+    results = list(map(json.loads, (tmp_path / "gpu-results.jsonl").read_text().splitlines()))
+    passed = [result["test"] for result in results if result.get("outcome") == "passed"]
+    assert len(passed) > 100
+    assert any("test_a_convolution_gives_the_same_bits_100_times" in test for test in passed)  # on the fake GPU alone
 
-    preact, unet, *kernels = map(json.loads, (tmp_path / "gpu-bench.jsonl").read_text().splitlines())
+    preact, unet, *kernels = [result for result in results if "time_over_ours" in result]
     assert len(kernels) == 15
     assert all(len(row["time_over_ours"]) > 1 and "failed" not in str(row["notes"]) for row in kernels)
     for network in (preact, unet):

@@ -1,4 +1,4 @@
-"""Other families of networks. They come last, and may need a run of their own: ARGS="-k more_networks"."""
+"""Other families of networks. They may need a run of their own: make gpu-layers ARGS="-k more_networks"."""
 
 import pytest
 

@@ -1,8 +1,5 @@
 import contextlib
-import json
-import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -14,11 +11,12 @@ from ..conftest import ROWS
 from ..race import Race
 from ..report import OURS, Row
 from .common import DRY, Timed
+from .plugin import write_result
 
 
 @pytest.fixture
 def timed(request: pytest.FixtureRequest, benchmark: Any, monkeypatch: pytest.MonkeyPatch) -> Iterator[Timed]:
-    """Runs a race, and appends its row to $OUT/gpu-bench.jsonl when the test ends. Without timing it only compiles."""
+    """Runs a race, and writes its row when the test ends. Without timing it only compiles."""
     rows: list[Row] = []
 
     def run(race: Race) -> None:
@@ -41,7 +39,4 @@ def timed(request: pytest.FixtureRequest, benchmark: Any, monkeypatch: pytest.Mo
         yield run
     for row in [] if benchmark.disabled else rows:
         request.config.stash.setdefault(ROWS, []).append(row)
-        with Path(os.environ.get("OUT", "build"), "gpu-bench.jsonl").open("a") as file:
-            print(
-                json.dumps(vars(row) | {"time_over_ours": {name: row.ratio(name) for name in row.seconds}}), file=file
-            )
+        write_result(vars(row) | {"time_over_ours": {name: row.ratio(name) for name in row.seconds}})

@@ -164,3 +164,9 @@ def test_no_compiled_wgmma_in_flight_reads_registers(kernels):
     for name in PRODUCTS:
         assert {source for source, _ in kernels["90", name]["wgmmas"]} == {"shared"}, name
     assert kernels["90", "first"]["wgmmas"] == [["registers", "awaited"]]
+
+
+def test_autotuning_compiles_in_threads_and_launches_nothing(compile_with):
+    (found,) = compile_with("triton_parallel_compile.py", ["80"])
+    assert found["compiled"] == 2
+    assert found["in_main_thread"] == found["compiled_later"] == 0

@@ -4,14 +4,13 @@ from unittest import mock
 
 import pytest
 import torch
+from pointwise_cases import guarded_memory
 from triton_cases import (
     CHANNEL,
     DEVICE,
     ELEMENT,
     LAYER,
-    SENTINEL,
     block,
-    guarded,
     launched,
     make_mask,
     needs_backend,
@@ -75,17 +74,9 @@ def test_philox_known_answers(counter, key, expected):
 
 @pytest.mark.parametrize("name", MASKS)
 def test_words_hold_the_dropped_cells_and_nothing_else(name):
-    call, mask, bands = MASKS[name], MASKS[name].mask, []
-
-    def allocate(shape, *, dtype, device):
-        buffer, around = guarded(shape, dtype, False)
-        bands.extend(around)
-        return buffer
-
-    with mock.patch.object(torch, "empty", allocate):
+    call, mask = MASKS[name], MASKS[name].mask
+    with guarded_memory():
         stored = words.dropped_words(mask, call.state.to(DEVICE)).cpu()
-    assert bands
-    assert all((band == SENTINEL).all() for band in bands)
 
     expected = call.cells().flatten(2).unflatten(0, (mask.samples, mask.examples)).transpose(2, 3)
     bits = ((stored.unsqueeze(-1) >> torch.arange(32)) & 1).flatten(3).bool()

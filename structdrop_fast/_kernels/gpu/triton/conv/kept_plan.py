@@ -6,7 +6,7 @@ packed to the front of copies of the input and of the weight, once, and the conv
 
 That end is read from device memory and the copies have the full size, so shapes are static and a CUDA graph follows new
 masks. Gradients skip none. For a 3x3 convolution in bfloat16 with as many outputs as inputs, and 30 samples with shared
-masks, `pays` from these rates on (`make gpu-bench ARGS="-k skipping"` times either side of them):
+masks, `pays` from these rates on (`make gpu-layers ARGS="-k skipping"` times either side of them):
 
     channels, map    256 images    8 images
     64, 32x32        0.68          0.90
