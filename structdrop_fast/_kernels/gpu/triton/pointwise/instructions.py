@@ -30,6 +30,7 @@ def _run(
     CODE: tl.constexpr, AT: tl.constexpr, channels: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
     DO: tl.constexpr = CODE[AT]
+    ACTIVATION: tl.constexpr = DO.activation  # Triton 3.6 cannot pass a bare string on
     channel = first + tl.arange(0, y.shape[1])
     if DO.op == STORE:
         wanted = place[4][:, None] & (channel < channels)[None, :]
@@ -45,10 +46,10 @@ def _run(
         y *= _value(argument, place, channel, DO, channels)
     elif DO.op == ADD:
         y += _value(argument, place, channel, DO, channels)
-    elif DO.activation == "prelu":
+    elif ACTIVATION == "prelu":
         y = tl.where(y > 0, y, y * _value(argument, place, channel, DO, channels))
     else:
-        y = activate(y, DO.activation)
+        y = activate(y, ACTIVATION)
     return y
 
 
