@@ -1,5 +1,8 @@
 """The CUDA pointwise kernel against the reference, and every kernel against itself: a race shows as other bits."""
 
+import json
+from dataclasses import replace
+
 import pointwise_cases
 import pytest
 import torch
@@ -8,6 +11,9 @@ from pointwise_cases import CASES, NORMS, assert_repeats
 from support import LAYERS
 
 import structdrop_fast as sd
+from structdrop_fast._ir.cores import Conv, TensorType, Window
+from structdrop_fast._ir.ops import Pipeline
+from structdrop_fast._kernels import autotune, autotune_cache, select
 from structdrop_fast._kernels.target import ALGORITHMS
 
 pytestmark = needs_gpu
@@ -65,3 +71,16 @@ def test_predict_copies_ahead_from_a_loader_that_reuses_its_memory(device):
     torch.testing.assert_close(
         whole.mean, mc(x).mean.cpu(), rtol=1e-2, atol=1e-4
     )  # in TF32, by algorithms of their own
+
+
+def test_autotuning_checks_and_times_both_pointwise_kernels_and_both_convolutions(monkeypatch, tmp_path):
+    monkeypatch.setenv("STRUCTDROP_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(autotune, "_choices", {})
+    steps, weight = CASES["block"].op(DEVICE), TensorType.of(torch.empty(64, 64, 1, 1, device=DEVICE))
+    conv = replace(steps, core=Conv(weight, Window.of([1], [1], [1], [0], steps.size)))
+    schedules = [select.plan(Pipeline.of(op)) for op in (steps, conv)]
+    autotune.Meter(schedules).tune(select.bind_unchecked)
+    timed = [json.loads(path.read_text())["seconds"] for path in autotune_cache.folder().iterdir()]
+    assert sorted(map(len, timed)) == [2, 3]
+    assert all(0 < seconds < 1e-2 for entry in timed for seconds in entry.values())
+    assert not any(select.plan(schedule.pipeline).rivals for schedule in schedules)

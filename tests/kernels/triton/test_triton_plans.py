@@ -15,6 +15,7 @@ import structdrop_fast as sd
 from structdrop_fast._compiler.graph import Site
 from structdrop_fast._kernels import select
 from structdrop_fast._kernels.target import ALGORITHMS
+from structdrop_fast.mc._dataset.upload import Uploader
 
 COPIES = ["copy_", "fill_", "_foreach_copy_", "_foreach_copy_"]  # the input, the seed, the measures and their counts
 REDUCTION = {"zeros", "moments_kernel", "measures_kernel"}
@@ -97,6 +98,23 @@ def test_chunks_keep_attention_within_a_grid():
     recorded = Recorded(Attends, (4096, 2, 8, 32), last=False)
     with pretending():
         assert replace(recorded.settings, memory_budget=1 << 40).chunks(recorded.plan()) == [15, 15]
+
+
+def test_the_cuda_backend_starts_with_what_needs_no_compiling_and_has_tritons_kernels_as_rivals():
+    recorded = Recorded(lambda: nn.Sequential(nn.Dropout(), nn.GELU(), nn.Conv2d(8, 8, 3)), (2, 8, 9, 9))
+    with pretending(backends=("cuda", "triton")):
+        schedules = [step.op for step in recorded.plan().program(4).program.instructions if hasattr(step.op, "rivals")]
+    assert [[(each.algorithm, each.target) for each in (first, *first.rivals)] for first in schedules] == [
+        [("fused", "cuda"), ("fused", "triton")],
+        [("unfused", "cuda"), ("unfused", "triton"), ("fused", "triton")],
+    ]
+
+
+def test_a_batch_that_is_on_the_gpu_already_is_copied_before_the_loader_goes_on(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: "a stream")
+    with pretending() as log:
+        Uploader([], GPU)._move(torch.empty(4, device=GPU))
+    assert names(log.taken()) == ["_to_copy"]
 
 
 def efficientnet():

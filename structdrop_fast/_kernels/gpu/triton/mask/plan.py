@@ -84,11 +84,6 @@ class Tile:
     channels_last: bool
 
 
-def spreads_in_window(shape: Shape) -> bool:
-    """Whether one program can draw all the boxes that reach its span, without drawing too many words twice."""
-    return _spreading_window(shape, 1) is not None
-
-
 def draws_while_applying(mask: Mask) -> bool:
     """Whether the kernel that applies the mask also draws it, so that Philox runs while other programs wait on memory.
 
@@ -99,7 +94,7 @@ def draws_while_applying(mask: Mask) -> bool:
         return False
     if mask.block == (1, 1, 1):
         return True
-    return not mask.covers_map and spreads_in_window(Shape.of(mask))
+    return not mask.covers_map and _spreading_window(Shape.of(mask), 1) is not None
 
 
 def plan_words(shape: Shape, stratified: bool) -> Window:
