@@ -65,9 +65,10 @@ def scale_and_shift(
     scale, shift = (torch.empty(size, dtype=torch.float32, device=op.device) for _ in range(2))
     n = min(64, next_power_of_2(channels))
     tiles = Tiles((1024 if channels % 8 else 2048) // n, n, 0, 4, 1)
-    options = {"CODE": code, "CHANNELS": channels, "TILES": tiles, "num_warps": tiles.warps, "maxnreg": tiles.registers}
+    options = {"CODE": code, "TILES": tiles, "num_warps": tiles.warps, "maxnreg": tiles.registers}
     if norm.groups is None:
-        grid, sizes = (count(size, tiles.m),), (op.samples, examples, cells)
+        grid, sizes = (count(size, tiles.m),), (op.samples, examples, cells, channels)
+        options["VECTOR"] = math.gcd(channels, 8)
         launch(pixel_norm_kernel, grid, scale, tuple(arguments), scale, shift, norm.eps, *sizes, **options)
         return scale, shift
     band = Band.of(channels, channels // norm.groups, n)
@@ -77,7 +78,7 @@ def scale_and_shift(
     arrivals = _zeros(programs, op.device, context) if spans > 1 else scale.view(torch.int32)  # which is not read
     launch(
         group_norm_kernel, (programs * spans,), scale, tuple(arguments), scale.new_empty(2 * spans * size), arrivals,
-        scale, shift, norm.eps, examples, cells, span, spans, BAND=band, **options,
+        scale, shift, norm.eps, examples, cells, span, spans, CHANNELS=channels, BAND=band, **options,
     )  # fmt: skip
     return scale, shift
 
