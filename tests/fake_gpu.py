@@ -229,6 +229,12 @@ def masked_throughout(model, dropout=torch.nn.Dropout2d):
     return model
 
 
+def efficientnet():
+    from torchvision.models import efficientnet_b0
+
+    return masked_throughout(efficientnet_b0())
+
+
 def resnet50():
     from torchvision.models import resnet50
 

@@ -63,7 +63,9 @@ def _is_identity(node: Node) -> bool:
     return node.inputs[0].type._replace(strides=()) == node.outputs[0].type._replace(strides=())
 
 
-_MAY_CHANGE_NOTHING = (aten.expand.default, aten.slice.Tensor, aten._to_copy.default, aten.cat.default, *LINEAR)
+_MAY_CHANGE_NOTHING = (
+    aten.expand.default, aten.repeat.default, aten.slice.Tensor, aten._to_copy.default, aten.cat.default, *LINEAR,
+)  # fmt: skip
 
 
 def _keeps_dtype(node: Node) -> bool:

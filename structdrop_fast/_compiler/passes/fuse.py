@@ -70,7 +70,7 @@ class _Fuser:
         if (reader.outputs[0] in self._sampled) != (value in self._sampled):
             # The first op would run for each sample. That saves a launch, where steps cannot go to a later prologue.
             fans_out = Placement.PROLOGUE not in target.placement(op, None) and op.core is None and not kept
-            if not (fans_out and _is_cheap(op)):
+            if not (fans_out and _is_cheap(op, bound_by_memory=True)):
                 return None
         if op.core is not None and Placement.EPILOGUE not in target.placement(tail, self._as_prologue(reader)):
             return None
@@ -115,7 +115,8 @@ class _Fuser:
         """Whether cheap steps lead from this node to the first mask, which on a GPU takes them all."""
         while node and _is_pointwise(node) and node.outputs[0] not in self._sampled:
             readers, placement = self._readers[node.outputs[0]], self._targets(node.op.device).placement(node.op, None)
-            node = readers[0] if len(readers) == 1 and _is_cheap(node.op) and placement == Placement.EPILOGUE else None
+            cheap = placement == Placement.EPILOGUE and _is_cheap(node.op, bound_by_memory=True)
+            node = readers[0] if cheap and len(readers) == 1 else None
         return bool(node and _is_pointwise(node) and node.op.masks)
 
     def _as_prologue(self, node: Node) -> FusedOp | None:
@@ -184,12 +185,12 @@ def _adds_map(op: FusedOp) -> bool:
     return op.core is None and any(isinstance(s, Add) and (x := operand_of(s)) and x.cells for s in op.epilogue)
 
 
-def _is_cheap(op: FusedOp) -> bool:
+def _is_cheap(op: FusedOp, bound_by_memory: bool = False) -> bool:
     """Whether computing its steps twice costs less than storing their result. The sums of a group norm are shared."""
 
     def cheap(step: Step) -> bool:
         if isinstance(step, Activate):
-            return ACTIVATIONS[step.name].cheap
+            return bound_by_memory or ACTIVATIONS[step.name].cheap
         if isinstance(step, Normalise):
             return step.groups is not None
         return not isinstance(step, Drop) or step.mask.covers_map

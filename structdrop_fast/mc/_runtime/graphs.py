@@ -15,6 +15,7 @@ from torch import Tensor
 from ... import _tree
 from ..._cache import LRUCache
 from ..._compiler.capture.guards import is_plain
+from ..._compiler.executable import Executable
 from ..._compiler.plan import Plan
 from ..._compiler.program import Run
 from ..._kernels.gpu.recorder import Recorder, WaitsForDevice
@@ -44,11 +45,10 @@ class Recording:
     """Graphs for one kind of input, and the copy of it that they read."""
 
     name: Name
+    programs: list[Executable]  # a plan forgets old ones, and a graph has only the addresses of their tables
 
-    def __init__(self, plan: Plan, inputs: Tree, sizes: list[int], recorder: Recorder) -> None:
+    def __init__(self, plan: Plan, inputs: Tree, recorder: Recorder) -> None:
         self.plan, self.recorder = plan, recorder
-        # A plan forgets old programs, and a graph has only the addresses of the tables that they own.
-        self._programs = [plan.program(size) for size in dict.fromkeys(sizes)]
         self._inputs = [x.as_subclass(Tensor).clone() for x in _tree.leaves(inputs, Tensor)]
         self._device = self._inputs[0].device
 
@@ -69,7 +69,7 @@ class WholeCall(Recording):
         self, plan: Plan, inputs: Tree, key: Key, workspace: Workspace, reduce: Reduce, sizes: list[int],
         recorder: Recorder,
     ) -> None:  # fmt: skip
-        super().__init__(plan, inputs, sizes, recorder)
+        super().__init__(plan, inputs, recorder)
         firsts, self._first_example = [0, *itertools.accumulate(sizes)], 0
         self._states = torch.tensor([[0, first, 0] for first in firsts[:-1]], device="cpu").to(self._device)
 
@@ -103,7 +103,7 @@ class Chunked(Recording):
     def __init__(
         self, plan: Plan, inputs: Tree, key: Key, workspace: Workspace, sizes: list[int], recorder: Recorder
     ) -> None:
-        super().__init__(plan, inputs, sizes, recorder)
+        super().__init__(plan, inputs, recorder)
         self.sizes, self._state = frozenset(sizes), torch.zeros(3, dtype=torch.int64, device=self._device)
         self._shared, self._start = self._record(lambda: plan.start(self._inputs, key, workspace))
         fixed = dataclasses.replace(self._start, fixed_state=self._state)
@@ -192,7 +192,7 @@ class Graphs:
             self._recorders[device] = recorder = self._recorders.get(device) or Recorder(device)
             with recorder.turn():
                 recording = make(sizes, recorder)
-            recording.name, self._recordings[call] = call, recording
+            recording.name, recording.programs, self._recordings[call] = call, plan.programs(), recording
         except WaitsForDevice:
             self._failures[plan] = ["the model waits for the device"] * _MOST_FAILURES
         except Exception as error:

@@ -9,7 +9,7 @@ from torch import nn
 pytest.importorskip("triton.language")
 
 import torch
-from fake_gpu import GPU, Recorded, masked_throughout, on_gpu, preact18, pretending, replay_of, resnet50
+from fake_gpu import GPU, Recorded, efficientnet, on_gpu, preact18, pretending, replay_of, resnet50
 
 import structdrop_fast as sd
 from structdrop_fast._compiler.graph import Site
@@ -39,6 +39,11 @@ def test_a_replay_of_resnet50(algorithm):
     inside, outside = replay_of(resnet50, (8, 3, 224, 224), algorithm)
     assert len(inside) <= (62 if algorithm == "fused" else 115)
     assert names(outside) == COPIES
+
+
+def test_a_replay_of_the_first_stages_of_efficientnet():
+    pytest.importorskip("torchvision")
+    assert len(replay_of(lambda: efficientnet().features[:4], (8, 3, 64, 64), "unfused").inside) <= 76
 
 
 @pytest.mark.parametrize(("make", "first", "convs"), [(preact18, 3, 2), (resnet50, 5, 3)])
@@ -80,7 +85,7 @@ def test_a_convolution_gathers_the_sums_of_the_norm_after_it():
     nets = pytest.importorskip("monai.networks.nets")
     inside = Counter(names(replay_of(lambda: nets.BasicUNet(3, dropout=0.1), (1, 1, 32, 32, 32), "fused").inside))
     assert (inside["gathered_conv_kernel"], inside["join_kernel"], inside["group_norm_kernel"]) == (19, 18, 0)
-    assert inside["convolution"] == 4  # the transposed ones
+    assert (inside["convolution"], inside["repeat"]) == (4, 0)  # the transposed ones
 
 
 @pytest.mark.parametrize(("dtype", "convolutions"), [(torch.float16, 1), (torch.float32, 0)], ids=str)
@@ -115,10 +120,6 @@ def test_a_batch_that_is_on_the_gpu_already_is_copied_before_the_loader_goes_on(
     with pretending() as log:
         Uploader([], GPU)._move(torch.empty(4, device=GPU))
     assert names(log.taken()) == ["_to_copy"]
-
-
-def efficientnet():
-    return masked_throughout(pytest.importorskip("torchvision.models").efficientnet_b0())
 
 
 @pytest.mark.parametrize(

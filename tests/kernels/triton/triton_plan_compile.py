@@ -13,7 +13,7 @@ import tempfile
 
 import torch
 import triton
-from fake_gpu import masked_throughout, preact18, replay_of, resnet50
+from fake_gpu import efficientnet, preact18, replay_of, resnet50
 from torch import nn
 from triton_compile import Driver, inspect
 from triton_conv_compile import wgmmas
@@ -49,12 +49,6 @@ def unet3d():
     return UNet(3, 1, 3, (16, 32, 64), (2, 2), num_res_units=2, dropout=0.1)
 
 
-def efficientnet():
-    from torchvision.models import efficientnet_b0
-
-    return masked_throughout(efficientnet_b0().features[:4])
-
-
 NETWORKS = {
     "preact": (preact18, (256, 3, 32, 32)),
     "grouped": (grouped, (2, 40, 16, 16, 16)),
@@ -66,7 +60,7 @@ NETWORKS = {
     "preact-float32": (lambda: preact18("element"), (64, 3, 32, 32)),
     "resnet50": (resnet50, (8, 3, 224, 224)),
     "unet3d": (unet3d, (1, 1, 64, 64, 64)),
-    "efficientnet": (efficientnet, (8, 3, 224, 224)),
+    "efficientnet": (lambda: efficientnet().features[:4], (8, 3, 224, 224)),
 }
 # A network, an algorithm, a kernel, and which of its launches. After the first five, only for sm_90 unless in a sweep.
 VARIANTS = {
