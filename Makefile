@@ -94,7 +94,7 @@ gpu-dry-run: export CUDA_VISIBLE_DEVICES =
 gpu-dry-run: environment
 	mkdir -p $(OUT)
 	rm -f $(OUT)/gpu-results.jsonl
-	$(call gpu_pytest,0,gpu-fake) -p on_fake_gpu --assert=plain $(GPU_FIRST) $(GPU_KERNELS)
+	$(call gpu_pytest,0,gpu-fake) -p on_fake_gpu --assert=plain --disable-warnings $(GPU_FIRST) $(GPU_KERNELS)
 	$(call gpu_pytest,0,gpu-first) tests/gpu
 	STRUCTDROP_CACHE_DIR=$$(mktemp -d) $(call gpu_pytest,0,gpu-bench) --benchmark-quiet --tiny bench/gpu
 

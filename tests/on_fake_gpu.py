@@ -18,7 +18,8 @@ import torch._dynamo  # which asks the real driver if it is told of a GPU
 from torch._subclasses import FakeTensorMode, fake_tensor
 
 os.environ["TRITON_INTERPRET"] = "0"
-NEED_VALUES = ("test_gpu_study", "in_another_thread", "are_autotuned_once")  # the dry run or the interpreter has them
+# These need real values or plans, and run on CPU tensors.
+NEED_VALUES = ("test_gpu_study", "in_another_thread", "are_autotuned_once", "lies_between", "monais_unet")
 
 
 class _WithoutAsserts(ast.NodeTransformer):
@@ -105,6 +106,7 @@ def _fake_gpu():
         "torch.nn.Module._apply": _apply,
         "structdrop_fast.mc._engine.Engine.run": _one_pass,
         "structdrop_fast.mc._reduce.resolve.Resolver._endings": lambda *_: (Ending(Kind.LOGITS),),
+        "torch.compile": lambda model, **options: model,
         "torch.Generator": _Generator,
         "torch.autograd.grad": _gradients,
         "torch.Tensor.backward": _backward,
