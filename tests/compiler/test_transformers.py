@@ -81,6 +81,12 @@ FORMS = {
     "added": lambda m, q, k, v, seen: (
         F.dropout((q @ k.mT + seen.log() + torch.eye(11)).softmax(-1), 0.2, m.training) @ v
     ),
+    "bias first": lambda m, q, k, v, seen: m.drop((seen.log() + q @ k.mT).softmax(-1)) @ v,
+    "by head": lambda m, q, k, v, seen: (q @ k.mT * torch.arange(4.0)[:, None, None] + seen.log()).softmax(-1) @ v,
+    "alibi": lambda m, q, k, v, seen: (
+        torch.baddbmm(torch.arange(11.0), q.flatten(0, 1), k.flatten(0, 1).mT, alpha=0.3).view(3, 4, 11, 11).softmax(-1)
+        @ v
+    ),
     "einsum": lambda m, q, k, v, seen: torch.einsum(
         "bhxy,bhyd->bhxd", m.drop(torch.einsum("bhxd,bhyd->bhxy", q, k).softmax(-1)), v
     ),

@@ -11,7 +11,7 @@ from ..._ir.steps import Store
 from .. import functions
 from ..graph import Node, Site, Value
 from ..traits import Axes, aten, given_axes, trait_of
-from .builder import Builder, Candidate, require
+from .builder import Builder, Candidate, NoMatch, require
 from .strided import Strided
 
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
@@ -37,58 +37,75 @@ def attention(b: Builder, node: Node) -> Candidate:
 
 
 def _written_out(b: Builder, node: Node) -> Candidate:
-    def before(value: Value) -> Node:
-        """What makes a value that nothing else reads, past any reshapes."""
-        maker = b.graph.makers.get(value)
-        require(maker and len(b.graph.readers[value]) == 1)
-        assert maker is not None
-        of_einsum = maker.op is aten.permute.default and maker.args[1] == [0, 1, 2, 4, 3] and value.shape[4] == 1
-        return before(maker.inputs[0]) if of_einsum or trait_of(maker.op).axes is Axes.RESHAPED else maker
-
-    last, site, shape = before(node.args[0]), None, None
-    if last.op is aten.permute.default:  # attention's own stream counts over (examples, keys, queries, heads)
-        order, last = [axis % len(last.args[1]) for axis in last.args[1]], before(last.args[0])
-        site, first = last, before(last.args[0]) if isinstance(last.op, Site) else last
-        require(first.op is aten.permute.default and site.op.spec.kind == "attention")
-        require(order == first.args[1] == [0, *range(len(order) - 1, 0, -1)])
-        shape, last = first.inputs[0].shape, before(first.args[0])
-    elif isinstance(last.op, Site):
-        require(last.op.spec.kind == "element" and len(last.outputs[0].shape) == 4 and not last.op.spec.count_kept)
-        site, shape, last = last, last.outputs[0].shape, before(last.args[0])
-    require(last.op in _SOFTMAXES and given_axes(last) == [len(last.outputs[0].shape) - 1])
-    shape = shape or last.outputs[0].shape
-    require(len(shape) > 2 and shape[-2:] == node.args[0].shape[1:] and shape[-1] == last.outputs[0].shape[-1])
+    """Walks back from the product with V: through the dropout, the softmax, biases and scales, to that of Q and K."""
+    softmax, site, shape = _before_dropout(b, _maker(b, node.args[0]))
+    require(softmax.op in _SOFTMAXES and given_axes(softmax) == [len(softmax.outputs[0].shape) - 1])
+    require(len(shape) > 2 and shape[-2:] == node.args[0].shape[1:] and shape[-1] == softmax.outputs[0].shape[-1])
     shape = (shape[0], math.prod(shape[1:-2]), *shape[-2:])
 
-    safe, scale, bias, fills, last = last.op is aten._safe_softmax.default, 1.0, None, False, before(last.args[0])
+    last, scale, bias, fills, by_head = _maker(b, softmax.args[0]), 1.0, None, False, None
     while last.op is not aten.bmm.default:
-        scores, own = last.outputs[0], None
+        require(last.inputs)
+        (scores, *others), result, unscaled = last.inputs, last.outputs[0], scale == 1 and by_head is None
+        if last.op is aten.baddbmm.default:
+            require(unscaled and not fills and last.kwargs.get("beta", 1) == 1)
+            bias, scale = _with_bias(b, last, bias, last.args[0], shape), last.kwargs.get("alpha", 1)
+            break
         if (factor := _factor(last)) is not None:
             scale *= factor
         else:
-            require(scale == 1 and not fills and not last.kwargs and len(last.inputs) > 1)
-            own = last.inputs[0 if last.op is aten.baddbmm.default else 1]
-            if fills := last.op is aten.masked_fill.Scalar:
+            require(unscaled and not last.kwargs and len(others) == 1)
+            other = others[0]
+            if last.op is aten.masked_fill.Scalar:
                 require(bias is None and last.args[2] != 0)
-                own = b.emit(
-                    last, functions.as_bias, (own, scores.type.dtype, last.args[2], 0.0), own.shape, scores.type.dtype
-                )
-            require(fills or last.op in (aten.add.Tensor, aten.baddbmm.default))
-        if own is not None:
-            bias = _with_bias(b, last, bias, own, shape)
-        if last.op is aten.baddbmm.default:
-            break
-        require(last.inputs[0].type[::2] == scores.type[::2])
-        last = before(last.inputs[0])
-    (q, k), v = last.inputs[-2:], node.args[1]
+                dtype, fills = result.type.dtype, True
+                bias = b.emit(last, functions.as_bias, (other, dtype, last.args[2], 0.0), other.shape, dtype)
+                bias = _with_bias(b, last, None, bias, shape)
+            elif last.op is aten.mul.Tensor:  # a learned temperature, as in Swin V2
+                require(result.shape == shape and math.prod(other.shape[-2:]) == 1 and other not in b.sampled)
+                require(other.type.dtype == result.type.dtype)
+                by_head = other
+            else:
+                require(last.op is aten.add.Tensor and not fills)
+                scores, other = (other, scores) if other in b.sampled or scores.shape != result.shape else last.inputs
+                bias = _with_bias(b, last, bias, other, shape)
+        require(scores.type[::2] == result.type[::2])
+        last = _maker(b, scores)
     require(last.outputs[0].shape == node.args[0].shape)
+    (q, k), v = last.inputs[-2:], node.args[1]
+    queries = (*shape[:3], q.shape[-1])
+    if by_head is not None:
+        q = b.emit(node, aten.mul.Tensor, (b.emit(node, aten.view.default, (q,), queries), by_head), queries)
     operands = [
-        _operand(b, node, q, (*shape[:3], q.shape[-1]), whole_tokens=True, scaled=True),
+        _operand(b, node, q, queries, whole_tokens=True, scaled=True),
         _operand(b, node, k, (*shape[:2], *k.shape[1:]), scaled=True, transposed=True),
         _operand(b, node, v, (*shape[:2], *v.shape[1:])),
     ]
-    mask = site and site.op.mask(site.outputs[0].shape, b.key, 1)
+    mask, safe = site and site.op.mask(site.outputs[0].shape, b.key, 1), softmax.op is aten._safe_softmax.default
     return _op(b, node, operands, shape, bias, scale, fills=fills, safe=safe, mask=mask)
+
+
+def _maker(b: Builder, value: Value) -> Node:
+    """The node that makes a value which nothing else reads, past any reshapes."""
+    maker = b.graph.makers.get(value)
+    if maker is None or len(b.graph.readers[value]) != 1:
+        raise NoMatch
+    of_einsum = maker.op is aten.permute.default and maker.args[1] == [0, 1, 2, 4, 3] and value.shape[4] == 1
+    return _maker(b, maker.inputs[0]) if of_einsum or trait_of(maker.op).axes is Axes.RESHAPED else maker
+
+
+def _before_dropout(b: Builder, last: Node) -> tuple[Node, Node | None, tuple[int, ...]]:
+    """If `last` ends a dropout of attention's weights: the node before it, its mask's node, and the weights' shape."""
+    if last.op is aten.permute.default:  # attention's own stream counts over (examples, keys, queries, heads)
+        order, site = [axis % len(last.args[1]) for axis in last.args[1]], _maker(b, last.args[0])
+        require(isinstance(site.op, Site) and site.op.spec.kind == "attention")
+        first = _maker(b, site.args[0])
+        require(first.op is aten.permute.default and order == first.args[1] == [0, *range(len(order) - 1, 0, -1)])
+        return _maker(b, first.args[0]), site, first.inputs[0].shape
+    if isinstance(last.op, Site):
+        require(last.op.spec.kind == "element" and len(last.outputs[0].shape) == 4 and not last.op.spec.count_kept)
+        return _maker(b, last.args[0]), last, last.outputs[0].shape
+    return last, None, last.outputs[0].shape
 
 
 def _op(
@@ -127,11 +144,9 @@ def _with_bias(b: Builder, at: Node, bias: Value | None, more: Value, shape: tup
     require(more not in b.sampled and more.type.dtype == at.outputs[0].type.dtype)
     if at.outputs[0].shape != shape:
         more = b.emit(at, aten.view.default, (b.emit(at, aten.expand.default, (more,), at.outputs[0].shape),), shape)
-    return (
-        more
-        if bias is None
-        else b.emit(at, aten.add.Tensor, (bias, more), torch.broadcast_shapes(bias.shape, more.shape))
-    )
+    if bias is None:
+        return more
+    return b.emit(at, aten.add.Tensor, (bias, more), torch.broadcast_shapes(bias.shape, more.shape))
 
 
 def _operand(
