@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from support import assert_matches_plain_passes
 from torch import nn
 
 import structdrop_fast as sd
@@ -47,3 +48,19 @@ def test_every_spelling_is_found_and_equals_the_reference(activation):
         if activation:
             slope = function.weight.detach()[:, None] if isinstance(slope, Value) else slope
             torch.testing.assert_close(ACTIVATIONS[found].definition(x) + slope * x.clamp(max=0), y)
+
+
+@pytest.mark.parametrize("name", [name for name, row in ACTIVATIONS.items() if row.spellings])
+def test_every_row_is_fused_on_both_sides_of_a_convolution(instruction_set, name):
+    row = ACTIVATIONS[name]
+    for op, *given in row.spellings:
+        options = {"approximate": given.pop()} if op == "gelu" and given else {}
+        spelled = Function(
+            lambda x, op=op, given=given, options=options: getattr(torch.ops.aten, op)(x, *given, **options)
+        )
+        x = 4 * torch.randn(2, 19, 5, 5)
+        torch.testing.assert_close(spelled(x), row.definition(x))
+        model = nn.Sequential(nn.Dropout(0.1), spelled, nn.Conv2d(19, 21, 3), Function(row.definition))
+        steps = assert_matches_plain_passes(model, x).partition("computed for each sample:\n")[2]
+        assert all("[" in line for line in steps.splitlines()), steps
+        assert "conv2d + " in steps
