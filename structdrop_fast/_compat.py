@@ -4,10 +4,32 @@ Each function turns what a release stored into what today's code expects. A clas
 its loader, so this module imports nothing from the package.
 """
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
+
+
+class Functions:
+    """The first release's functions were bound methods of this class and the next two, which its pickles name."""
+
+    _module = "structdrop_fast.reference"
+
+    def __getattr__(self, name: str) -> Callable[..., torch.Tensor]:
+        return getattr(sys.modules[self._module], name)
+
+
+class Kernels(Functions):
+    _module = "structdrop_fast.functional"
+
+
+class SpatialFunctions:
+    drop_channel = property(lambda self: getattr(self._functions, f"drop_channel{self._dims}d"))
+    drop_block = property(lambda self: getattr(self._functions, f"drop_block{self._dims}d"))
+
+
+sys.modules["structdrop_fast.reference._functions"] = sys.modules[__name__]
 
 
 def mask_output_in_training(module: nn.Module, args: object, output: torch.Tensor) -> torch.Tensor:

@@ -6,8 +6,9 @@
 from torch import Tensor
 
 from . import _ops
+from ._compat import Kernels as _Kernels  # noqa: F401
 from ._keys import Key, MaskSpec, check_probability
-from .reference import __all__, _functions, _Sizes  # noqa: F401
+from .reference import __all__, _Sizes  # noqa: F401
 
 
 def dropout(
@@ -151,7 +152,3 @@ def _drop(x: Tensor, spec: MaskSpec, p: float, training: bool, inplace: bool, ke
     if (p := check_probability(p)) == 0 or not training:
         return x
     return _ops.drop(x, spec, _ops.rate_tensor(p), spec.draw(x, key), inplace)
-
-
-class _Kernels(_functions.Functions):
-    _module = __name__
