@@ -161,7 +161,8 @@ class Engine:
         trace = call.plan.trace
         if not (trace.draws or trace.random):
             hint = "" if settings.functional else " functional=False leaves F.dropout and attention's dropout off."
-            warn(f"no stochastic layer with p > 0 ran, so all Monte Carlo samples are identical.{hint}")
+            alike = "differ only by their flips" if settings.flips > 1 else "are identical"
+            warn(f"no stochastic layer with p > 0 ran, so all Monte Carlo samples {alike}.{hint}")
         if key.stratified and trace.random:
             warn("the model draws random numbers of its own, which stratified=True does not stratify.")
         elif (

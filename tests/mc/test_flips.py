@@ -81,3 +81,8 @@ def test_what_cannot_be_flipped_is_refused():
         sd.MonteCarlo(Segmenter(ending=lambda y: y.flatten(2)), augment="flips")(x)
     with pytest.raises(ValueError, match="cannot export augment"):
         sd.MonteCarlo(Segmenter(), augment="flips").export(x)
+
+
+def test_flips_without_dropout_are_not_called_identical():
+    with pytest.warns(UserWarning, match="differ only by their flips"):
+        sd.MonteCarlo(nn.Conv2d(1, 2, 3), 4, augment="flips")(torch.randn(1, 1, 5, 5))

@@ -197,3 +197,12 @@ def test_tiled_takes_the_option():
 def test_an_unknown_precision_is_named():
     with pytest.raises(ValueError, match=r"precision.*int8"):
         sd.MonteCarlo(mlp(), precision="int8")
+
+
+def test_flips_share_one_check(checks):
+    """Their shares of 30 samples differ: 8, 8, 7 and 7."""
+    layers = [part for _ in range(3) for part in (nn.Dropout(0.1), nn.Conv2d(128, 128, 1), nn.ReLU())]
+    mc, x = fast(nn.Sequential(*layers), augment="flips"), torch.randn(1, 128, 8, 8)
+    mc(x)
+    assert formats_of(mc, x)
+    assert len(checks) == 1

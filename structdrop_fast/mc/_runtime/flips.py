@@ -46,15 +46,16 @@ def flipped(
     if not all(-rank <= axis < rank and axis % rank > 1 for axis in given):
         raise ValueError(f"augment={augment!r} must name spatial axes of the input, of shape {tuple(image.shape)}")
     axes, done = sorted({axis % rank - rank for axis in given}), 0  # counted from the end, and so for maps of any rank
+    flips = 2 ** len(axes)
     for part in settings.rounds:
-        for number in range(2 ** len(axes)):
-            count = len(part[(number - part.start) % 2 ** len(axes) :: 2 ** len(axes)])
+        for number in range(flips):
+            count = len(part[(number - part.start) % flips :: flips])
             if not count or (stopping is not None and stopping.finished):
                 continue
             flip = [axis for bit, axis in enumerate(reversed(axes)) if number >> bit & 1]
             mirrored = [x.flip(flip) if flip and _is_map(x, rank, space) else x for x in tensors]
             own = dataclasses.replace(key, seed=(key.seed + done * _STEP) % SEEDS, samples=key.samples and count)
-            options = dataclasses.replace(settings, samples=count, tolerance=None)
+            options = dataclasses.replace(settings, samples=count, tolerance=None, flips=flips, total=settings.samples)
             for chunk in run(_tree.replace(inputs, Tensor, mirrored), own, options):
                 outputs = zip(_tree.leaves(chunk, Tensor), heads(chunk), strict=True)
                 yield _tree.replace(chunk, Tensor, [_undone(y, head, flip, space) for y, head in outputs])

@@ -58,7 +58,7 @@ class Precision:
             return exact
         weights = sum(x._version for x in exact.info.guards.tensors if not x.is_inference())
         with self._lock:
-            if (model := (exact.info, weights, settings.samples)) != self._model:
+            if (model := (exact.info, weights, settings.total or settings.samples)) != self._model:
                 self._model, self._least_bits, self._checked_bits, self._scales = model, {}, {}, []
             if not isinstance(plan := self._narrowed(exact, settings), NarrowPlan):
                 return plan
@@ -68,14 +68,15 @@ class Precision:
             return plan if familiar and seen and self._calls_left > 0 else self._check(exact, settings, sample, scale)
 
     def _narrowed(self, exact: Plan, settings: Settings) -> Plan:
-        key = settings.samples, settings.budget(exact), dict(self._least_bits)
+        samples = -(-(settings.total or settings.samples) // settings.flips)  # the same for each flip
+        key = samples, settings.budget(exact), dict(self._least_bits)
         if exact.narrow is None or exact.narrow[0] != key:
             exact.narrow = key, narrowed(exact, self._least_bits, *key[:2])
         return exact.narrow[1]
 
     def _check(self, exact: Plan, settings: Settings, sample: Sampler, scale: float) -> Plan:
-        total = settings.samples
-        count = max(min(total, 30), total // 4, 0 if settings.stratified else 8)
+        total = settings.total or settings.samples
+        count = max(min(settings.samples, 30), settings.samples // 4, 0 if settings.stratified else 8)
         expected = sample(exact, count)
         if not expected or not all(y.isfinite().all(0).any() for y in expected):
             return exact

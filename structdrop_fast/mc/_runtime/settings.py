@@ -25,6 +25,8 @@ class Settings:
     functional: int = 0  # the version of functional dropout; 0 leaves it off
     fast: bool = False  # narrow formats may be used
     stratified: bool = False
+    flips: int = 1  # that share the call's samples. If there are several, `samples` are those of one.
+    total: int = 0  # the samples of all those flips
 
     @functools.cached_property
     def rounds(self) -> list[range]:
