@@ -15,13 +15,14 @@ from .._tree import Tree
 from .._undo import interruptible
 from ..nn._modes import eval_mode
 from ..nn._structure import structural_copy
-from ._dataset.batches import Inputs
+from ._dataset.batches import Inputs, without_cache
 from ._export.capture import Function
 from ._export.program import _as_dict
 from ._monte_carlo import MonteCarlo
 from ._prediction import Prediction
 from ._predictor import Predictor, new_seed, unwrap
 from ._reduce import tasks
+from ._reduce.padding import exported_masking
 from ._reduce.pool import pooled
 from ._reduce.resolve import Resolver
 from ._runtime.read import Reading, predictions
@@ -223,7 +224,7 @@ class _Plain:
 
     @torch.no_grad()
     def iter_samples(self, *args: object, first_example: int = 0, **kwargs: object) -> Iterator[Tree]:
-        args, kwargs = sandbox.copied((args, kwargs))  # a model may overwrite its input
+        args, kwargs = sandbox.copied(without_cache(self._model, (args, kwargs)))  # a model may overwrite its input
         with sandbox.lock, eval_mode(self._model):
             output = self._model(*args, **kwargs)
         yield output
@@ -233,11 +234,11 @@ class _Plain:
 
     def export(self, *args: object, dynamic_shapes: Tree, **kwargs: object) -> torch.export.ExportedProgram:
         heads, model = self._heads(False), structural_copy(self._model)
+        masked = exported_masking(model, (args, kwargs), heads)
 
         def predict(*args: object, **kwargs: object) -> dict[str, Tensor]:
-            stacks = [
-                y[None] for y, head in zip(_tree.leaves(model(*args, **kwargs), Tensor), heads, strict=True) if head
-            ]
+            outputs = zip(_tree.leaves(model(*args, **kwargs), Tensor), heads, strict=True)
+            stacks = masked((args, kwargs), [y[None] for y, head in outputs if head])
             return _as_dict(list(filter(None, heads)), stacks, self.temperature)
 
         module = Function(predict, model).eval()

@@ -81,3 +81,29 @@ def test_a_model_that_takes_a_dict_gets_it():
             return super().forward(x["x"])
 
     assert sd.MonteCarlo(Reader(), 2, task="regression")({"x": torch.ones(2, 3)}).mean.shape == (2, 3)
+
+
+@pytest.mark.parametrize("ensemble", [False, True])
+def test_an_exported_answer_never_starts_in_the_padding(ensemble):
+    mc = predictor("QuestionAnswering")
+    mc = sd.DeepEnsemble([mc.model]) if ensemble else mc
+    ids, later = (batch["input_ids"] for batch in batches(3))
+    sizes = dict.fromkeys(["input_ids", "attention_mask"], dict.fromkeys([0, 1], torch.export.Dim.DYNAMIC))
+    program = mc.export(input_ids=ids + (ids == 0), attention_mask=torch.ones_like(ids), dynamic_shapes=sizes).module()
+    inputs = {"input_ids": later[:2], "attention_mask": later[:2].sign()}
+    exported, expected = program(**inputs), mc(**inputs).start_logits
+    torch.testing.assert_close(
+        *zip(*[(exported[f"start_logits.{x}"], getattr(expected, x)) for x in FIELDS[:4]], strict=True)
+    )
+
+
+def test_a_decoder_is_planned_with_defaults():
+    config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    mc, ids = sd.MonteCarlo(transformers.GPT2LMHeadModel(config), 4, seed=0), torch.randint(20, (2, 5))
+    assert "opaque:" not in mc.explain(ids)
+    assert "opaque:" in mc.explain(ids, use_cache=True)
+    expected = mc(ids, use_cache=False).logits
+    assert_same(mc(ids).logits, expected)
+    assert_same(mc.predict([{"input_ids": ids}], progress=False).logits, expected)
+    assert sd.DeepEnsemble([mc, mc.model])(ids).logits.mean.shape == (2, 5, 20)
+    torch.testing.assert_close(mc.export(ids).module()(ids)["mean"], expected.mean)

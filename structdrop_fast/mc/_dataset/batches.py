@@ -71,8 +71,9 @@ class InputFinder:
         names = (f"decoder_{_MASK}",) if "decoder_input_ids" in given else _MASKS
         for name in names:
             if isinstance(x := given.get(name), (Tensor, numpy.ndarray)) and x.shape[:-1] == (_rows(inputs),):
-                mask = torch.as_tensor(x).cpu()  # torch's masks, and those added to logits, are 0 at the real positions
-                return mask > 0 if name.endswith(_MASK) and (mask > 0).any() else mask == 0
+                mask = torch.as_tensor(x)  # torch's masks, and those added to logits, are 0 at the real positions
+                mask = mask if torch.compiler.is_exporting() else mask.cpu()
+                return (mask > 0) | ((mask == 0) & ~(mask > 0).any()) if name.endswith(_MASK) else mask == 0
         return None
 
     def _in_tuple(self, batch: object) -> Inputs:
@@ -158,6 +159,16 @@ def is_encoding(argument: Mapping[str, object], model: nn.Module) -> bool:
     return first.name in argument and (not isinstance(argument, dict) or first.name in ("input_ids", "pixel_values"))
 
 
+def without_cache(model: nn.Module, inputs: Inputs) -> Inputs:
+    """Adds `use_cache=False` for a Hugging Face decoder. By default it returns a cache object, which no plan can."""
+    if not hasattr(model, "config"):
+        return inputs
+    (args, kwargs), parameters = inputs, inspect.signature(model.forward).parameters
+    given = dict(zip(parameters, args, strict=False)) | kwargs
+    is_open = "use_cache" in parameters and parameters["use_cache"].default is None and "use_cache" not in given
+    return (args, kwargs | {"use_cache": False}) if is_open and given.get("past_key_values") is None else inputs
+
+
 def may_be_padded(inputs: Inputs) -> bool:
     """A quick look for a mask whose values can be read."""
     args, kwargs = inputs
@@ -177,7 +188,7 @@ def describe(batch: object) -> str:
 def _rows(inputs: Inputs) -> int:
     for tensor in _tree.leaves(inputs, Tensor):
         if tensor.dim():
-            return len(tensor)
+            return tensor.shape[0]  # `len` would fix the size in an export
     found = ", ".join(type(value).__name__ for value in (*inputs[0], *inputs[1].values())) or "nothing"
     raise ValueError(f"the model's input in a batch holds no tensor with a batch axis (found {found}); see inputs=")
 

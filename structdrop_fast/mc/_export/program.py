@@ -17,6 +17,7 @@ from .._dataset.batches import Inputs
 from .._prediction import Prediction
 from .._reduce.gaussian import NOISES
 from .._reduce.moments import statistics
+from .._reduce.padding import exported_masking
 from .._reduce.tasks import Head, check_head
 from .._runtime.read import ResolvingEngine
 from .._runtime.settings import Options
@@ -36,7 +37,8 @@ def export(
         chunk, *_ = engine.chunks(model, inputs, key, one)
         plan = engine.begin(model, inputs, key, one, None).plan
     _check_plan(plan)
-    found = {at: head for at, head in enumerate(engine.heads(task, inputs, chunk)) if head}
+    heads = engine.heads(task, inputs, chunk)
+    found, masked = {at: head for at, head in enumerate(heads) if head}, exported_masking(model, inputs, heads)
     captured = capture(plan.info, key, inputs, dynamic_shapes, list(found))
     _check_ops(captured.graph)
     sites = {node: Site.of(node, captured.stored) for node in captured.graph.nodes if _is_mask(node)}
@@ -50,7 +52,7 @@ def export(
         # "mean" is one that only an assertion reads, which ONNX leaves out.
         torch.ops.aten._assert_tensor_metadata(torch.zeros(1, dtype=torch.float32).mean(), dtype=torch.float32)
         stacks = _run(captured, values, Masks(sites, key, seeded, settings.samples), settings.samples)
-        return _as_dict(list(found.values()), stacks, task.temperature)
+        return _as_dict(list(found.values()), masked((args, kwargs), stacks), task.temperature)
 
     module = Function(predict, model).eval()
     for node, name in names.items():

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from ... import _tree
 from ..._tree import Tree
 from ...nn._structure import structural_copy
+from .._dataset.batches import InputFinder, Inputs, may_be_padded
 from .._prediction import Prediction
 from .moments import JOINT, Moments
 from .tasks import Head, Heads
@@ -53,8 +55,12 @@ class Padding:
     known: dict[Hashable, Axes]
 
     def applied(self, reducers: list[Moments | None], heads: Heads, chunk: Tree) -> list[Moments | None]:
-        rows, length = self.unpadded.shape
         tensors = _tree.leaves(chunk, Tensor)
+        parts = zip(reducers, heads, self.axes(heads, tensors), tensors, strict=True)
+        return [Padded(m, *self.masks(head, axes, y)) if m and head and axes else m for m, head, axes, y in parts]
+
+    def axes(self, heads: Heads, tensors: list[Tensor]) -> Axes:
+        rows, length = self.unpadded.shape
         suspects = [
             [axis for axis in range(1, y.dim() - 1) if y.shape[axis + 1] == length and self._matters(head, axis, y)]
             if head and y.shape[1:2] == (rows,)
@@ -62,11 +68,10 @@ class Padding:
             for head, y in zip(heads, tensors, strict=True)
         ]
         if not any(suspects):
-            return reducers
+            return suspects
         if (kind := (id(self.model), repr(suspects))) not in self.known:
             self.known[kind] = self._shrinking(suspects, heads, tensors)
-        parts = zip(reducers, heads, self.known[kind], tensors, strict=True)
-        return [self._padded(m, head, axes, y) if m and head and axes else m for m, head, axes, y in parts]
+        return self.known[kind]
 
     def _matters(self, head: Head, axis: int, chunk: Tensor) -> bool:
         return head.link == "softmax" if _holds_classes(head, axis, chunk) else self.zeroed and head.link != "identity"
@@ -85,15 +90,32 @@ class Padding:
                 for axes, head, y in both
             ]
 
-    def _padded(self, moments: Moments, head: Head, axes: list[int], chunk: Tensor) -> Moments:
+    def masks(self, head: Head, axes: list[int], chunk: Tensor) -> list[Tensor | None]:
+        """The `classes` and `positions` of a `Padded`."""
         masks: dict[bool, list[Tensor]] = {True: [], False: []}
         for axis in axes:
             classes = _holds_classes(head, axis, chunk)
             padding = ~self.unpadded & (self.unpadded.any(1, keepdim=True) | (not classes))  # a softmax needs one
-            masks[classes].append(
-                padding.view(*padding.shape, *[1] * (chunk.dim() - 3)).movedim(1, axis).to(chunk.device)
-            )
-        return Padded(moments, *(functools.reduce(Tensor.logical_or, own) if own else None for own in masks.values()))
+            padding = padding.view(*padding.shape, *[1] * (chunk.dim() - 3))
+            masks[classes].append(padding.movedim(1, axis).to(chunk.device))
+        return [functools.reduce(Tensor.logical_or, own) if own else None for own in masks.values()]
+
+
+def exported_masking(model: nn.Module, example: Inputs, heads: Heads) -> Callable[[Inputs, list[Tensor]], list[Tensor]]:
+    """A traceable function of the inputs and of the samples of each output with a head. It gives padded logits -inf."""
+    find = InputFinder(model, None)
+    if not may_be_padded(example) or (unpadded := find.unpadded(None, example)) is None:
+        return lambda _, stacks: stacks
+    padding = Padding(unpadded, model, example, False, {})
+    axes = padding.axes(heads, [y[None] for y in plain_pass(model, example)])
+
+    def masked(inputs: Inputs, stacks: list[Tensor]) -> list[Tensor]:
+        padding.unpadded = cast(Tensor, find.unpadded(None, inputs))
+        parts = zip([(head, own) for head, own in zip(heads, axes, strict=True) if head], stacks, strict=True)
+        classes = [(y, padding.masks(head, own, y)[0]) for (head, own), y in parts]
+        return [y if mask is None else y.masked_fill(mask, -math.inf) for y, mask in classes]
+
+    return masked
 
 
 def halved(inputs: Tree, length: int) -> Tree:
@@ -108,10 +130,8 @@ def halved(inputs: Tree, length: int) -> Tree:
 @torch.no_grad()
 def plain_pass(model: nn.Module, inputs: Tree) -> list[Tensor]:
     """The tensors that the model returns in eval mode. Neither its buffers nor the inputs are written."""
-    model, (args, kwargs) = (
-        structural_copy(model),
-        _tree.replace(inputs, Tensor, map(torch.clone, _tree.leaves(inputs, Tensor))),
-    )
+    model = structural_copy(model)
+    args, kwargs = _tree.replace(inputs, Tensor, map(torch.clone, _tree.leaves(inputs, Tensor)))
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     return _tree.leaves(torch.func.functional_call(model, buffers, args, kwargs), Tensor)
 

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ... import _tree
+from ..._keys import Key
 from ..._tree import Tree
 from ..._undo import interruptible
-from .._engine import Engine
+from .._dataset.batches import without_cache
+from .._engine import Engine, Request
 from .._reduce import tasks
 from .._reduce.gaussian import join_pairs
 from .._reduce.moments import Moments
@@ -34,8 +36,8 @@ class ResolvingEngine(Engine):
         super().__init__()
         self.resolver, self._thread = Resolver(), threading.local()
 
-    def begin(self, *args: Tree) -> Tree:
-        request = super().begin(*args)
+    def begin(self, model: nn.Module, inputs: Tree, key: Key, settings: Settings, stopping: Stopping | None) -> Request:
+        request = super().begin(model, without_cache(model, inputs), key, settings, stopping)
         self._thread.trace = request.plan.trace
         return request
 
