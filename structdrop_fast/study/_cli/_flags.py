@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace, _ActionsContainer
 from pathlib import Path
 
 from ..._keys.key import SAMPLES, SEEDS
+from ...mc._runtime.precision import PRECISIONS
 from ...models._preact_resnet import _DEPTHS
 from .._presets import (
     ACQUISITIONS,
@@ -57,6 +58,7 @@ def evaluate(parser: ArgumentParser) -> None:
     _no_groups(parser)
     parser.add_argument("--out", type=Path, help="a folder for results.json and report.html")
     _samples(parser)
+    _precision(parser)
     _tune_and_shift(parser, "the first network")
     _seed_and_device(parser)
     _own_model(parser, parser)
@@ -66,6 +68,7 @@ def study(parser: ArgumentParser) -> None:
     _out(parser)
     parser.add_argument(*_RATE, type=_values.positive_rate, nargs="+", help="the rates to try (default: the preset's)")
     _samples(parser)
+    _precision(parser)
     size = _values.integer(2, MAX_ENSEMBLE)
     parser.add_argument("--ensemble-size", type=size, default=5, metavar="N", help="(default: 5)")
     _tune_and_shift(parser, "the deterministic network")
@@ -80,6 +83,7 @@ def active(parser: ArgumentParser) -> None:
     parser.add_argument("--dropout", choices=KINDS, default="channel", help="(default: %(default)s)")
     parser.add_argument(*_RATE, type=_values.positive_rate, default=COMMON_RATE, help="its rate (default: %(default)s)")
     _samples(parser)
+    _precision(parser)
     _seed_and_device(parser)
     group = parser.add_argument_group("labelling", "Numbers default to the preset's.")
     group.add_argument(
@@ -128,6 +132,7 @@ def predict(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help=about)
     _overwrite(parser)
     _samples(parser)
+    _precision(parser)
     sampling = parser.add_mutually_exclusive_group()
     about = "spread each unit's drops evenly over the samples (the default for a tuned model)"
     sampling.add_argument("--stratified", action="store_true", help=about)
@@ -175,6 +180,11 @@ def _no_groups(parser: _ActionsContainer) -> None:
 def _samples(parser: ArgumentParser, default: int = 30) -> None:
     about = "Monte Carlo samples of each image (default: %(default)s)"
     parser.add_argument("--samples", type=_values.integer(2, 1000), default=default, metavar="N", help=about)
+
+
+def _precision(parser: ArgumentParser) -> None:
+    about = "fast samples in narrow number formats, whose error hides under that of sampling (default: %(default)s)"
+    parser.add_argument("--precision", choices=PRECISIONS, default="exact", help=about)
 
 
 def _seed_and_device(parser: ArgumentParser) -> None:

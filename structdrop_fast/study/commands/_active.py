@@ -78,7 +78,7 @@ class _Learner:
         self.sizes = self.schedule.sizes()
         self.acquisitions = [name for name in ALL_ACQUISITIONS if name in args.acquisitions]
         self.architecture = Architecture(self.recipe.depth, self.recipe.width, args.dropout, args.p)
-        self.out, self.samples, self.seed = args.out, args.samples, args.seed
+        self.out, self.samples, self.seed, self.precision = args.out, args.samples, args.seed, args.precision
         self.settings: Settings = {
             **self.recipe.settings(),
             **self.architecture._asdict(),
@@ -86,6 +86,7 @@ class _Learner:
             "acquisitions": self.acquisitions,
             **dataclasses.asdict(self.schedule),
             "seed": self.seed,
+            **_options.precision(args),
         }
 
     def folder(self, repeat: int, name: str) -> Path:
@@ -136,7 +137,7 @@ class _Learner:
             seed, rows = derive_seed(self.seed, "round", repeat, len(labelled)), torch.tensor(sorted(labelled))
             job = _loop.Job(self.architecture, self.recipe, seed, data.classes, data.train[rows], data.validation)
             checkpoint = _loop.fit(job, state, self.ranks, title=title)
-            mc = MonteCarlo(checkpoint.model(self.ranks.device), self.samples, seed=seed)
+            mc = MonteCarlo(checkpoint.model(self.ranks.device), self.samples, seed=seed, precision=self.precision)
             probs = _inference.sampled(mc, checkpoint.mean, data.test, title=f"{title}, test", members=False)
             if not probs.isfinite().all():
                 raise CommandError(f"{title} has diverged: its predictions are not finite")

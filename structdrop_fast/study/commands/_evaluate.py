@@ -50,21 +50,19 @@ def run(args: argparse.Namespace) -> None:
             warn(f"{path} and {other_path} were trained from the same seed; {hint}")
             break
 
-    settings: dict[str, Setting] = {"samples": args.samples, "seed": args.seed}
+    settings: dict[str, Setting] = {"samples": args.samples, "seed": args.seed, **_options.precision(args)}
     if args.out is not None:
         origin = {"checkpoints": [_formats.digest(path) for path in paths]}
         _folders.claim(args.out, "evaluate", settings | origin | data.fingerprints("validation", "test", "unfamiliar"))
 
-    samples, sets = args.samples if len(paths) == 1 else 0, _options.measured(data, args)
-    outputs = [
-        _outputs.compute(checkpoint, sets, device, samples=samples, seed=args.seed, title=str(path))
-        for path, checkpoint in checkpoints
-    ]
+    sampling, sets = _outputs.Sampling(args.samples, args.seed, args.precision), _options.measured(data, args)
+    each = sampling if len(paths) == 1 else sampling._replace(samples=0)
+    outputs = [_outputs.compute(checkpoint, sets, device, each, str(path)) for path, checkpoint in checkpoints]
     measures = Measures(data.validation.labels, data.test.labels, data.test_groups())
     dropout, p = first.architecture.dropout, first.architecture.p
     measures.add_one_pass("deterministic" if dropout is None else "one pass", outputs[0])
     if args.tune:
-        tuning, means = _outputs.tuned(first, sets, device, samples=args.samples, seed=args.seed)
+        tuning, means = _outputs.tuned(first, sets, device, sampling)
         measures.add_tuned(tuning, means)
         settings["tuned"] = tuning.winner.name
     if len(outputs) > 1:
@@ -86,7 +84,7 @@ def _report(args: argparse.Namespace, device: torch.device) -> None:
         raise CommandError("ensembles, --tune, --shift and --unfamiliar are only for checkpoints of structdrop train")
     args.checkpoint, data = next(iter(args.checkpoints), None), args.test_data or args.data
     classifier = _model.classifier(args)
-    mc = classifier.predictor(device, args.samples, args.seed)
+    mc = classifier.predictor(device, args.samples, args.seed, args.precision)
     classifier, images = _tune.labelled(args, data, classifier, device)
     if classifier.seen is not None:
         images = images.unseen(data, classifier.seen, "training or tuning")
@@ -95,11 +93,9 @@ def _report(args: argparse.Namespace, device: torch.device) -> None:
     if args.out is not None:
         settings: dict[str, Setting] = {"samples": args.samples, "seed": args.seed, "model": args.model}
         settings |= {name: str(getattr(args, name)) for name in ("image_size", "mean", "std", "crop", "outputs")}
-        settings |= {
-            "files": list(map(_formats.digest, _model.files(args))),
-            "data": images.fingerprint(classifier.classes),
-        }
-        _folders.claim(args.out, "evaluate", settings)
+        settings["files"] = list(map(_formats.digest, _model.files(args)))
+        settings["data"] = images.fingerprint(classifier.classes)
+        _folders.claim(args.out, "evaluate", settings | _options.precision(args))
     batches = zip(map(classifier.preprocess, images.pixels.split(_BATCH)), images.labels.split(_BATCH), strict=True)
     predictor = mc if classifier.samples else DeepEnsemble([mc.model], task=mc.task, outputs=mc.outputs)
     title, progress = f"{args.checkpoint or args.model} on {_splits.name_of(data)}", sys.stderr.isatty()
@@ -118,15 +114,13 @@ def _data(args: argparse.Namespace, checkpoints: list[tuple[Path, Checkpoint]]) 
     """The images of --data are told apart by their hashes. The test images are those that no checkpoint has seen."""
     first_path, first = checkpoints[0]
     classes, shape, split = first.classes, first.mean.shape, _options.split(args)
-    if args.data is not None and _compat.is_split_by_row(first.settings):
-        split = None
-    elif first.settings.get("split") == "images":
-        split = "images"
+    split = "images" if first.settings.get("split") == "images" else split
+    by_row = args.data is not None and _compat.is_split_by_row(first.settings)
     held_out = args.data not in DATA_SETS or first.settings.get("test_size")
     test_data = args.test_data or (None if held_out else args.data)
-    given = _splits.load_set(args.data, classes, shape, split, train=True)
-    whole, _ = _splits.shuffled(given, split)
-    test = _splits.load_set(test_data, classes, shape, split) if test_data else whole
+    given = _splits.load_set(args.data, classes, shape, split, train=True, first_pages=by_row)
+    whole, _ = _splits.shuffled(given, None if by_row else split)
+    test = _splits.load_set(test_data, classes, shape, split, first_pages=by_row) if test_data else whole
     seen = [checkpoint.recognise(given if args.data else test) for _, checkpoint in checkpoints]
     for (path, _), known in zip(checkpoints, seen, strict=True):
         if args.data and not any(given.among(hashes).any() for hashes in known.values()):
@@ -140,8 +134,8 @@ def _data(args: argparse.Namespace, checkpoints: list[tuple[Path, Checkpoint]]) 
     if args.tune and not len(validation):
         raise CommandError(f"--tune needs the validation images of {first_path}, and {args.data} has none")
     used = torch.cat([trained, chose])
-    if test_data is None and whole.among(used).all():
+    if test_data is None and torch.isin(whole.hashes[:, 0], used).all():
         raise CommandError(f"no test images were held out of {args.data}, so --test-data is needed")
     test = test.unseen(test_data or args.data, used)
-    unfamiliar = _splits.load_set(args.unfamiliar, None, shape, split).unseen(args.unfamiliar, used)
+    unfamiliar = _splits.load_set(args.unfamiliar, None, shape, split, first_pages=by_row).unseen(args.unfamiliar, used)
     return _splits.Splits(_splits.name_of(args.data or args.test_data), classes, train, validation, test, unfamiliar)

@@ -36,6 +36,11 @@ def split(args: argparse.Namespace) -> _splits.Split:
     return "images" if args.no_groups else "groups"
 
 
+def precision(args: argparse.Namespace) -> dict[str, str]:
+    """As a run's folder records it. The default is left out, as in the folders of releases without the flag."""
+    return {} if args.precision == "exact" else {"precision": args.precision}
+
+
 def measured(data: _splits.Splits, args: argparse.Namespace) -> dict[str, Images]:
     """The sets that a network is not trained on, without the empty ones."""
     shifted = _shifts.shifted(data.test) if args.shift else {}

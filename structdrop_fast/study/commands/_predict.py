@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         batches = _batches(inputs, measure, size, done=[], progress=not sys.stdout.isatty())
         count, unreadable = _write(sys.stdout.buffer, classifier, batches)
     else:
-        job = _digest([size, device.type, *(getattr(args, name) for name in _FLAGS)], files)
+        job = _digest([size, device.type, *(getattr(args, name) for name in _FLAGS), *_options.precision(args)], files)
         with journal(target.with_name(f"{target.name}.resume"), job) as log:
             if log.discarded:
                 say("starting again: the unfinished run had other images, weights or flags")
@@ -81,7 +81,7 @@ def _digest(options: list[object], files: list[Path]) -> str:
 
 def _measure(classifier: Classifier, device: torch.device, args: argparse.Namespace) -> Callable[[Tensor], Tensor]:
     """A function from uint8 images to their outcomes, (N, 4)."""
-    model, mc = classifier.model, classifier.predictor(device, args.samples, args.seed)
+    model, mc = classifier.model, classifier.predictor(device, args.samples, args.seed, args.precision)
     mc.stratified, mc.tolerance = args.stratified or (mc.stratified and args.tolerance is None), args.tolerance
     if deterministic := not classifier.samples:
         say("this network is deterministic: it runs once, and mutual information is 0; see structdrop tune")

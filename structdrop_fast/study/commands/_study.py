@@ -39,14 +39,16 @@ class _Study:
         self.ranks = _devices.alone("study", args.device)
         preset, recipe, self.data = _options.training(args, self.ranks)
         self.grid = sorted(set(args.p or preset.grid))
-        self.samples, self.seed, self.tune, self.shift = args.samples, args.seed, args.tune, args.shift
+        self.seed, self.tune, self.shift = args.seed, args.tune, args.shift
+        self.sampling = _outputs.Sampling(args.samples, args.seed, args.precision)
         self.sets = _options.measured(self.data, args)
         self.settings: Settings = {
             **recipe.settings(),
             "p": self.grid,
-            "samples": self.samples,
+            "samples": args.samples,
             "ensemble_size": args.ensemble_size,
             "seed": self.seed,
+            **_options.precision(args),
         }
 
         def network(name: str, dropout: str | None, p: float, seed: int) -> Network:
@@ -76,13 +78,13 @@ class _Study:
         network.train(self.ranks)
         checkpoint, path = _checkpoint.load(network.path), network.folder / _outputs.FILE_NAME
         # A network's folder may have been copied from a study with other test data.
-        origin = {"checkpoint": _formats.digest(network.path), "samples": self.samples, "seed": self.seed}
+        origin = {name: value for name, value in self.settings.items() if name in self.sampling._fields}
+        origin |= {"checkpoint": _formats.digest(network.path)}
         origin |= self.data.fingerprints("test", "unfamiliar") | ({"shift": True} if self.shift else {})
         if not path.exists() or _outputs.FORMAT.load(path).get("origin") != origin:
             title = network.folder.name
             say(f"{title}: predicting with the weights of epoch {checkpoint.epoch}")
-            sets, device = self.sets, self.ranks.device
-            outputs = _outputs.compute(checkpoint, sets, device, samples=self.samples, seed=self.seed, title=title)
+            outputs = _outputs.compute(checkpoint, self.sets, self.ranks.device, self.sampling, title)
             _outputs.FORMAT.save(path, {"origin": origin, **outputs})
 
     def measure(self) -> Results:
@@ -92,7 +94,7 @@ class _Study:
         measures.add_one_pass("deterministic", members[0])
         if self.tune:
             checkpoint, device = _checkpoint.load(self.ensemble[0].path), self.ranks.device
-            tuning, means = _outputs.tuned(checkpoint, self.sets, device, samples=self.samples, seed=self.seed)
+            tuning, means = _outputs.tuned(checkpoint, self.sets, device, self.sampling)
             measures.add_tuned(tuning, means)
             measures.results["settings"] = {**self.settings, "tuned": tuning.winner.name}
         for kind in KINDS:

@@ -115,21 +115,25 @@ def load(
 
 
 def load_set(
-    name: str | None, classes: Sequence[str] | None, shape: Sequence[int], split: Split, *, train: bool = False
+    name: str | None,
+    classes: Sequence[str] | None,
+    shape: Sequence[int],
+    split: Split,
+    *,
+    train: bool = False,
+    first_pages: bool = False,
 ) -> Images:
     """Images for a network of these `classes` and this `shape`. `classes` None reads no labels."""
     source = _sources.Source(np.zeros((0, *shape), np.uint8), np.zeros(0), ())
     if name is not None:
         source = _sources.read(name, train=train, size=(shape[1], shape[2]), channels=shape[0], labelled=bool(classes))
-    if train and split is None and any(source.groups):
-        warn(_OLD_SPLIT)
     labels = labels_among(classes, source, name) if name and classes else np.zeros(len(source.images))
-    return images_of(source, labels, split)
+    return images_of(source, labels, split, first_pages)
 
 
-def images_of(source: _sources.Source, labels: np.ndarray, split: Split) -> Images:
+def images_of(source: _sources.Source, labels: np.ndarray, split: Split, first_pages: bool = False) -> Images:
     images = Images.of(source, labels, groups=split == "groups")
-    return images[torch.tensor(source.pages) == 0] if split is None and any(source.pages) else images
+    return images[torch.tensor(source.pages) == 0] if (first_pages or split is None) and any(source.pages) else images
 
 
 def shuffled(images: Images, split: Split) -> tuple[Images, np.ndarray]:

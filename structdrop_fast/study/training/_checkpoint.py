@@ -8,6 +8,7 @@ from typing import NamedTuple, TypedDict, cast
 import torch
 from torch import Tensor, nn
 
+from ... import _compat
 from ...models import preact_resnet
 from .._errors import CommandError
 from ..data._sets import Images
@@ -49,6 +50,8 @@ class Checkpoint:
 
     def recognise(self, images: Images) -> Mapping[str, Tensor]:
         """`seen`, which an older file lacks. Its settings still give it, if `images` are exactly its data."""
+        if self.seen and _compat.is_split_by_row(self.settings):  # it lists images, and not their groups
+            return {name: torch.cat([own, images.groups[images.among(own)]]) for name, own in self.seen.items()}
         if self.seen:
             return self.seen
         test, validation = (cast(int, self.settings.get(f"{name}_size", 0)) for name in ("test", "validation"))

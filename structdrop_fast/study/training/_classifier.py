@@ -42,13 +42,13 @@ class Classifier:
         inputs = _checkpoint.centre(images, self.mean.to(images.device)) / self.std.to(images.device)
         return inputs.contiguous() if isinstance(self.source, str) else inputs  # its code may `view` a feature map
 
-    def predictor(self, device: torch.device, samples: int, seed: int) -> MonteCarlo:
+    def predictor(self, device: torch.device, samples: int, seed: int, precision: str) -> MonteCarlo:
         """As it was tuned. Shared masks make an image's result independent of its place, and so of the other files."""
         with torch.no_grad():  # the user's own model may return more than its scores
             task = task_for(self.model.to(device)(torch.zeros(2, *self.mean.shape, device=device)), "classification")
         mc = MonteCarlo(self.model, samples, seed=seed, masks="shared", task=task, outputs=self.outputs)
         mc.stratified, mc.temperature = self.temperature is not None, self.temperature or 1.0
-        mc.functional = self.functional
+        mc.functional, mc.precision = self.functional, precision
         return mc
 
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -18,6 +18,12 @@ from . import _inference
 from ._checkpoint import Checkpoint
 
 FILE_NAME = "predictions.pt"
+
+
+class Sampling(NamedTuple):
+    samples: int
+    seed: int
+    precision: str
 
 
 class Outputs(TypedDict):
@@ -36,14 +42,14 @@ FORMAT = Format[_Saved]("predictions", tensors=True)
 
 
 def compute(
-    checkpoint: Checkpoint, sets: Mapping[str, Images], device: torch.device, *, samples: int, seed: int, title: str
+    checkpoint: Checkpoint, sets: Mapping[str, Images], device: torch.device, sampling: Sampling, title: str
 ) -> Outputs:
-    """A deterministic network is not sampled, nor is any with `samples` 0."""
+    """A deterministic network is not sampled, nor is any without samples."""
     model = checkpoint.model(device)
     logits = {name: _inference.one_pass(model, checkpoint.mean, images) for name, images in sets.items()}
     means, members = {}, None
-    if samples and checkpoint.architecture.dropout is not None:
-        mc = MonteCarlo(model, samples, seed=seed)
+    if sampling.samples and checkpoint.architecture.dropout is not None:
+        mc = MonteCarlo(model, sampling.samples, seed=sampling.seed, precision=sampling.precision)
         for name, images in sets.items():
             probs = _inference.sampled(mc, checkpoint.mean, images, title=f"{title}, {name}", members=name == "test")
             means[name], members = (probs.mean(0), probs) if name == "test" else (probs, members)
@@ -53,7 +59,7 @@ def compute(
 
 
 def tuned(
-    checkpoint: Checkpoint, sets: Mapping[str, Images], device: torch.device, *, samples: int, seed: int
+    checkpoint: Checkpoint, sets: Mapping[str, Images], device: torch.device, sampling: Sampling
 ) -> tuple[Tuning, dict[str, Tensor]]:
     """The tuning on the validation images, and its mean probabilities for the other sets."""
     model, mean, others = checkpoint.model(device), checkpoint.mean, dict(sets)
@@ -61,9 +67,10 @@ def tuned(
     batches = _inference.batches(model, mean, validation, None)
     labelled = ((inputs, validation.labels[start : start + len(inputs)]) for start, inputs in batches)
     try:
-        result = tune(model, labelled, samples=samples, seed=seed, progress=sys.stderr.isatty())
+        result = tune(model, labelled, samples=sampling.samples, seed=sampling.seed, progress=sys.stderr.isatty())
     except ValueError as error:
         raise CommandError(f"cannot tune on the validation images: {error}") from None
+    result.predictor.precision = sampling.precision
     means = {
         name: _inference.sampled(result.predictor, mean, images, title=f"tuned, {name}", members=False)
         for name, images in others.items()

@@ -178,6 +178,7 @@ def test_studies_with_different_seeds_share_no_member(study):
 def test_a_study_refuses_other_settings_and_torchrun(study, studied, tmp_path, capsys, monkeypatch):
     assert "p (0.1 there, 0.1 0.2 now)" in refusal(capsys, *study, "--out", studied, "--p", 0.2, 0.1)
     assert "copy networks/ there" in refusal(capsys, *study, "--out", studied, "--samples", 7)
+    assert "precision (none there, fast now)" in refusal(capsys, *study, "--out", studied, "--precision", "fast")
     assert "is the training data" in refusal(capsys, *study, "--out", tmp_path, "--test-data", study[2])
     shutil.copytree(studied / "networks/layer-0.1", tmp_path / "networks/layer-0.1")
     assert "layer-0.1 was made with other" in refusal(capsys, *study, "--out", tmp_path, "--epochs", 3)

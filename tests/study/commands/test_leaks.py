@@ -232,9 +232,8 @@ def test_a_run_that_recorded_no_split_keeps_its_own(patients, tmp_path, capsys):
     assert run("train", "--data", patients, "--out", old, *flags) == 0
     assert "keeps the split by image" in capsys.readouterr().err
     torch.testing.assert_close(torch.load(old / "model.pt")["state_dict"], checkpoint["state_dict"], atol=0, rtol=0)
-    assert evaluate(tmp_path / "b", old, "--data", patients)["methods"] == expected
-    torch.save(checkpoint, old / "model.pt")
-    capsys.readouterr()
-    assert evaluate(tmp_path / "c", old, "--data", patients)["methods"] == expected
-    assert "keeps the split by image" in capsys.readouterr().err
-    assert "--no-groups" in refusal(capsys, "tune", old, "--data", patients, "--out", tmp_path / "tuned.pt")
+    for name in ("resumed", "released"):
+        assert evaluate(tmp_path / name, old, "--data", patients, "--no-groups")["methods"] == expected
+        assert "share a subfolder's name" in refusal(capsys, "evaluate", old, "--data", patients)
+        assert "--no-groups" in refusal(capsys, "tune", old, "--data", patients, "--out", tmp_path / "tuned.pt")
+        torch.save(checkpoint, old / "model.pt")

@@ -246,3 +246,10 @@ def test_eight_bit_images_warn_only_if_every_one_is_nearly_black(deterministic, 
     pixels[0] = PIXELS[0]
     np.save(tmp_path / "one.npy", pixels)
     assert predict(deterministic, tmp_path / "one.npy", "--out", tmp_path / "one.csv", "--batch-size", 2) == 0
+
+
+def test_the_precision_reaches_the_predictor(network, folder, monkeypatch):
+    used, call = set(), sd.MonteCarlo.__call__
+    monkeypatch.setattr(sd.MonteCarlo, "__call__", lambda mc, x: used.add(mc.precision) or call(mc, x))
+    assert predict(network, folder, "--precision", "fast") == 0
+    assert used == {"fast"}
