@@ -3,13 +3,16 @@
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from torch import Size, Tensor, nn
 from torch.utils import _pytree
 
 Tree: TypeAlias = Any  # its type is the model's own, which a checker cannot follow
+Args: TypeAlias = Sequence[Any]  # of a call
+Kwargs: TypeAlias = dict[str, Any]
+Inputs: TypeAlias = tuple[tuple[Any, ...], Kwargs]  # of a model: `model(*inputs[0], **inputs[1])`
 
 _LEAVES = (Tensor, int, float, str, type(None), nn.Module, Size)
 

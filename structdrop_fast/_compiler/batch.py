@@ -171,10 +171,8 @@ def looped(call: Rule, sampled: Sequence[bool], count: int) -> Rule:
 def _mapped(node: Node, sampled: Sequence[bool], count: int) -> Rule:
     """Under `torch.vmap` if that has a rule for the op, and else in a loop."""
     op, call, has_kernel = node.op, bind(node), torch._C._dispatch_has_kernel_for_dispatch_key
-    has_rule, loop = (
-        isinstance(op, OpOverload) and has_kernel(op.name(), "FuncTorchBatched"),
-        looped(call, sampled, count),
-    )
+    has_rule = isinstance(op, OpOverload) and has_kernel(op.name(), "FuncTorchBatched")
+    loop = looped(call, sampled, count)
     mapped = torch.vmap(lambda *xs: functions.tensors_in([call(*xs)]), tuple(0 if s else None for s in sampled))
 
     def rule(*tensors: Tensor) -> Results:

@@ -63,9 +63,8 @@ class Executable:
         node, count = step.node, self.program.samples
         sampled = [self.program.slots[slot][1] for slot in step.reads]
         if isinstance(step.op, Schedule):
-            return self._bind_schedule(
-                step.op, [(count,) * self.program.slots[s][1] + self.program.slots[s][0].shape for s in step.writes]
-            )
+            written = [self.program.slots[slot] for slot in step.writes]
+            return self._bind_schedule(step.op, [(count,) * stacked + like.shape for like, stacked in written])
         if isinstance(step.op, Mask):
             return _bind_mask(node, step.op, sampled[0])
         if isinstance(node.op, Opaque):

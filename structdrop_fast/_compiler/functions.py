@@ -75,9 +75,8 @@ def as_bias(mask: Tensor, dtype: torch.dtype, true: float, false: float) -> Tens
 def visible_keys(bias: Tensor, at: Heads, examples: int, queries: int) -> Tensor:
     """For each example, the first key that any query sees and the one after the last, under one bias for all heads."""
     rows, steps = bias.contiguous(), (at.floats * at.by_example, at.token_step, 1)
-    rows = rows.as_strided(
-        (examples, queries if at.token_step else 1, at.width), steps, rows.storage_offset() + at.offset
-    )
+    shape = examples, queries if at.token_step else 1, at.width
+    rows = rows.as_strided(shape, steps, rows.storage_offset() + at.offset)
     seen = ~((rows - rows.amax(2, keepdim=True) <= -1e30) | rows.isneginf()).all(1)
     key = torch.arange(at.width, dtype=torch.float32, device=bias.device)
     return torch.stack([key.where(seen, at.width).amin(1), (key + 1).where(seen, 0).amax(1)], 1)

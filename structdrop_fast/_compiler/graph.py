@@ -14,7 +14,7 @@ from .._ir.cores import TensorType
 from .._ir.ops import FusedOp
 from .._keys import Key, Mask, MaskSpec
 from .._keys.strata import check_strata
-from .._tree import Tree
+from .._tree import Inputs, Kwargs, Tree
 from .capture.metadata import Metadata
 
 
@@ -110,7 +110,7 @@ class Call:
 class Node:
     op: Tree  # a function, or a description such as `Site`
     args: tuple[Tree, ...]  # values, constants and lists of them
-    kwargs: dict[str, Tree]
+    kwargs: Kwargs
     outputs: tuple[Value, ...]
     call: Call
     time: int
@@ -134,7 +134,7 @@ class Node:
         args, kwargs = self.fill([others.get(value, value) for value in self.inputs])
         return dataclasses.replace(self, args=args, kwargs=kwargs)
 
-    def fill(self, inputs: Iterable[object]) -> tuple[tuple[Tree, ...], dict[str, Tree]]:
+    def fill(self, inputs: Iterable[object]) -> Inputs:
         """The arguments, with `inputs` in the places of the values."""
         take = iter(inputs).__next__
         return tuple(_filled(a, take) for a in self.args), {name: _filled(a, take) for name, a in self.kwargs.items()}

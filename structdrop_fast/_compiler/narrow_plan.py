@@ -18,7 +18,7 @@ from .._tree import Tree
 from .executable import Executable
 from .graph import Call, Graph, Node, Value
 from .lower import lower
-from .passes.early_exit import Watched
+from .passes.early_exit import Wanted
 from .passes.narrow import Layer, layer_of, narrow
 from .plan import Plan
 from .program import Run
@@ -69,15 +69,14 @@ class NarrowPlan(Plan):
         self._groups = LRUCache[Graph | None, tuple[Executable, Graph]](8)
         self._programs, self._early_exits, self._subsets = LRUCache(8), {}, LRUCache(8)
         self._plain_nodes, self.sampled = _split(Graph((), tuple(exact.sampled), outputs), formats)
-        self.graph = verify(
-            Graph(exact.graph.inputs, (*exact.shared, *self._plain_nodes, *self.sampled), outputs), "narrow"
-        )
+        nodes = *exact.shared, *self._plain_nodes, *self.sampled
+        self.graph = verify(Graph(exact.graph.inputs, nodes, outputs), "narrow")
         kept = sum(y.bytes for y in _read_by(self.sampled, self._plain_nodes))
         self.fits, self.group = kept <= budget, 0
         rows = {y.shape[:1] for y in outputs if y in exact.graph.sampled}
         if not self.fits and len(rows) == 1 and (examples := sum(*rows)) > 1:
-            self._watched = Watched(examples, (True,) * len(outputs))
-            self.fits = kept <= budget * examples and not exact.why_whole(self._watched)
+            self._wanted = Wanted(examples, (True,) * len(outputs))
+            self.fits = kept <= budget * examples and not exact.why_whole(self._wanted)
             self.group = max(1, budget // 2 * examples // kept) * self.fits
         if self.group:
             self.sample_bytes = max(1, 8 * sum(y.bytes for y in outputs))
@@ -109,12 +108,12 @@ class NarrowPlan(Plan):
         if not self.group:
             super().leave_resizing(start)
 
-    def why_whole(self, watched: Watched) -> str | None:
-        return self.exact.why_whole(watched) if self.group else super().why_whole(watched)
+    def why_whole(self, wanted: Wanted) -> str | None:
+        return self.exact.why_whole(wanted) if self.group else super().why_whole(wanted)
 
-    def with_rows(self, start: Run, rows: Tensor, watched: Watched) -> Run:
+    def with_rows(self, start: Run, rows: Tensor, wanted: Wanted) -> Run:
         if not self.group:
-            return super().with_rows(start, rows, watched)
+            return super().with_rows(start, rows, wanted)
         run = start.chunk(0, 1)
         run.rows = rows
         return run
@@ -123,12 +122,12 @@ class NarrowPlan(Plan):
         if not self.group:
             return super()._chunks(start, first, count)
         start.packed = start.packed or PackedWeights(self._budget)
-        examples, parts = torch.arange(self._watched.examples, device="cpu") if start.rows is None else start.rows, []
+        examples, parts = torch.arange(self._wanted.examples, device="cpu") if start.rows is None else start.rows, []
         for rows in examples.tensor_split(-(-len(examples) // self.group)):
-            run = self.exact.with_rows(start, rows, self._watched)
+            run = self.exact.with_rows(start, rows, self._wanted)
             plain, run.graph = self._groups.get_or_make(run.graph, functools.partial(self._for_group, run.graph))
             plain(run)
-            most = max(1, self._budget * self._watched.examples // (len(rows) * self.exact.sample_bytes))
+            most = max(1, self._budget * self._wanted.examples // (len(rows) * self.exact.sample_bytes))
             step = -(-count // -(-count // most))
             own = [Plan._chunks(self, run, first + at, min(step, count - at))[0][0] for at in range(0, count, step)]
             parts.append([torch.cat(stacks) for stacks in zip(*[_tree.leaves(y, Tensor) for y in own], strict=True)])

@@ -24,7 +24,7 @@ from .executable import Executable
 from .graph import Call, Graph, GraphBreak, Guard, Opaque, Site, Trace, Unplannable, Value, masks_in
 from .lower import lower
 from .passes.canonicalize import canonicalize
-from .passes.early_exit import EarlyExit, Watched, Whole
+from .passes.early_exit import EarlyExit, Wanted, Whole
 from .passes.fuse import fuse
 from .passes.graph_breaks import graph_breaks
 from .passes.hoist import hoist
@@ -85,8 +85,8 @@ class Plan:
         self.sample_bytes = self._count_bytes()
         self.most_samples = self._most_samples() if trace.complete else 1
 
-        self._early_exits: dict[Watched, EarlyExit | str] = {}
-        self._subsets = LRUCache[tuple[Watched, int], tuple[Value, Executable, Graph]](_MOST_PROGRAMS)
+        self._early_exits: dict[Wanted, EarlyExit | str] = {}
+        self._subsets = LRUCache[tuple[Wanted, int], tuple[Value, Executable, Graph]](_MOST_PROGRAMS)
         self._programs = LRUCache[tuple[int, Graph | None], Executable](_MOST_PROGRAMS)
 
     @staticmethod
@@ -141,28 +141,28 @@ class Plan:
         """From now on, the chunks of this start hold a `Resized` for each output that ends in a linear resize."""
         start.graph, start.resizes = self.small_outputs or (None, ())
 
-    def why_whole(self, watched: Watched) -> str | None:
+    def why_whole(self, wanted: Wanted) -> str | None:
         """Why examples cannot leave the batch, or None if they can."""
         if self.opaque:
             return f"{'plain passes' if self.is_plain else 'opaque parts'} take the whole batch"
-        if watched not in self._early_exits:
+        if wanted not in self._early_exits:
             try:
-                self._early_exits[watched] = EarlyExit(self.graph, watched)
+                self._early_exits[wanted] = EarlyExit(self.graph, wanted)
             except Whole as reason:
-                self._early_exits[watched] = str(reason)
-        return found if isinstance(found := self._early_exits[watched], str) else None
+                self._early_exits[wanted] = str(reason)
+        return found if isinstance(found := self._early_exits[wanted], str) else None
 
-    def with_rows(self, start: Run, rows: Tensor, watched: Watched) -> Run:
+    def with_rows(self, start: Run, rows: Tensor, wanted: Wanted) -> Run:
         """A start for these examples alone, from the shared values of all."""
 
         def make() -> tuple[Value, Executable, Graph]:
-            numbers, early_exit = Value(TensorType.of(rows)), self._early_exits[watched]
+            numbers, early_exit = Value(TensorType.of(rows)), self._early_exits[wanted]
             assert isinstance(early_exit, EarlyExit)
             takes, graph = early_exit.rewrite(numbers)
             return numbers, Executable(lower(takes, {node.outputs[0] for node in takes}, (), self._key, 1)), graph
 
         run = start.chunk(0, 1)
-        numbers, take, run.graph = self._subsets.get_or_make((watched, len(rows)), make)
+        numbers, take, run.graph = self._subsets.get_or_make((wanted, len(rows)), make)
         run.values[numbers] = run.rows = rows
         take(run)
         return run
@@ -237,9 +237,7 @@ class Plan:
         for node in self.sampled:
             alive += sum(value.bytes for value in node.outputs)
             # A node that is not fused holds one more tensor, of about its input's or its result's size.
-            spare = max(
-                (value.bytes for value in (*node.inputs, *node.outputs) if value in self.graph.sampled), default=0
-            )
+            spare = max((x.bytes for x in (*node.inputs, *node.outputs) if x in self.graph.sampled), default=0)
             most, alive = max(most, alive + spare), alive - sum(value.bytes for value in dead[node])
         return most
 

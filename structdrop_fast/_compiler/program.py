@@ -12,7 +12,7 @@ from .._ir.ops import FusedOp
 from .._kernels.target import Context, Schedule
 from .._kernels.workspace import PackedWeights, Workspace
 from .._keys import Draw, Key, Mask
-from .._tree import Tree
+from .._tree import Inputs, Tree
 from .capture.sandbox import Sandbox
 from .graph import Call, Graph, Node, Value, name_of
 
@@ -59,7 +59,7 @@ class Run:
     values: dict[Value, Tensor]
     key: Key
     workspace: Workspace
-    inputs: Tree
+    inputs: Inputs
     first: int = 0
     count: int = 1
     rows: Tensor | None = None  # if set, the run has only these examples of the batch

@@ -24,10 +24,8 @@ def small_outputs(graph: Graph) -> tuple[Graph, list[FusedOp | None]] | None:
         if node is None or node.op.core or len(node.inputs) > 1 or node.op.epilogue != (Store(torch.float32),):
             return None
         op, resize = node.op, node.op.inputs[0].resize
-        plain = (
-            y.shape == (op.examples, op.channels, *op.size)
-            and views[y].permuted([0, *range(2, len(y.shape)), 1]).is_whole
-        )
+        channels_last = views[y].permuted([0, *range(2, len(y.shape)), 1])
+        plain = y.shape == (op.examples, op.channels, *op.size) and channels_last.is_whole
         return node if plain and resize and resize.mode == "linear" and op.device.type == "cpu" else None
 
     if not any(resizes := list(map(resize_of, graph.outputs))):

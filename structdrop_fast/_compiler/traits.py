@@ -8,13 +8,14 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
 from .._ir.activations import SPELLINGS
-from .._tree import Tree
+from .._tree import Args, Kwargs
 from . import functions
 from .graph import Node, Value, name_of
 
@@ -46,7 +47,7 @@ class Trait:
     uninitialised: bool = False
     sized_by_values: bool = False
     with_out: Callable[..., Tensor] | None = None  # the same op, writing to `out=`
-    depth: Callable[[Sequence[Tree]], int] = lambda args: 1  # multiply-adds for each value of the result
+    depth: Callable[[Args], int] = lambda args: 1  # multiply-adds for each value of the result
     canonical: Callable[[Node], Node | None] | None = None  # the same op in a form that takes any layout
 
 
@@ -77,19 +78,19 @@ def _attention(node: Node) -> Node:
     return node.doing(functions.attention, *node.args[:3], mask, a["is_causal"], a["scale"])
 
 
-def _convolution_depth(args: Sequence[Tree]) -> int:
+def _convolution_depth(args: Args) -> int:
     weight, stride, transposed, groups = args[1].shape, args[3], args[6], args[8]
     return weight[0] // groups * math.prod(weight[2:]) // math.prod(stride) if transposed else math.prod(weight[1:])
 
 
-def _rows(names: str, **trait: Tree) -> dict[object, Trait]:
+def _rows(names: str, **trait: Any) -> dict[object, Trait]:
     """`names` are ATen's, with the overload unless it is the default. Those that this torch lacks are left out."""
     parts = [name.partition(".") for name in names.split()]
     ops = [getattr(getattr(aten, name, None), overload or "default", None) for name, _, overload in parts]
     return dict.fromkeys(filter(None, ops), Trait(**trait))
 
 
-def _pointwise(op: OpOverload, with_out: Callable[..., Tensor], **trait: Tree) -> dict[object, Trait]:
+def _pointwise(op: OpOverload, with_out: Callable[..., Tensor], **trait: Any) -> dict[object, Trait]:
     return {op: Trait(Axes.ALL, with_out=with_out, **trait)}
 
 
@@ -126,9 +127,8 @@ _TABLE: dict[object, Trait] = {
     **_pointwise(aten.mul.Tensor, torch.mul),
     **_rows("_to_copy _prelu_kernel elu mish softplus masked_fill.Tensor", axes=Axes.ALL),
     **_rows("alias detach clone lift_fresh lift_fresh_copy", axes=Axes.ALL, identity=True, free=True),
-    **_rows(
-        "view _unsafe_view _reshape_alias unsqueeze squeeze squeeze.dim squeeze.dims", axes=Axes.RESHAPED, free=True
-    ),
+    **_rows("view _unsafe_view _reshape_alias", axes=Axes.RESHAPED, free=True),
+    **_rows("unsqueeze squeeze squeeze.dim squeeze.dims", axes=Axes.RESHAPED, free=True),
     **_rows("expand", axes=Axes.ALL, free=True),
     **_rows("permute", axes=Axes.PERMUTED, free=True),
     **_rows("t transpose.int", canonical=_transposed, free=True),
@@ -168,10 +168,8 @@ _TABLE: dict[object, Trait] = {
     ),
     functions.window: Trait(Axes.BUT_LAST, free=True),
     functions.scatter: Trait(Axes.BUT_LAST, operands=(0, 1)),
-    **dict.fromkeys([functions.fold_norms, functions.take_rows], Trait(Axes.BUT_LAST)),
-    **dict.fromkeys(
-        [functions.as_bias, functions.visible_keys, functions.hull, functions.merged], Trait(Axes.BUT_LAST)
-    ),
+    **dict.fromkeys([functions.fold_norms, functions.take_rows, functions.merged], Trait(Axes.BUT_LAST)),
+    **dict.fromkeys([functions.as_bias, functions.visible_keys, functions.hull], Trait(Axes.BUT_LAST)),
 }
 _POINTWISE, _UNKNOWN = Trait(Axes.ALL), Trait()
 _SIZED_BY_VALUES = Trait(sized_by_values=True)
@@ -181,9 +179,9 @@ PURE_LIBRARIES = frozenset(["aten", "prims", "mkldnn", "quantized", "torchvision
 
 
 def trait_of(op: object) -> Trait:
-    return (
-        _trait_of_overload(op) if isinstance(op, OpOverload) else _TABLE.get(op, _UNKNOWN) if callable(op) else _UNKNOWN
-    )
+    if isinstance(op, OpOverload):
+        return _trait_of_overload(op)
+    return _TABLE.get(op, _UNKNOWN) if callable(op) else _UNKNOWN
 
 
 @functools.cache
@@ -227,12 +225,12 @@ def schema_of(op: OpOverload) -> Schema:
     )
 
 
-def named_arguments(op: OpOverload, args: Sequence[Tree], kwargs: dict[str, Tree]) -> dict[str, Tree]:
+def named_arguments(op: OpOverload, args: Args, kwargs: Kwargs) -> Kwargs:
     names = schema_of(op).names
     return dict.fromkeys(names) | dict(zip(names, args, strict=False)) | kwargs
 
 
-def written_by(op: OpOverload, args: Sequence[Tree], kwargs: dict[str, Tree]) -> list[int | str]:
+def written_by(op: OpOverload, args: Args, kwargs: Kwargs) -> list[int | str]:
     """The arguments that this call overwrites. BatchNorm's schemas do not own up to its statistics."""
     written = schema_of(op).written
     if trait_of(op).canonical is _batch_norm and len(args) == 8 and args[5]:
@@ -240,7 +238,7 @@ def written_by(op: OpOverload, args: Sequence[Tree], kwargs: dict[str, Tree]) ->
     return [at for at in written if (kwargs.get(at) if isinstance(at, str) else args[at]) is not None]
 
 
-def draws_numbers(op: OpOverload, args: Sequence[Tree], kwargs: dict[str, Tree]) -> bool:
+def draws_numbers(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
     if not schema_of(op).random:
         return False
     a = named_arguments(op, args, kwargs)
@@ -249,12 +247,7 @@ def draws_numbers(op: OpOverload, args: Sequence[Tree], kwargs: dict[str, Tree])
 
 def activation_of(node: Node) -> tuple[str, float | Value] | None:
     """The row of `ACTIVATIONS` that this node applies to its first argument, and the slope of "prelu"."""
-    if (
-        not isinstance(node.op, OpOverload)
-        or len(node.outputs) != 1
-        or not node.args
-        or type(node.args[0]) is not Value
-    ):
+    if not (isinstance(node.op, OpOverload) and len(node.outputs) == 1 and node.args and type(node.args[0]) is Value):
         return None
     x, *rest = node.args
     if (x.shape, x.type.dtype) != (node.outputs[0].shape, node.outputs[0].type.dtype):
@@ -266,7 +259,7 @@ def activation_of(node: Node) -> tuple[str, float | Value] | None:
     return None if name is None else (name, 0.0)
 
 
-def work_of(op: object, args: Sequence[Tree], outputs: Sequence[Value]) -> int:
+def work_of(op: object, args: Args, outputs: Sequence[Value]) -> int:
     trait = trait_of(op)
     return 0 if trait.free or not outputs else outputs[0].numel * trait.depth(args)
 

@@ -33,8 +33,5 @@ def _misfit(graph: Graph, node: Node) -> str:
     if given != [(math.prod(a.shape), a.dtype, a.sampled) for a in op.arguments]:
         return "has other arguments than its op reads"
     shape = (op.examples, math.prod(op.out_size), op.out_channels)
-    return (
-        ""
-        if [(y.shape, y.type.dtype) for y in node.outputs] == [(shape, t) for t in op.results]
-        else "has other results"
-    )
+    fits = [(y.shape, y.type.dtype) for y in node.outputs] == [(shape, dtype) for dtype in op.results]
+    return "" if fits else "has other results"

@@ -132,9 +132,8 @@ class FusedOp:
 
         def of(x: Operand, size: Size, channels: int) -> Argument:
             rows = (self.samples if x.samples else 1) * (self.examples if x.examples else 1)
-            return Argument(
-                (rows, math.prod(size) if x.cells else 1, channels if x.channels else 1), x.dtype, x.samples, x.examples
-            )
+            shape = rows, math.prod(size) if x.cells else 1, channels if x.channels else 1
+            return Argument(shape, x.dtype, x.samples, x.examples)
 
         def read_by(steps: tuple[Step, ...], size: Size, channels: int) -> list[Argument]:
             return [of(x, size, channels) for x in map(operand_of, steps) if x]
@@ -173,17 +172,11 @@ class FusedOp:
         def fit(steps: tuple[Step, ...]) -> tuple[Step, ...]:
             return tuple(Drop(s.mask.resized(samples, examples), s.transposed) if type(s) is Drop else s for s in steps)
 
-        prologue, epilogue, live = (
-            fit(self.prologue),
-            fit(self.epilogue),
-            self.live and self.live.resized(samples, examples),
-        )
+        op = replace(self, samples=samples, examples=examples, prologue=fit(self.prologue), epilogue=fit(self.epilogue))
         core = self.core
         if isinstance(core, Attention) and core.mask:
             core = replace(core, mask=core.mask.resized(samples, examples))
-        return replace(
-            self, samples=samples, examples=examples, prologue=prologue, core=core, epilogue=epilogue, live=live
-        )
+        return replace(op, core=core, live=self.live and self.live.resized(samples, examples))
 
     def check(self) -> None:
         """Raise ValueError unless its parts fit together. Kernels take that for granted."""
@@ -191,9 +184,8 @@ class FusedOp:
         sizes = [self.samples, self.examples, *self.size, *self.out_size, *[x.channels for x in self.inputs]]
         _require(bool(self.inputs) and min(sizes) > 0, "a size")
         _require(bool(self.epilogue) and isinstance(self.epilogue[-1], Store), "the last step")
-        _require(
-            not any(isinstance(s, Store) for s in self.prologue) and bool(core or not self.prologue), "the prologue"
-        )
+        stores = any(isinstance(step, Store) for step in self.prologue)
+        _require(not stores and bool(core or not self.prologue), "the prologue")
         for size, mode, _ in [x.resize for x in self.inputs if x.resize]:
             _require(len(size) == len(self.size) <= 3 and min(size) > 0, "an upsampling")
             _require(mode == "linear" or not any(map(operator.mod, self.size, size)), "an upsampling")
@@ -218,13 +210,10 @@ class FusedOp:
         heads, queries, keys = core.queries.number, math.prod(self.size), core.key_count
         fits = core.queries.fits(queries) and core.keys.fits(keys) and core.values.fits(keys)
         fits = fits and core.queries.floats == queries * self.channels and core.queries.width == core.keys.width
-        _require(
-            fits and self.reads_plainly and heads % core.keys.number == heads % core.values.number == 0, "attention"
-        )
-        _require(
-            not core.bias or (core.bias.fits(queries) and (core.bias.number, core.bias.width) == (heads, keys)),
-            "a bias",
-        )
+        grouped = heads % core.keys.number == heads % core.values.number == 0
+        _require(fits and grouped and self.reads_plainly, "attention")
+        if bias := core.bias:
+            _require(bias.fits(queries) and (bias.number, bias.width) == (heads, keys), "a bias")
         if mask := core.mask:
             shape = (mask.samples, mask.examples, mask.channels, math.prod(mask.size), mask.block)
             wanted = (keys, queries * heads) if mask.pitch else (heads, queries * keys)

@@ -67,9 +67,8 @@ def mask_launch(target: Target, op: FusedOp) -> MaskLaunch:
             dense.unflatten(0, (-1, len(x))).copy_(x)
             x = dense
         counted = mask.eps is not None and not mask.centred
-        kernel(
-            x, dense, channels_last, state, mask.counted_scales(target.count_dropped(mask, state)) if counted else None
-        )
+        scales = mask.counted_scales(target.count_dropped(mask, state)) if counted else None
+        kernel(x, dense, channels_last, state, scales)
         return out if dense is out else out.copy_(dense)
 
     return launch

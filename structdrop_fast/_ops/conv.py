@@ -54,10 +54,8 @@ def unmasked_conv(dims: int, x: Tensor, weight: Tensor, bias: Tensor | None, opt
 
 @functools.lru_cache(maxsize=4096)
 def _cpu_gains(x: TensorType, weight: TensorType, options: Options) -> bool:
-    cpu, op = (
-        select.load("cpu"),
-        _fused_op(x, weight, OUTPUT, False, options, (MaskSpec("channel"), 0.0, (0, False, 0))),
-    )
+    cpu = select.load("cpu")
+    op = _fused_op(x, weight, OUTPUT, False, options, (MaskSpec("channel"), 0.0, (0, False, 0)))
     return not (cpu.missing() or cpu.rejects(op) or cpu.is_slower(Pipeline.of(op)))
 
 
@@ -113,11 +111,9 @@ def _options_of(
     if padding == "same" and stride == (1,) * dims and dilation and all(n % 2 for n in taps):
         padding = tuple(d * (n // 2) for d, n in zip(dilation, taps, strict=True))
     padding = _for_each_axis(0 if padding == "valid" else padding, dims, 0)
-    if (
-        not (stride and padding and dilation and isinstance(groups, int))
-        or x[1] != weight[1] * groups
-        or weight[0] % groups
-    ):
+    if not (stride and padding and dilation and isinstance(groups, int)):
+        return None
+    if x[1] != weight[1] * groups or weight[0] % groups:
         return None
     options = stride, padding, dilation, groups
     return options if all(n > 0 for n in _out_size(x, weight, options)) else None
@@ -132,9 +128,7 @@ def _for_each_axis(value: object, dims: int, least: int) -> Size | None:
 
 def _out_size(x: Sequence[int], weight: Sequence[int], options: Options) -> Size:
     axes = zip(x[2:], weight[2:], *options[:3], strict=True)
-    return tuple(
-        (n + 2 * padding - dilation * (taps - 1) - 1) // stride + 1 for n, taps, stride, padding, dilation in axes
-    )
+    return tuple((n + 2 * pad - dilation * (taps - 1) - 1) // stride + 1 for n, taps, stride, pad, dilation in axes)
 
 
 def _checked(x: Sequence[int], weight: Sequence[int], options: tuple) -> Options:
@@ -147,11 +141,8 @@ def _fused_op(x: TensorType, weight: TensorType, job: str, bias: bool, options: 
     """conv(mask(x)) + bias. Its input's gradient is the transposed convolution, and then the mask."""
     stride, padding, dilation, groups = checked = _checked(x.shape, weight.shape, options)
     (rows, channels, *size), out_size = x.shape, _out_size(x.shape, weight.shape, checked)
-    window, masking, store = (
-        Window(weight.shape[2:], stride, dilation, padding, out_size),
-        Drop(mask_of(x, *mask)),
-        Store(x.dtype),
-    )
+    window = Window(weight.shape[2:], stride, dilation, padding, out_size)
+    masking, store = Drop(mask_of(x, *mask)), Store(x.dtype)
     if job == INPUT_GRADIENT:
         back = Conv(weight, window._replace(out_size=tuple(size)), groups, transposed=True)
         return FusedOp((Input(weight.shape[0], x.dtype),), out_size, rows, x.device, (), back, (masking, store))
@@ -200,9 +191,8 @@ def _compute(job: str, x: Tensor, weight: Tensor, other: Tensor | None, argument
     forced = arguments[_ALGORITHM] if len(arguments) > _ALGORITHM else None
     algorithm, given = None if forced is None else _CODES[int(forced)], tuple(map(TensorType.of, tensors))
     with contextlib.nullcontext() if algorithm is None else select.use_route(algorithm):
-        launch = select.cached(
-            _prepare, TensorType.of(x), TensorType.of(weight), job, given, options, (spec, p.item(), draw[1:])
-        )
+        mask = spec, p.item(), draw[1:]
+        launch = select.cached(_prepare, TensorType.of(x), TensorType.of(weight), job, given, options, mask)
     (result,) = launch(tensors, Context(Workspace(), draw.state))
     if job != WEIGHT_GRADIENT:
         return _laid_out(result.movedim(-1, 1), _memory_format(x, weight))

@@ -79,17 +79,17 @@ def is_eager(x: object) -> bool:
     """Whether `x` holds values that Python may branch on: nothing is compiling, watching or transforming the call."""
     if torch.compiler.is_compiling() or type(x) is not Tensor or transforms_active():
         return False
-    watched = torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() or get_proxy_mode() is not None
-    return x.layout == torch.strided and not (x.is_meta or x.is_nested or watched)
+    observed = torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() or get_proxy_mode() is not None
+    return x.layout == torch.strided and not (x.is_meta or x.is_nested or observed)
 
 
 def is_unobserved(x: Tensor) -> bool:
     """Whether nothing needs to see the call as an op. Going round the dispatcher then halves its fixed cost."""
-    watched = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack() or torch.jit.is_tracing()
+    observed = torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack() or torch.jit.is_tracing()
     # Tensors that autograd has wrapped, or whose values it only implies, have no memory to read.
     plain = type(x) in (Tensor, torch.nn.Parameter) and (x.is_cpu or x.is_cuda)
     plain = plain and torch._C._has_storage(x) and not x._is_zerotensor()
-    return plain and not watched and x.layout == torch.strided and not torch._is_functional_tensor(x) and x.numel() > 0
+    return plain and not observed and x.layout == torch.strided and not torch._is_functional_tensor(x) and x.numel() > 0
 
 
 def parse(arguments: tuple) -> tuple[MaskSpec, Tensor, Draw]:

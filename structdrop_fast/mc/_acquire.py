@@ -12,9 +12,9 @@ from torch.utils import data
 
 from .. import _tree
 from .._keys import check_choice, check_int
-from .._tree import Tree
+from .._tree import Inputs, Tree
 from ._batch_bald import Candidates, sampling_job
-from ._dataset.batches import Batches, InputFinder, Inputs, Selector
+from ._dataset.batches import Batches, InputFinder, Selector
 from ._dataset.ranks import Ranks
 from ._deep_ensemble import DeepEnsemble
 from ._monte_carlo import MonteCarlo

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from .. import _tree
-from .._tree import Tree
+from .._tree import Inputs, Tree
 from ..metrics._uncertainty import entropy_of
-from ._dataset.batches import Inputs, Selector
+from ._dataset.batches import Selector
 from ._dataset.predict import Callback, Job
 from ._dataset.ranks import Ranks
 from ._predictor import Predictor

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from .. import _compat, _tree
 from .._compiler.capture import sandbox
-from .._tree import Tree
+from .._tree import Inputs, Tree
 from .._undo import interruptible
 from ..nn._modes import eval_mode
 from ..nn._structure import structural_copy
-from ._dataset.batches import Inputs, without_cache
+from ._dataset.batches import without_cache
 from ._export.capture import Function
 from ._export.program import _as_dict
 from ._monte_carlo import MonteCarlo

@@ -23,7 +23,7 @@ from .._kernels.target import Schedule, capturing
 from .._kernels.workspace import BufferPool, PackedWeights, Workspace
 from .._keys import Key
 from .._keys.key import SAMPLES
-from .._tree import Tree
+from .._tree import Inputs, Tree
 from .._warn import is_out_of_memory, is_too_large, warn
 from ._runtime.graphs import MOST_CHUNKS, Chunked, Graphs, Reduce, WholeCall, keep_for_other_graph
 from ._runtime.precision import Precision, compared
@@ -35,7 +35,7 @@ from ._runtime.stopping import Stopping
 class Request:
     """How far one call has come."""
 
-    inputs: Tree
+    inputs: Inputs
     key: Key
     settings: Settings
     stopping: Stopping | None
@@ -69,7 +69,9 @@ class Engine:
     def __reduce__(self) -> tuple[object, ...]:
         return Engine, ()  # all that it holds is a cache
 
-    def begin(self, model: nn.Module, inputs: Tree, key: Key, settings: Settings, stopping: Stopping | None) -> Request:
+    def begin(
+        self, model: nn.Module, inputs: Inputs, key: Key, settings: Settings, stopping: Stopping | None
+    ) -> Request:
         found = self._cache.find(model, settings.extra_layers, settings.functional, inputs, key, self._workspace)
         call = Request(inputs, key, settings, stopping, *found)
         if any(map(capturing, call.plan.devices)):
@@ -97,7 +99,7 @@ class Engine:
             call.plan, call.start = plan, call.start and plan.continued(call.start)
 
     def chunks(
-        self, model: nn.Module, inputs: Tree, key: Key, settings: Settings, stopping: Stopping | None = None
+        self, model: nn.Module, inputs: Inputs, key: Key, settings: Settings, stopping: Stopping | None = None
     ) -> Iterator[Tree]:
         """Yield the model's output for consecutive chunks of samples, each tensor as (chunk, *shape).
 
@@ -108,7 +110,9 @@ class Engine:
         self._warn_about(call)
         self._autotune(call)
 
-    def reduced(self, model: nn.Module, inputs: Tree, key: Key, settings: Settings, reduce: Reduce, name: str) -> Tree:
+    def reduced(
+        self, model: nn.Module, inputs: Inputs, key: Key, settings: Settings, reduce: Reduce, name: str
+    ) -> Tree:
         """`reduce` of the chunks. On a GPU all of that is one graph, which serves every reduction of this `name`."""
         call = self.begin(model, inputs, key, settings, None)
         plan, graph, sizes = call.plan, None, functools.cache(lambda: settings.chunks(plan))
@@ -218,9 +222,9 @@ class Engine:
                 if stopping is not None and stopping.finished:
                     break
                 share = 1.0
-                if stopping is not None and stopping.rows is not None and not plan.why_whole(stopping.watched):
-                    run = run if run.rows is stopping.rows else plan.with_rows(start, stopping.rows, stopping.watched)
-                    share = len(stopping.rows) / stopping.watched.examples
+                if stopping is not None and stopping.rows is not None and not plan.why_whole(stopping.wanted):
+                    run = run if run.rows is stopping.rows else plan.with_rows(start, stopping.rows, stopping.wanted)
+                    share = len(stopping.rows) / stopping.wanted.examples
 
                 while call.done < part.stop:
                     count = min(settings.chunk(plan, len(part), share), part.stop - call.done, call.most_samples)

@@ -8,14 +8,14 @@ from .._compiler.capture.sandbox import autocast_state
 from .._compiler.executable import timings
 from .._compiler.graph import Node
 from .._kernels import select
-from .._tree import Tree
+from .._tree import Inputs
 from ._reduce import tasks
 from ._runtime.read import ResolvingEngine
 from ._runtime.settings import Options, Settings
 from ._runtime.stopping import Stopping
 
 
-def explain(engine: ResolvingEngine, options: Options, inputs: Tree) -> str:
+def explain(engine: ResolvingEngine, options: Options, inputs: Inputs) -> str:
     model, key, settings, task = options
     call = engine.begin(model, inputs, key, settings, None)
     size = settings.chunks(call.plan)[0]
@@ -42,8 +42,8 @@ def explain(engine: ResolvingEngine, options: Options, inputs: Tree) -> str:
     if settings.tolerance is not None:
         stopping = Stopping(settings.samples, settings.tolerance)
         if stopping.tests:
-            stopping.watch(tasks.reducers(engine.heads(task, inputs, output), output, 1))
-        why_whole = plan.why_whole(stopping.watched) if stopping.watched.examples > 1 else None
+            stopping.reducers(tasks.reducers(engine.heads(task, inputs, output), output, 1))
+        why_whole = plan.why_whole(stopping.wanted) if stopping.wanted.examples > 1 else None
         lines.append(f"tolerance {settings.tolerance:g}: {_stopping(stopping.tests, why_whole)}")
     if settings.cuda_graphs and (graph := engine.graphs.call_of(plan, lambda: settings.chunks(plan))) is not None:
         lines.append(f"CUDA graph: {'replayed' if engine.graphs.has(graph) else 'captured once this shape repeats'}")

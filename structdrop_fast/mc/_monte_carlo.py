@@ -13,11 +13,10 @@ from .. import _compat
 from .._compiler.capture.sandbox import copied
 from .._keys import Key, check_choice, check_int
 from .._keys.key import SAMPLES
-from .._tree import Tree
+from .._tree import Inputs, Tree
 from .._undo import interruptible
 from ..nn._functional import VERSION
 from ..nn._sampling import check_extra_layers, check_functional, check_model, check_stratifiable
-from ._dataset.batches import Inputs
 from ._explain import explain
 from ._export.program import export
 from ._predictor import Predictor, new_seed, unwrap

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _tree
-from .._tree import Tree
+from .._tree import Inputs, Tree
 from ..metrics._inputs import like
-from ._dataset.batches import InputFinder, Inputs, Selector, is_encoding, may_be_padded
+from ._dataset.batches import InputFinder, Selector, is_encoding, may_be_padded
 from ._dataset.predict import Callback, Job
 from ._prediction import Prediction
 from ._reduce.tasks import Heads

@@ -14,14 +14,13 @@ from torch.nn.utils import parametrize
 
 from .. import _compat
 from .._compat import mask_output_in_training  # noqa: F401  pickles name it here
-from .._tree import Tree
+from .._tree import Kwargs, Tree
 from ._composite import DropConv, DropConv1d, DropConv2d, DropConv3d
 from ._masks import MaskLayer, fx_leaf, is_fx_leaf
 
 INPUT, OUTPUT, FUSED = "input_dropout", "output_dropout", "dropout"  # the last is a DropConv's own
 
 Args = tuple[Tree, ...]
-Kwargs = dict[str, Tree]
 
 
 def slots(module: nn.Module) -> dict[str, bool]:

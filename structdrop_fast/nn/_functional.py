@@ -14,6 +14,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinFunctionType, CellType, FrameType, FunctionType, MethodDescriptorType, MethodType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from .. import _ops
 from .._keys import MaskSpec, check_probability
 from .._keys.state import Sampling, current, holder_of
-from .._tree import Tree
+from .._tree import Args, Kwargs, Tree
 from .._undo import Undo, remove_function_mode
 from . import _replacements
 from ._bytecode import drops_unannounced, flag_use, tests_of_false
@@ -74,7 +75,7 @@ class _Off(int):
         return "False"
 
     @classmethod
-    def __torch_function__(cls, func: Callable[..., Tree], types: object, args: Tree = (), kwargs: Tree = None) -> Tree:
+    def __torch_function__(cls, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Tree:
         keywords = {name: False if a is OFF else a for name, a in (kwargs or {}).items()}
         return func(*[False if a is OFF else a for a in args], **keywords)
 
@@ -198,7 +199,7 @@ class FunctionalDropout(TorchFunctionMode):
         children = module._modules.items() if self._version > 1 else ()
         return frozenset(n for n, m in children if id(m) in self._state.sites or m in self._unknown)
 
-    def __torch_function__(self, func: Tree, types: object, args: Tree = (), kwargs: Tree = None) -> Tree:
+    def __torch_function__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Tree:
         if func in self._handlers:
             result = self._handlers[func](self, func, *args, **kwargs or {})
             if result is not None:
@@ -245,14 +246,14 @@ class FunctionalDropout(TorchFunctionMode):
             return input * scales, scales != 0
         return drop and drop(input, p, _ATTENTION if spec is _ELEMENTS and input is self._weights() else spec, inplace)
 
-    def _softmax(self, func: Tree, input: Tensor, *args: Tree, **kwargs: Tree) -> Tensor:
+    def _softmax(self, func: Callable[..., Any], input: Tensor, *args: Tree, **kwargs: Tree) -> Tensor:
         """Attention that is written out drops the result of a softmax over the keys, the last of three or more axes."""
         result, axis = func(input, *args, **kwargs), args[0] if args else kwargs.get("dim")
         if input.dim() > 2 and axis in (-1, input.dim() - 1) and not input.is_nested:
             self._weights = weakref.ref(result)
         return result
 
-    def _cast(self, func: Tree, x: Tensor, /, *args: Tree, **kwargs: Tree) -> object:
+    def _cast(self, func: Callable[..., Any], x: Tensor, /, *args: Tree, **kwargs: Tree) -> object:
         result = func(x, *args, **kwargs)
         if x is self._weights() and isinstance(result, Tensor):
             self._weights = weakref.ref(result)
@@ -266,12 +267,12 @@ class FunctionalDropout(TorchFunctionMode):
         drop = self._attention_dropper(args[10], training)
         return drop and _replacements.multi_head_attention_forward(drop, *args, training=True, **kwargs)
 
-    def _recurrent(self, func: Tree, *args: Tree, **kwargs: Tree) -> object:
+    def _recurrent(self, func: Callable[..., Any], *args: Tree, **kwargs: Tree) -> object:
         layers, p, flag = (1, 0, False) if kwargs else args[4:7] if isinstance(args[3], bool) else args[5:8]
         drop = self._dropper(p, flag) if layers > 1 else None
         return drop and _replacements.recurrent(drop, func, *args)
 
-    def _random(self, func: Tree, *args: Tree, **kwargs: Tree) -> Tensor | None:
+    def _random(self, func: Callable[..., Any], *args: Tree, **kwargs: Tree) -> Tensor | None:
         """Inside an unknown dropout, random numbers come from the mask stream, so that the seed fixes them."""
         frame = sys._getframe(2)
         owner = self.owner(frame) if kwargs.get("generator") is None else None

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import fx, nn
 
-from .._tree import Tree
+from .._tree import Kwargs, Tree
 from ._attach import unmask
 from ._sites import masking_of
 from ._structure import structural_copy
@@ -86,7 +86,7 @@ class _Tracer(Tracer):
         self.calls: Counter[nn.Module] = Counter()
         self.blocks: dict[fx.Node, nn.Module] = {}  # from a result to the innermost module that returns it
 
-    def record(self, m: nn.Module, forward: Callable[..., Tree], args: tuple, kwargs: dict[str, Tree]) -> Tree:
+    def record(self, m: nn.Module, forward: Callable[..., Tree], args: tuple, kwargs: Kwargs) -> Tree:
         result = super().record(m, m.forward, args, kwargs)  # not through its hooks
         self.calls[m] += 1
         if isinstance(result, fx.Proxy) and not isinstance(m, nn.Sequential):  # which would call a new child

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import fx, nn
 
-from .._tree import Tree
+from .._tree import Kwargs, Tree
 from .._undo import fork_safe_lock
 
 _tracing = fork_safe_lock()
@@ -26,10 +26,10 @@ class Tracer(fx.Tracer):
             return attr_val
         return super().getattr(attr, attr_val, parameter_proxy_cache)
 
-    def call_module(self, m: nn.Module, forward: Callable[..., Tree], args: tuple, kwargs: dict[str, Tree]) -> Tree:
+    def call_module(self, m: nn.Module, forward: Callable[..., Tree], args: tuple, kwargs: Kwargs) -> Tree:
         if threading.get_ident() != self._thread:
             return forward(*args, **kwargs)
         return self.record(m, forward, args, kwargs)
 
-    def record(self, m: nn.Module, forward: Callable[..., Tree], args: tuple, kwargs: dict[str, Tree]) -> Tree:
+    def record(self, m: nn.Module, forward: Callable[..., Tree], args: tuple, kwargs: Kwargs) -> Tree:
         return super().call_module(m, forward, args, kwargs)

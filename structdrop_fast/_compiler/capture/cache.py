@@ -12,7 +12,7 @@ from ..._cache import LRUCache
 from ..._kernels import select
 from ..._kernels.workspace import Workspace
 from ..._keys import Key
-from ..._tree import Tree
+from ..._tree import Inputs, Tree
 from ..._warn import is_out_of_memory
 from ...nn._checks import check_dropout, check_gathered
 from ...nn._sites import ExtraLayers, is_named
@@ -52,7 +52,7 @@ class PlanCache:
         model: nn.Module,
         extra_layers: ExtraLayers,
         functional: int,
-        inputs: Tree,
+        inputs: Inputs,
         key: Key,
         workspace: Workspace,
     ) -> tuple[Plan, Run | None, Recorded | None]:
@@ -103,7 +103,7 @@ class PlanCache:
         return info if info.model is model and info.guards.holds() else None
 
 
-def _new_plan(info: ModelInfo, inputs: Tree, key: Key) -> tuple[Plan, Tree]:
+def _new_plan(info: ModelInfo, inputs: Inputs, key: Key) -> tuple[Plan, Tree]:
     if any(hasattr(type(module), "unshard") or "_fsdp_wrapped_module" in module._modules for module in info.names):
         return Plan.unrecorded(info, key, Unplannable("FSDP gathers its weights as it runs")), None
     try:
@@ -125,7 +125,7 @@ def _check_model(model: nn.Module, extra_layers: ExtraLayers) -> None:
             raise ValueError(f"extra_layers names {extra!r}, which is not in the model")
 
 
-def _signature(inputs: Tree, key: Key, info: ModelInfo) -> Hashable | None:
+def _signature(inputs: Inputs, key: Key, info: ModelInfo) -> Hashable | None:
     """All that a plan depends on but the model, or None if the inputs hold an object that could hide a change."""
     leaves: list[Tree] = []
     marks: list[object] = [_tree.flatten(inputs, leaves), key.masks, key.stratified and key.samples, autocast_state()]

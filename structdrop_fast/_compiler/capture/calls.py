@@ -5,6 +5,7 @@ import threading
 import types
 from collections.abc import Callable, Sequence
 from operator import is_
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from torch._C import DisableTorchFunction, _DisableTorchDispatch
 from torch.nn.parallel import DistributedDataParallel
 
 from ... import _tree
-from ..._tree import Tree
+from ..._tree import Kwargs, Tree
 from ..._undo import Undo
 from ...nn._sites import is_named, masking_of
 from .. import traits
@@ -35,7 +36,7 @@ class Calls:
         self._last_event = self._last_effect = -1
         self._polled, self._generators = 0, list(map(state_of, info.guards.generators))
 
-    def emit(self, op: Tree, args: tuple[Tree, ...], kwargs: dict[str, Tree], outputs: Sequence[Value],
+    def emit(self, op: Tree, args: tuple[Tree, ...], kwargs: Kwargs, outputs: Sequence[Value],
              writes: tuple[Lifetime, ...] = ()) -> None:  # fmt: skip
         self.time += 1
         work = traits.work_of(op, args, outputs) if not any(isinstance(a, Tensor) for a in args) else 0
@@ -89,7 +90,7 @@ class Calls:
             raise TypeError("a call returns a jagged tensor")
         return copied(result)
 
-    def run(self, kind: str, target: Tree, args: Tree, kwargs: Tree, function: Callable[..., Tree], *,
+    def run(self, kind: str, target: Callable[..., Any], args: Tree, kwargs: Tree, function: Callable[..., Tree], *,
             name: str | None = None, reason: str | None = None) -> Tree:  # fmt: skip
         """Call `function`, which does what `target` does. With a `reason`, the call is opaque and has effects."""
         outer = self.current
@@ -139,12 +140,8 @@ class Calls:
         parts = _tree.leaves(result)
         others = list(parts)
         for at, x in enumerate(parts):
-            if (
-                isinstance(x, Tensor)
-                and not isinstance(x, nn.Parameter)
-                and _passes(x)
-                and type(value := self.value_of(x)) is Value
-            ):
+            is_activation = isinstance(x, Tensor) and not isinstance(x, nn.Parameter) and _passes(x)
+            if is_activation and type(value := self.value_of(x)) is Value:
                 if (value.life.born < call.start or value.life in seen) and call.kind != "op":
                     with DisableTorchFunction(), _DisableTorchDispatch():
                         view, metadata = x.view_as(x), Metadata.of(x)

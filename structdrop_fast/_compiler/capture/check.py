@@ -1,5 +1,7 @@
 """Compares a new plan's sample 0 with the pass that it was recorded from: a net under what recording cannot see."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -7,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ... import _tree
 from ..._kernels.target import capturing
 from ..._keys import Key
-from ..._tree import Tree
+from ..._tree import Args, Inputs, Kwargs, Tree
 from ..._undo import Undo
 from ..._warn import is_out_of_memory
 from ..plan import Plan
@@ -17,7 +19,7 @@ _BOUND = 1e-4  # of the largest value
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def disagreement(chunk: Tree, plain: Tree, plan: Plan, inputs: Tree, key: Key) -> str | None:
+def disagreement(chunk: Tree, plain: Tree, plan: Plan, inputs: Inputs, key: Key) -> str | None:
     """How the chunk's first sample differs from the plain pass by more than rounding, or None if it does not."""
     ours, theirs = [y[0] for y in _tree.leaves(chunk, Tensor)], _tree.leaves(plain, Tensor)
     if [(y.shape, y.dtype) for y in ours] != [(y.shape, y.dtype) for y in theirs]:
@@ -53,7 +55,7 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return float(difference) / (float(expected.abs().nan_to_num(0, 0, 0).max()) or 1e-30)
 
 
-def _precise_pass(plan: Plan, inputs: Tree, key: Key, dtype: torch.dtype) -> list[Tensor] | None:
+def _precise_pass(plan: Plan, inputs: Inputs, key: Key, dtype: torch.dtype) -> list[Tensor] | None:
     """None if a hook would see it, if it would draw other numbers, or if it does not fit."""
     if any(part.call.has_effects for part in plan.opaque):
         return None
@@ -83,6 +85,6 @@ class _Upcast(TorchDispatchMode):
             return x.to(self._dtype) if isinstance(x, Tensor) else self._dtype
         return x
 
-    def __torch_dispatch__(self, func: Tree, types: Tree, args: Tree = (), kwargs: Tree = None) -> Tree:
+    def __torch_dispatch__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Tree:
         args, kwargs = _tree.tree_map(self.raised, (args, kwargs or {}))
         return _tree.tree_map(self.raised, func(*args, **kwargs))

@@ -62,9 +62,9 @@ class ModelGuards:
         self.held: list[tuple[Tree, nn.Module]] = []  # the modules' attributes, and containers among them
         self._seen: dict[object, object] = {}
         self._waiting: dict[str, list[tuple[Tree, str]]] = collections.defaultdict(list)
-        self._dicts: list[Tree] = []
+        self._dicts: list[dict[str, object]] = []
         self._views: list[tuple[Iterable[object], ...]] = []  # of the dicts that are guarded whole
-        self._named_in: list[Tree] = []  # and of the others, each entry's dict and name
+        self._named_in: list[dict[str, object]] = []  # and of the others, each entry's dict and name
         self._named: list[str] = []
         self._sequences: list[Iterable[object]] = []
         self._modules: list[nn.Module] = []
@@ -223,9 +223,8 @@ class ModelGuards:
             self._attributes(attributes)
         elif isinstance(attributes, dict):
             self._guard_items(attributes)
-            self._follow_attributes(
-                value, list(attributes), owner if kind.__module__.startswith(_PLUMBING) else None, place
-            )
+            owner_of_attributes = owner if kind.__module__.startswith(_PLUMBING) else None
+            self._follow_attributes(value, list(attributes), owner_of_attributes, place)
         self._follow([kind])
         self._slots(value)
 
@@ -387,8 +386,7 @@ def _globals_in(code: types.CodeType) -> frozenset[str]:
 def state_of(generator: Tree) -> object:
     if isinstance(generator, random.Random):
         return generator.getstate()
-    state = (
-        generator.bit_generator.state if isinstance(generator, numpy.random.Generator) else generator.get_state(False)
-    )
+    is_new = isinstance(generator, numpy.random.Generator)
+    state = generator.bit_generator.state if is_new else generator.get_state(False)
     inner = [part.tobytes() if isinstance(part, numpy.ndarray) else part for part in state["state"].values()]
     return inner, state.get("has_gauss"), state.get("has_uint32")

@@ -50,7 +50,7 @@ def launch_opaque(node: Node, sampled: Sequence[bool]) -> Launch:
                 own[leaf] = x if leaf.metadata is None else leaf.metadata.put_on(x)
             return own[leaf] if type(leaf) is Value else leaf
 
-        def answer(module: nn.Module, /, *args: Tree, **kwargs: Tree) -> Tree:
+        def precomputed_call(module: nn.Module, /, *args: Tree, **kwargs: Tree) -> Tree:
             if not queues[module] or (found := queues[module].popleft()) is None:
                 return module._call_impl(*args, **kwargs)
             assert run.sandbox is not None
@@ -59,7 +59,7 @@ def launch_opaque(node: Node, sampled: Sequence[bool]) -> Launch:
             return _tree.tree_map(copy_of, found[0].result)
 
         with Undo() as undo:
-            intercept(undo, {module: functools.partial(answer, module) for module in part.precomputed})
+            intercept(undo, {module: functools.partial(precomputed_call, module) for module in part.precomputed})
             for kind, dtype in call.autocast:
                 _enter_autocast(undo, kind, dtype)
             for t in range(run.count):
@@ -110,12 +110,8 @@ def _call(part: Opaque, run: Run, sample: int, arguments: Tree, own: dict[Value,
         after = _tree.leaves(arguments)
         kept = len(after) == len(before) and all(map(is_, after, before))
         in_step = sandbox is None or all(sandbox.state.calls[site] == n for site, n in part.calls_after.items())
-        if not (
-            kept
-            and in_step
-            and _keeps_aliases(call, before, result)
-            and all(own[value]._version == version for value, version in versions.items())
-        ):
+        unwritten = (own[value]._version == version for value, version in versions.items())
+        if not (kept and in_step and _keeps_aliases(call, before, result) and all(unwritten)):
             raise Mismatch(part)
     return result, [own[value] for value in call.overwritten]
 

@@ -1,6 +1,7 @@
 """Turns what a pass does to tensors into nodes: ATen's ops, our masks, and the values that Python reads."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..._ir.cores import TensorType
 from ..._keys import MaskSpec
 from ..._keys.key import CALLS
-from ..._tree import Tree, leaves
+from ..._tree import Args, Kwargs, Tree, leaves
 from ..._undo import Undo
 from .. import traits
 from ..functions import OnCopies, recurrent, tensors_in
@@ -60,7 +61,7 @@ class Ops(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # `sampling` holds torch.compile off already
 
-    def __torch_dispatch__(self, func: Tree, types: Tree, args: Tree = (), kwargs: Tree = None) -> Tree:
+    def __torch_dispatch__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Tree:
         kwargs = kwargs or {}
         if func.namespace == "profiler":
             return func(*args, **kwargs)
@@ -82,7 +83,7 @@ class Ops(TorchDispatchMode):
                 return self._record(func, args, kwargs)
             return self._calls.run("op", func, args, kwargs, lambda *a, **k: self._record(func, a, k), reason=reason)
 
-    def _record(self, op: OpOverload, args: tuple[Tree, ...], kwargs: dict[str, Tree]) -> Tree:
+    def _record(self, op: OpOverload, args: tuple[Tree, ...], kwargs: Kwargs) -> Tree:
         if op is aten.lift_fresh.default:
             self.constants += 1
             constant = Value.of(args[0].clone())
@@ -93,9 +94,8 @@ class Ops(TorchDispatchMode):
         *operands, keywords = self._values(args, kwargs)
         if not traits.trait_of(op).reads and type(operands[0]) is Value:
             like = operands[0].type
-            operands[0] = Value(
-                like, Lifetime(-1), torch.empty((), dtype=like.dtype, device=like.device).expand(like.shape)
-            )
+            unread = torch.empty((), dtype=like.dtype, device=like.device).expand(like.shape)
+            operands[0] = Value(like, Lifetime(-1), unread)
         for x in written:
             self._calls.before_write(x)
         try:
@@ -111,7 +111,7 @@ class Ops(TorchDispatchMode):
             self._calls.break_whole_graph("it rearranges or reinterprets memory that tensors share")
         return result
 
-    def _add(self, op: OpOverload, operands: tuple[Tree, ...], keywords: dict[str, Tree], args: tuple[Tree, ...],
+    def _add(self, op: OpOverload, operands: tuple[Tree, ...], keywords: Kwargs, args: tuple[Tree, ...],
              places: Sequence[int | str], written: list[Tensor], result: Tree) -> None:  # fmt: skip
         calls, memory, trait = self._calls, self._memory, traits.trait_of(op)
         results, written = ([x for x in tensors if is_plain(x)] for tensors in (tensors_in([result]), written))
@@ -180,7 +180,9 @@ class Ops(TorchDispatchMode):
             else:
                 self._calls.break_graph("Python reads a sparse, nested, quantised or wrapped tensor")
 
-    def recurrent(self, function: Tree, x: Tensor, states: Tree, weights: list[Tensor], *flags: Tree) -> Tree:
+    def recurrent(
+        self, function: Callable[..., Any], x: Tensor, states: Tree, weights: list[Tensor], *flags: Tree
+    ) -> Tree:
         """One node for all the steps and layers. cuDNN's way to its weights could not be followed either."""
         *options, batch_first = flags
         states = [state.transpose(0, 1) for state in tensors_in([states])]
@@ -191,7 +193,7 @@ class Ops(TorchDispatchMode):
             self._calls.emit(recurrent, operands, {}, [self._memory.define(r, self._calls.time) for r in results])
         return y if batch_first else y.transpose(0, 1), *[state.transpose(0, 1) for state in last]
 
-    def _values(self, args: Sequence[Tree], kwargs: dict[str, Tree]) -> list[Tree]:
+    def _values(self, args: Args, kwargs: Kwargs) -> list[Tree]:
         def convert(a: Tree) -> Tree:
             if isinstance(a, (list, tuple)):
                 return [convert(item) for item in a]
@@ -207,7 +209,7 @@ class Reads(TorchFunctionMode):
         super().__init__()
         self._calls, self._ops = calls, ops
 
-    def __torch_function__(self, func: Tree, types: Tree, args: Tree = (), kwargs: Tree = None) -> Tree:
+    def __torch_function__(self, func: Any, types: object, args: Args = (), kwargs: Kwargs | None = None) -> Tree:
         calls, ops, name, kwargs = self._calls, self._ops, getattr(func, "__name__", ""), kwargs or {}
         if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":
             with DisableTorchFunction(), _DisableTorchDispatch():
@@ -231,7 +233,7 @@ class Reads(TorchFunctionMode):
         return result
 
 
-def _is_one_node(func: Tree, args: Tree) -> bool:
+def _is_one_node(func: Callable[..., Any], args: Tree) -> bool:
     """Whether this call of a recurrent function has a padded batch of plain tensors, no dropout and no casts."""
     padded = func is getattr(torch, func.__name__) and len(args) == 9 and isinstance(args[3], bool)
     plain = all(type(x) in (Tensor, torch.nn.Parameter) and is_plain(x) for x in tensors_in(args))

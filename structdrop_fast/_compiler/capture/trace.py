@@ -10,7 +10,7 @@ from torch._C import DisableTorchFunction, _DisableTorchDispatch
 
 from ... import _tree
 from ..._keys import Key
-from ..._tree import Tree
+from ..._tree import Inputs, Tree
 from ..._undo import Undo
 from ...nn._sites import is_named, masking_of
 from ..graph import GraphBreak, Trace, Value, needed
@@ -20,7 +20,7 @@ from .ops import Ops, Reads
 from .sandbox import ModelInfo, Sandbox, Snapshot, copied, stop_caching_casts
 
 
-def record(info: ModelInfo, inputs: Tree, key: Key) -> tuple[Trace, Tree]:
+def record(info: ModelInfo, inputs: Inputs, key: Key) -> tuple[Trace, Tree]:
     """The trace, and the pass's output."""
     sandbox, generators = Sandbox(info, key), _global_generators()
     with Undo() as cleanup:

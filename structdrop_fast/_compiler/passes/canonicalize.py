@@ -103,9 +103,8 @@ def _instance_norm(node: Node, makers: dict[Value, Node]) -> Node | None:
     view, *repeats = filter(None, made)
     if trait_of(view.op).axes is not Axes.RESHAPED or row.shape != (1, shape[0] * shape[1], *shape[2:]):
         return None
-    if view.inputs[0].shape != shape or any(
-        r.op is not aten.repeat.default or r.args[1] != [shape[0]] for r in repeats
-    ):
+    repeated = all(r.op is aten.repeat.default and r.args[1] == [shape[0]] for r in repeats)
+    if view.inputs[0].shape != shape or not repeated:
         return None
     vectors = [None if value is None else makers[value].inputs[0] for value in (weight, bias)]
     return norm.doing(functions.instance_norm, view.inputs[0], *vectors, eps, outputs=node.outputs)

@@ -15,7 +15,7 @@ _NOTHING = Value.of(torch.empty(0, device="cpu"))  # in the place of an output t
 ROWS_ARE_NOT_EXAMPLES = "a mask's rows are not the examples"
 
 
-class Watched(NamedTuple):
+class Wanted(NamedTuple):
     """The part of the model's output that is wanted."""
 
     examples: int
@@ -29,12 +29,11 @@ class Whole(Exception):
 class EarlyExit:
     """Knows which axis of each sampled value holds the examples, one after another. Raises `Whole`."""
 
-    def __init__(self, graph: Graph, watched: Watched) -> None:
+    def __init__(self, graph: Graph, wanted: Wanted) -> None:
         nodes, sampled = list(filter(graph.runs_for_each_sample, graph.nodes)), graph.sampled
-        self._outputs = outputs = [
-            y if wanted else _NOTHING for y, wanted in zip(graph.outputs, watched.tensors, strict=True)
-        ]
-        self._nodes, self._sampled, self._examples = needed(nodes, outputs), sampled, watched.examples
+        outputs = [y if used else _NOTHING for y, used in zip(graph.outputs, wanted.tensors, strict=True)]
+        self._outputs = outputs
+        self._nodes, self._sampled, self._examples = needed(nodes, outputs), sampled, wanted.examples
         self._axes: dict[Value, int] = {}
         self._sources = {node: self._follow(node) for node in self._nodes}
         if any(value in sampled and self._axes[value] != 0 for value in outputs):
@@ -66,16 +65,12 @@ class EarlyExit:
         if not node.outputs:
             raise Whole(f"{node.call.name} takes the whole batch")
         counts = isinstance(node.op, FusedOp) and any(mask.eps is not None for mask in node.op.masks)
-        if (
-            counts
-            or (isinstance(node.op, Site) and node.op.spec.count_kept)
-            or name_of(node.op).endswith("_batch_norm")
-        ):
+        counts = counts or (isinstance(node.op, Site) and node.op.spec.count_kept)
+        if counts or name_of(node.op).endswith("_batch_norm"):
             raise Whole(f"{node.call.name} normalises over the batch")
         shape = node.outputs[0].shape
-        if masks_in(node) and (
-            shape[0] != self._examples or any(self._axes.get(value, 0) != 0 for value in node.inputs)
-        ):
+        by_example = shape[0] == self._examples and all(self._axes.get(value, 0) == 0 for value in node.inputs)
+        if masks_in(node) and not by_example:
             raise Whole(ROWS_ARE_NOT_EXAMPLES)
         for axis in [axis for axis, size in enumerate(shape) if size and size % self._examples == 0]:
             with contextlib.suppress(Mixed):

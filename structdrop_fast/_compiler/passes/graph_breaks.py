@@ -1,7 +1,7 @@
 """Cuts the opaque parts out of a trace: the smallest calls that hold its breaks, and that nothing leaks in or out of.
 
 The model's own Python runs such a call for each sample. Modules that it calls before its first graph break are not run
-again, but answer from the plan.
+again, but take their results from the plan.
 """
 
 import bisect
@@ -79,26 +79,26 @@ def _opaque(trace: Trace, call: Call, cause: GraphBreak, span: Span) -> tuple[li
     def drawn(start: int, stop: float) -> Counter[int]:
         return Counter(site for time, site in trace.draws if start <= time <= stop)
 
-    made, answered, wanted = _answered(trace, call, cause.time, span)
+    made, planned_calls, wanted = _precomputable(trace, call, cause.time, span)
     precomputed: dict[nn.Module, list[tuple[Call, Counter[int]] | None]] = {}
     for child in made:
-        if child.kind == "module" and any(other.target is child.target for other in answered):
-            answer = (child, drawn(child.start, child.stop)) if child in answered else None
-            precomputed.setdefault(child.target, []).append(answer)  # type: ignore[arg-type]
+        if child.kind == "module" and any(other.target is child.target for other in planned_calls):
+            result = (child, drawn(child.start, child.stop)) if child in planned_calls else None
+            precomputed.setdefault(child.target, []).append(result)  # type: ignore[arg-type]
     inputs = list(dict.fromkeys([*_tree.leaves(call.arguments, Value), *wanted]))
     outputs = [] if call is trace.root else _results(call)
     until = drawn(0, call.stop)
     after = {site: until[site] for site in drawn(call.stop, float("inf"))}
     op = Opaque(call, cause, precomputed, inputs, outputs, drawn(0, call.start), after)
-    work = sum(node.work for node in span(call)) - sum(node.work for child in answered for node in span(child))
+    work = sum(node.work for node in span(call)) - sum(node.work for child in planned_calls for node in span(child))
     node = Node(op, tuple(inputs), {}, tuple(Value(value.type) for value in outputs), call, call.stop, work)
-    return [node for node in span(call) if answered and node.time < cause.time], node
+    return [node for node in span(call) if planned_calls and node.time < cause.time], node
 
 
-def _answered(trace: Trace, call: Call, until: int, span: Span) -> tuple[list[Call], list[Call], list[Value]]:
-    """The calls that are made before the time `until`, those of them that can be answered, and the values wanted.
+def _precomputable(trace: Trace, call: Call, until: int, span: Span) -> tuple[list[Call], list[Call], list[Value]]:
+    """The calls that are made before the time `until`, those of them that can be precomputed, and the values wanted.
 
-    A result that only answered calls read, and that is dead by then, need not be computed.
+    A result that only precomputed calls read, and that is dead by then, need not be computed.
     """
     refused: set[Call] = set()
 
@@ -112,24 +112,24 @@ def _answered(trace: Trace, call: Call, until: int, span: Span) -> tuple[list[Ca
 
     while True:
         made = dict(calls_in(call))
-        answered = [child for child, fits in made.items() if fits]
-        skipped = {node for child in answered for node in span(child)}
+        planned_calls = [child for child, fits in made.items() if fits]
+        skipped = {node for child in planned_calls for node in span(child)}
         read = {value.life for node in span(call) if node not in skipped for value in node.inputs}
 
         def matters(life: Lifetime, read: set[Lifetime] = read) -> bool:
             return life in read or life.dead > until
 
         before = len(refused)
-        for child in answered:
+        for child in planned_calls:
             results = {value.life for value in _tree.leaves(child.result, Value)}
             written = {life for node in span(child) for life in node.writes}
             born = {value.life for node in span(child) for value in node.outputs if value.life.born >= child.start}
-            # An answer is a copy: it can neither alias nor overwrite what is older, nor leave anything else behind.
+            # Its result is a copy: it can neither alias nor overwrite what is older, nor leave anything else behind.
             if any(map(matters, (results | written) - born)) or any(map(matters, born - results)):
                 refused.add(child)
         if len(refused) == before:
-            values = [value for child in answered for value in _tree.leaves(child.result, Value)]
-            return list(made), answered, [value for value in values if matters(value.life)]
+            values = [value for child in planned_calls for value in _tree.leaves(child.result, Value)]
+            return list(made), planned_calls, [value for value in values if matters(value.life)]
 
 
 def _leaky(nodes: list[Node], outputs: list[Value], parts: dict[Call, GraphBreak], span: Span) -> Iterator[Call]:

@@ -84,12 +84,8 @@ def _channel_axes(graph: Graph) -> dict[Value, int]:
     for view in wanted:
         axes.setdefault(*view)
     for node in reversed(graph.nodes):
-        if (
-            node.inputs
-            and node.outputs
-            and (y := node.outputs[0]) in axes
-            and (pattern_of(node) or trait_of(node.op).free)
-        ):
+        y = node.outputs[0] if node.inputs and node.outputs else None
+        if y is not None and y in axes and (pattern_of(node) or trait_of(node.op).free):
             for x in node.inputs:
                 if x.numel == y.numel or node.op is torch.ops.aten.cat.default:
                     follow(node, MapView(y, axes[y]), x)

@@ -28,13 +28,8 @@ def merge_products(graph: Graph, targets: Targets) -> Graph:
                 given = (*first.args[1:], None)[:2] + (*node.args[1:], None)[:2]
                 nodes.append(Node(functions.merged, given, {}, (weight, bias), node.call, node.time, a * b * c))
                 changed.add(node)
-                node = replace(
-                    node,
-                    op=op,
-                    args=(first.args[0], weight, bias),
-                    parts=first.parts + node.parts,
-                    work=node.work * a // b,
-                )
+                args, parts = (first.args[0], weight, bias), first.parts + node.parts
+                node = replace(node, op=op, args=args, parts=parts, work=node.work * a // b)
         nodes.append(node)
     return graph.with_nodes(nodes) if changed else graph
 

@@ -174,11 +174,7 @@ def axis_of(node: Node, known: Mapping[Value, int]) -> tuple[MapView, int] | Non
         return MapView(node.inputs[0], 1), 1
     if node.op in (aten.addmm.default, aten.mm.default):
         return MapView(node.inputs[-2], 1), 1
-    if (
-        node.op is aten.mean.dim
-        and known.get(x := node.inputs[0])
-        and not node.args[2]
-        and len(node.outputs[0].shape) == 2
-    ):
+    flattens = node.op is aten.mean.dim and not node.args[2] and len(node.outputs[0].shape) == 2
+    if flattens and known.get(x := node.inputs[0]):
         return (MapView(x, known[x]), 1) if known[x] not in given_axes(node) else None
     return None

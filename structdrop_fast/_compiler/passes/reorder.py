@@ -28,9 +28,8 @@ class _Rewriter:
 
     def add(self, node: Node) -> None:
         node = node.reading(self.same)
-        rule = (
-            _undone if trait_of(node.op).axes is Axes.RESHAPED else _RULES.get(node.op) if callable(node.op) else None
-        )
+        rule = _RULES.get(node.op) if callable(node.op) else None
+        rule = _undone if trait_of(node.op).axes is Axes.RESHAPED else rule
         if rule and (y := rule(self, node)):
             self.same[node.outputs[0]] = y
         else:
@@ -90,14 +89,9 @@ def _examples_first(r: _Rewriter, node: Node) -> Value | None:
 def _bias_first(r: _Rewriter, node: Node) -> Value | None:
     """PyTorch adds a linear layer's bias last if its input is not contiguous. Move the bias into the product."""
     x, bias = node.args
-    if (
-        node.kwargs
-        or not isinstance(x, Value)
-        or not isinstance(bias, Value)
-        or bias.stored is None
-        or len(x.shape) < 3
-        or bias.type[::2] != (x.shape[-1:], x.type.dtype)
-    ):
+    if node.kwargs or not (isinstance(x, Value) and isinstance(bias, Value)) or bias.stored is None:
+        return None
+    if len(x.shape) < 3 or (bias.shape, bias.type.dtype) != (x.shape[-1:], x.type.dtype):
         return None
     if (moved := r.maker(x, Axes.PERMUTED)) and moved.args[1] == [1, 0, 2]:
         return r.permute(node, r.emit(node, node.op, (moved.args[0], bias), moved.args[0].shape), [1, 0, 2])
@@ -121,25 +115,19 @@ def _convolve_first(r: _Rewriter, node: Node) -> Value | None:
         y = r.emit(node, node.op, (small, *node.args[1:]), (*shape[:2], *small.shape[2:]))
         return r.emit(resize, resize.op, (y, *resize.args[1:]), shape)
     joined = r.maker(x, aten.cat.default)
-    if (
-        not joined
-        or joined.args[1] % len(shape) != 1
-        or any(part.type.dtype != x.type.dtype or len(part.shape) != len(shape) for part in joined.inputs)
-    ):
+    if not joined or joined.args[1] % len(shape) != 1:
         return None
-    saved = sum(
-        part.shape[1] * (1 - up.inputs[0].numel / part.numel) for part in joined.inputs if (up := r.upsampling(part)[0])
-    )
+    if any(part.type.dtype != x.type.dtype or len(part.shape) != len(shape) for part in joined.inputs):
+        return None
+    upsampled = [(part, up) for part in joined.inputs if (up := r.upsampling(part)[0])]
+    saved = sum(part.shape[1] * (1 - up.inputs[0].numel / part.numel) for part, up in upsampled)
     if saved < _LEAST_SAVED * len(joined.inputs):
         return None
     total = None
     for part, stop in zip(joined.inputs, itertools.accumulate(part.shape[1] for part in joined.inputs), strict=True):
         own = Value(weight.type._replace(shape=(shape[1], part.shape[1], *weight.shape[2:])))
-        r.add(
-            dataclasses.replace(
-                node.doing(aten.slice.Tensor, weight, 1, stop - part.shape[1], stop, 1, outputs=[own]), work=0
-            )
-        )
+        sliced = node.doing(aten.slice.Tensor, weight, 1, stop - part.shape[1], stop, 1, outputs=[own])
+        r.add(dataclasses.replace(sliced, work=0))
         y = r.emit(node, node.op, (part, own, None if total else bias, *node.args[3:]), shape)
         total = r.emit(node, aten.add.Tensor, (y, total), shape) if total else y
     return total

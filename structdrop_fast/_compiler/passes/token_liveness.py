@@ -68,11 +68,8 @@ def _cells(view: Strided) -> Span:
     _, cells, channels = view.root.shape
     first = view.offset % (row := cells * channels)
     last = first + sum((size - 1) * stride for axis in view.axes for size, stride in axis if stride % row)
-    return (
-        None
-        if last >= row or last // channels - first // channels + 1 == cells
-        else (first // channels, last // channels + 1)
-    )
+    start, stop = first // channels, last // channels + 1
+    return None if last >= row or stop - start == cells else (start, stop)
 
 
 class _Spans:

@@ -62,9 +62,8 @@ def from_map(source: Value, view: MapView, at: Node) -> list[Node]:
 def from_heads(source: Value, heads: int, at: Node) -> list[Node]:
     """Nodes that make attention's own result, by heads and then queries, of (examples, queries, heads * width)."""
     examples, queries, channels = source.shape
-    split, moved = (
-        source.resized((examples, *axes, channels // heads)) for axes in ((queries, heads), (heads, queries))
-    )
+    split = source.resized((examples, queries, heads, channels // heads))
+    moved = source.resized((examples, heads, queries, channels // heads))
     return [
         view_node(at, source, split),
         view_node(at, split, moved, [0, 2, 1, 3]),

@@ -224,15 +224,12 @@ class _Parser:
         return tuple(found)
 
     def activation(self, terms: tuple[Term, ...], keeps_zero: bool = False) -> Steps:
-        step = self.take(
-            lambda s: isinstance(s, Activate) and _is_vector(s) and (not keeps_zero or ACTIVATIONS[s.name].keeps_zero)
-        )
+        names = [name for name, row in ACTIVATIONS.items() if not keeps_zero or row.keeps_zero]
+        step = self.take(lambda s: isinstance(s, Activate) and _is_vector(s) and s.name in names)
         return Steps(terms, step.name, self._term(step)) if step else Steps(terms)
 
     def mask(self, size: Size) -> Mask | None:
-        step = self.take(
-            lambda s: isinstance(s, Drop) and not s.transposed and not s.mask.centred and s.mask.over(size)
-        )
+        step = self.take(lambda s: isinstance(s, Drop) and not (s.transposed or s.mask.centred) and s.mask.over(size))
         return step and step.mask.over(size)
 
     def token_mask(self) -> Mask | None:

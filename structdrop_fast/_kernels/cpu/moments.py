@@ -22,9 +22,8 @@ def add_softmax(
     """
     (samples, rows, classes, cells), cpu = logits.shape, torch.device("cpu")
     check("the model's output", logits, logits.shape, torch.float32, cpu)
-    job = MomentsStruct(
-        logits.data_ptr(), samples=samples, rows=rows, classes=classes, steps=logits.stride(), earlier=earlier
-    )
+    job = MomentsStruct(logits.data_ptr(), samples=samples, rows=rows, classes=classes)
+    job.steps, job.earlier = logits.stride(), earlier
     job.cells = cells if resize is None else math.prod(resize.size)
     if resize is not None and (small := resize.inputs[0].resize):
         if math.prod(small.size) != cells or not logits.mT.is_contiguous():

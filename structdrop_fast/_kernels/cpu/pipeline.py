@@ -88,9 +88,8 @@ class PipelineLaunch:
         if number is not None and number < len(self._inputs):
             return PlaceStruct(_TENSOR, self._entry(number), math.prod(self._inputs[number].shape) // row_floats)
         if number in self._schedule.outputs:
-            return PlaceStruct(
-                _TENSOR, self._schedule.outputs.index(number), self._layers[number - len(self._inputs)].rows
-            )
+            rows = self._layers[number - len(self._inputs)].rows
+            return PlaceStruct(_TENSOR, self._schedule.outputs.index(number), rows)
         for kind, offsets in zip((_GROUP_ARENA, _ARENA), self._offsets, strict=True):
             if number in offsets:
                 return PlaceStruct(kind, offsets[number])
@@ -125,10 +124,8 @@ class PipelineLaunch:
         struct.centre_product = self._place(layer.centre_product, layer.row_floats)
         struct.span = self._place(layer.span, 2)
         if core := layer.attention:
-            numbers, parts = (
-                iter([layer.inputs[0].tensor, *layer.attended]),
-                (core.queries, core.keys, core.values, core.bias),
-            )
+            numbers = iter([layer.inputs[0].tensor, *layer.attended])
+            parts = core.queries, core.keys, core.values, core.bias
             heads = [
                 HeadsStruct(self._place(next(numbers), x.floats), *x[:6]) if x else HeadsStruct(count=1) for x in parts
             ]

@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from torch.utils import data
 
 from ... import _tree
-from ..._tree import Tree
+from ..._tree import Inputs, Tree
 from .loaders import in_data_order, with_indices
 from .ranks import Ranks, checksum
 
-Inputs = tuple[tuple[object, ...], dict[str, object]]
 Selector = int | str | Callable[[Tree], object] | None
 
 _INPUT_KEYS = ("image", "images", "img", "input", "inputs", "pixel_values", "x")

@@ -14,10 +14,10 @@ import numpy
 from torch import Tensor, nn
 
 from ... import _tree
-from ..._tree import Tree
+from ..._tree import Inputs, Tree
 from .._reduce.tasks import Heads, heads_as_json
 from .._runtime.read import Reading
-from .batches import Batch, Batches, InputFinder, Inputs, Selector
+from .batches import Batch, Batches, InputFinder, Selector
 from .ranks import Ranks
 from .stores import DiskStore, Store
 from .upload import Uploader

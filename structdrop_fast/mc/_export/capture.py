@@ -15,8 +15,7 @@ from ..._compiler.traits import WHOLE
 from ..._keys import Key
 from ..._ops import CONVOLUTIONS
 from ..._ops.masks import MASK_SCHEMA
-from ..._tree import Tree
-from .._dataset.batches import Inputs
+from ..._tree import Inputs, Tree
 
 
 class Function(nn.Module):

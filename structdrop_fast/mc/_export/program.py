@@ -12,8 +12,7 @@ from torch.utils import _pytree
 from ..._compiler.explain import reason_of
 from ..._compiler.graph import name_of
 from ..._compiler.plan import Plan
-from ..._tree import Tree
-from .._dataset.batches import Inputs
+from ..._tree import Inputs, Tree
 from .._prediction import Prediction
 from .._reduce.gaussian import NOISES
 from .._reduce.moments import statistics

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ... import _tree
-from ..._tree import Tree
+from ..._tree import Inputs, Tree
 from ...nn._structure import structural_copy
-from .._dataset.batches import InputFinder, Inputs, may_be_padded
+from .._dataset.batches import InputFinder, may_be_padded
 from .._prediction import Prediction
 from .moments import JOINT, Moments
 from .tasks import Head, Heads
@@ -50,7 +50,7 @@ class Padding:
 
     unpadded: Tensor  # booleans (examples, length)
     model: nn.Module
-    inputs: Tree
+    inputs: Inputs
     zeroed: bool  # whether padded positions get probabilities of 0
     known: dict[Hashable, Axes]
 
@@ -118,7 +118,7 @@ def exported_masking(model: nn.Module, example: Inputs, heads: Heads) -> Callabl
     return masked
 
 
-def halved(inputs: Tree, length: int) -> Tree:
+def halved(inputs: Inputs, length: int) -> Tree:
     """The inputs with only the first half of each sequence of that length."""
 
     def cut(x: Tensor) -> Tensor:
@@ -128,7 +128,7 @@ def halved(inputs: Tree, length: int) -> Tree:
 
 
 @torch.no_grad()
-def plain_pass(model: nn.Module, inputs: Tree) -> list[Tensor]:
+def plain_pass(model: nn.Module, inputs: Inputs) -> list[Tensor]:
     """The tensors that the model returns in eval mode. Neither its buffers nor the inputs are written."""
     model = structural_copy(model)
     args, kwargs = _tree.replace(inputs, Tensor, map(torch.clone, _tree.leaves(inputs, Tensor)))

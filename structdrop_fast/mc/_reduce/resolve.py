@@ -14,7 +14,7 @@ from ..._compiler.capture.trace import record
 from ..._compiler.graph import Trace
 from ..._kernels.target import capturing
 from ..._keys import Key
-from ..._tree import Tree
+from ..._tree import Inputs, Tree
 from .endings import LOGIT_KINDS, Ending, Kind, endings
 from .gaussian import NOISES
 from .tasks import Head, Heads, Task, check_head, children, given_heads
@@ -36,7 +36,7 @@ class Resolver:
         self._info: ModelInfo | None = None  # of a model without plans, whose passes are recorded here
         self._recorded = LRUCache[Hashable, tuple[Ending, ...]](16)
 
-    def heads(self, task: Task, source: Trace | nn.Module, inputs: Tree, chunk: Tree) -> Heads:
+    def heads(self, task: Task, source: Trace | nn.Module, inputs: Inputs, chunk: Tree) -> Heads:
         """For each tensor of `chunk`, a chunk of the output for `inputs`, its options with none left open.
 
         `source` is the recorded pass, or else the model, of which one more pass is then recorded if need be.
@@ -62,7 +62,7 @@ class Resolver:
         self.latest[name] = found
         return found
 
-    def _endings(self, source: Trace | nn.Module, inputs: Tree) -> tuple[Ending, ...]:
+    def _endings(self, source: Trace | nn.Module, inputs: Inputs) -> tuple[Ending, ...]:
         if isinstance(source, Trace):
             if source not in self._traced:
                 self._traced[source] = endings(source)
@@ -75,7 +75,7 @@ class Resolver:
         return self._recorded.get_or_make(kind, lambda: _record_endings(info, inputs))
 
 
-def _record_endings(info: ModelInfo, inputs: Tree) -> tuple[Ending, ...]:
+def _record_endings(info: ModelInfo, inputs: Inputs) -> tuple[Ending, ...]:
     try:
         trace, _ = record(info, inputs, Key(0))
     except (torch.OutOfMemoryError, MemoryError):

@@ -9,7 +9,7 @@ from torch import Tensor
 from ... import _tree
 from ..._keys import Key
 from ..._keys.key import SEEDS
-from ..._tree import Tree
+from ..._tree import Inputs, Tree
 from .._reduce.moments import JOINT
 from .._reduce.tasks import Head, Heads
 from .settings import Settings
@@ -26,10 +26,10 @@ def check_augment(augment: object) -> None:
 
 
 def flipped(
-    run: Callable[[Tree, Key, Settings], Iterator[Tree]],
+    run: Callable[[Inputs, Key, Settings], Iterator[Tree]],
     heads: Callable[[Tree], Heads],
     augment: Augment,
-    inputs: Tree,
+    inputs: Inputs,
     key: Key,
     settings: Settings,
     stopping: Stopping | None = None,

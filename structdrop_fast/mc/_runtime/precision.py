@@ -15,7 +15,7 @@ from ..._compiler.narrow_plan import NarrowPlan, narrowed
 from ..._compiler.passes.narrow import Layer
 from ..._compiler.plan import Plan
 from ..._ir.formats import EXACT, FORMATS
-from ..._tree import Tree
+from ..._tree import Inputs, Tree
 from .settings import Settings
 
 PRECISIONS = (EXACT, "fast")
@@ -51,7 +51,7 @@ class Precision:
         self._calls_left = 0
         self.shift = Shift()
 
-    def plan_for(self, exact: Plan, inputs: Tree, settings: Settings, sample: Sampler) -> Plan:
+    def plan_for(self, exact: Plan, inputs: Inputs, settings: Settings, sample: Sampler) -> Plan:
         """The plan for this call. It is checked first if that is due."""
         scale = _scale_of(inputs)
         if exact.opaque or not math.isfinite(scale) or (settings.stratified and settings.samples < 4):
@@ -138,7 +138,7 @@ def shift_of(narrow: list[Tensor], exact: list[Tensor], samples: int) -> Shift:
     return Shift(*map(max, zip(*shifts, strict=True)))
 
 
-def _scale_of(inputs: Tree) -> float:
+def _scale_of(inputs: Inputs) -> float:
     """The largest magnitude among the floating-point inputs, or infinity for a NaN. A mask's -inf does not count."""
     tensors = [x.as_subclass(Tensor) for x in _tree.leaves(inputs, Tensor) if x.is_floating_point() and x.numel()]
     return max((float(x.nan_to_num(math.inf, math.inf, 0).abs().amax()) for x in tensors), default=0.0)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ... import _tree
 from ..._keys import Key
-from ..._tree import Tree
+from ..._tree import Inputs, Tree
 from ..._undo import interruptible
 from .._dataset.batches import without_cache
 from .._engine import Engine, Request
@@ -36,12 +36,14 @@ class ResolvingEngine(Engine):
         super().__init__()
         self.resolver, self._thread = Resolver(), threading.local()
 
-    def begin(self, model: nn.Module, inputs: Tree, key: Key, settings: Settings, stopping: Stopping | None) -> Request:
+    def begin(
+        self, model: nn.Module, inputs: Inputs, key: Key, settings: Settings, stopping: Stopping | None
+    ) -> Request:
         request = super().begin(model, without_cache(model, inputs), key, settings, stopping)
         self._thread.trace = request.plan.trace
         return request
 
-    def heads(self, task: Task, inputs: Tree, chunk: Tree) -> Heads:
+    def heads(self, task: Task, inputs: Inputs, chunk: Tree) -> Heads:
         return self.resolver.heads(task, self._thread.trace, inputs, chunk)
 
 
@@ -59,7 +61,7 @@ class Reading(NamedTuple):
         return self.unpadded is None and self.weights is None
 
     def reducers(
-        self, heads: Heads, chunk: Tree, task: Task, model: nn.Module, inputs: Tree, resolver: Resolver
+        self, heads: Heads, chunk: Tree, task: Task, model: nn.Module, inputs: Inputs, resolver: Resolver
     ) -> list[Moments | None]:
         found = tasks.reducers(heads, chunk, task.temperature)
         if self.weights is not None:
@@ -98,7 +100,7 @@ def predictions(chunks: Chunks, settings: Settings, reducers: Callable[[Tree], l
     if settings.tolerance is None or len(settings.rounds) == 1:
         return join_pairs(_reduce(chunks, reducers))
     stopping = Stopping(settings.samples, settings.tolerance)
-    return join_pairs(_reduce(chunks, lambda chunk: stopping.watch(reducers(chunk)), stopping))
+    return join_pairs(_reduce(chunks, lambda chunk: stopping.reducers(reducers(chunk)), stopping))
 
 
 def _reduce(chunks: Chunks, make: Callable[[Tree], Sequence[Reducer | None]], stopping: Stopping | None = None) -> Tree:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ... import _tree
-from ..._compiler.passes.early_exit import Watched
+from ..._compiler.passes.early_exit import Wanted
 from .._prediction import Prediction
 from .._reduce.moments import Moments
 
@@ -45,7 +45,7 @@ def rounds(samples: int, tolerance: float | None) -> list[range]:
     return [range(first, end) for first, end in zip([0, *ends], [*ends, samples], strict=True)]
 
 
-def watched_of(moments: Sequence[Moments | None]) -> Watched:
+def wanted_of(moments: Sequence[Moments | None]) -> Wanted:
     """The part of the model's output that decides when to stop."""
     shapes = [tuple(part.shape) for part in moments if part is not None]
     if len({shape[:1] for shape in shapes}) > 1:
@@ -53,7 +53,7 @@ def watched_of(moments: Sequence[Moments | None]) -> Watched:
             f"tolerance stops examples, which lie along axis 0 of every output, but the outputs have the shapes "
             f"{shapes}; leave the others out with task="
         )
-    return Watched(math.prod(shapes[0][:1]), tuple(part is not None for part in moments))
+    return Wanted(math.prod(shapes[0][:1]), tuple(part is not None for part in moments))
 
 
 class Stopping:
@@ -63,13 +63,13 @@ class Stopping:
         self._tolerance = tolerance
         self.tests = [part.stop for part in rounds(samples, tolerance)[:-1]]
         self._outputs: list[Output] = []
-        self.watched = Watched(0, ())
+        self.wanted = Wanted(0, ())
         self.rows: Tensor | None = None  # the examples still sampled, once any has stopped
         self.finished = False
 
-    def watch(self, moments: Sequence[Moments | None]) -> list["Output | None"]:
+    def reducers(self, moments: Sequence[Moments | None]) -> list["Output | None"]:
         """Reducers to use in place of `moments`."""
-        self.watched = watched_of(moments)
+        self.wanted = wanted_of(moments)
         outputs = [None if part is None else Output(part) for part in moments]
         self._outputs = [output for output in outputs if output is not None]
         least = max(least_samples(self._tolerance, output.moments.link) for output in self._outputs)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ... import _tree
 from ..._keys import check_int
-from ..._tree import Tree
-from .._dataset.batches import Batch, Inputs
+from ..._tree import Inputs, Tree
+from .._dataset.batches import Batch
 from .._dataset.predict import Job, Settings
 from .._dataset.ranks import Ranks
 from .._dataset.stores import DiskStore, Store

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ... import _tree
-from .._dataset.batches import Batch, Inputs
+from ..._tree import Inputs
+from .._dataset.batches import Batch
 from .._dataset.ranks import Ranks, checksum
 from .grid import Grid
 

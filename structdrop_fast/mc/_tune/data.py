@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ... import _tree
-from ..._tree import Tree
+from ..._tree import Inputs, Tree
 from ...nn._modes import eval_mode
-from .._dataset.batches import Batches, InputFinder, Inputs, Selector, describe
+from .._dataset.batches import Batches, InputFinder, Selector, describe
 from .._dataset.ranks import Ranks
 from .._reduce.resolve import Resolver
 from .._reduce.tasks import Head, Names, Task, children

@@ -10,9 +10,8 @@ import torch
 from torch import nn
 
 from ..._compiler.capture.sandbox import copied
-from ..._tree import Tree
+from ..._tree import Inputs, Tree
 from ...nn._residuals import CONVOLUTIONS, find_residuals
-from .._dataset.batches import Inputs
 from .data import scores_of
 
 _DEPTHS = 4  # places besides the head

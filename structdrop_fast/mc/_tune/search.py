@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ... import _tree
+from ..._tree import Inputs
 from ...nn._structure import structural_copy
-from .._dataset.batches import Inputs
 from .._monte_carlo import MonteCarlo
 from . import places, tail
 from .candidate import Dropout, rates_of

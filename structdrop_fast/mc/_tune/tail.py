@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ..._keys.state import current
-from ..._tree import Tree
+from ..._tree import Inputs, Tree
 from ...nn import sampling
 from ...nn._structure import structural_copy
-from .._dataset.batches import Inputs
 from .data import scores_of
 from .places import ModuleCall, run
 

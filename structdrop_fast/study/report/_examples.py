@@ -12,9 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import _tree
-from ..._tree import Tree
+from ..._tree import Inputs, Tree
 from ...mc import Prediction
-from ...mc._dataset.batches import Inputs
 from ...metrics._inputs import PADDING, by_class
 
 _SHOWN, _SHOWN_MAPS = 12, 6

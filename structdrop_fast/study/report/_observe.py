@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ... import _tree
-from ..._tree import Tree
+from ..._tree import Inputs, Tree
 from ...mc import DeepEnsemble, MonteCarlo, Prediction
-from ...mc._dataset.batches import Batches, InputFinder, Inputs, Selector
+from ...mc._dataset.batches import Batches, InputFinder, Selector
 from ...mc._dataset.ranks import Ranks
 from ...mc._reduce.tasks import children
 from ...mc._runtime.read import Reading
