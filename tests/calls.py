@@ -156,9 +156,17 @@ class ConvCall(NamedTuple):
         return self.call().expected(dtype)[0].movedim(-1, 1)
 
     def expected_gradients(self, gradient):
-        """By autograd, in float64."""
-        x, weight = (t.detach().double().requires_grad_() for t in (self.x, self.weight))
-        return torch.autograd.grad(self._replace(x=x, weight=weight).expected(), (x, weight), gradient.double())
+        """By autograd, in float64, for a convolution with only a mask before it."""
+        x, weight = (t.detach().double().clone(memory_format=torch.contiguous_format) for t in (self.x, self.weight))
+        masked = (
+            _masks.drop(x.requires_grad_(), self.before.mask, self.before.state)
+            if self.before.mask
+            else x.requires_grad_()
+        )
+        y = torch.convolution(
+            masked, weight.requires_grad_(), None, *self.geometry[:3], False, [0], self.geometry.groups
+        )
+        return torch.autograd.grad(y, (x, weight), gradient.double())
 
     def run(self, route=None, **fields):
         return self.call(**fields).run(route)[0].movedim(-1, 1)

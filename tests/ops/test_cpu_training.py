@@ -70,6 +70,22 @@ def test_a_layer_trains_on_the_kernels_and_saves_no_mask(launched, layout, dropo
         assert relative_error(actual, expected) < 1e-5
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(("dims", "taps", "side"), [(1, 7, 129), (1, 1, 40), (3, 3, 13), (3, 1, 6)])
+def test_1d_and_3d_layers_train_on_the_kernels(launched, instruction_set, dims, taps, side, stride):
+    dropout = getattr(sd, f"DropBlock{dims}d")(0.2, 2)
+    layer = getattr(sd, f"DropConv{dims}d")(24, 19, taps, stride, taps // 2, dropout=dropout)
+    x, results = torch.randn(1, 24, *[side] * dims, requires_grad=True), []
+    for backend in ("reference", "cpu"):
+        torch.manual_seed(0)
+        with sd.use_backend(backend):
+            y = layer(x)
+        results.append([y.detach(), *torch.autograd.grad(y, [x, *layer.parameters()], torch.randn(y.shape))])
+    assert launched == ["sd_pipeline", "sd_pipeline", "sd_conv_weight_gradient"]
+    for expected, actual in zip(*results, strict=True):
+        assert relative_error(actual, expected) < 1e-5
+
+
 def test_a_dropped_nan_reaches_no_gradient(launched):
     x, weight = channels_last(torch.randn(4, 16, 16, 16)), torch.randn(16, 16, 3, 3, requires_grad=True)
     layer = sd.DropConv2d(16, 16, 3, padding=1, bias=False, dropout=sd.Dropout(0.3))
@@ -84,11 +100,11 @@ def test_a_dropped_nan_reaches_no_gradient(launched):
     assert x.grad[dropped].eq(0).all()
 
 
-def test_other_padding_at_stride_2_gives_the_input_gradient_to_pytorch(launched):
+def test_any_padding_at_stride_2(launched):
     layer = sd.DropConv2d(16, 16, 3, 2).to(memory_format=torch.channels_last)
     x = torch.randn(4, 16, 33, 33, requires_grad=True)
     (actual,) = torch.autograd.grad(layer(x).sum(), x)
-    assert launched == ["sd_pipeline", "sd_conv_weight_gradient"]
+    assert launched == ["sd_pipeline", "sd_pipeline", "sd_conv_weight_gradient"]
     torch.testing.assert_close(actual, torch.autograd.grad(F.conv2d(x, layer.weight, None, 2).sum(), x)[0])
 
 
