@@ -15,12 +15,13 @@ class Entry(NamedTuple):
     channels: int  # 0 for tokens
     size: tuple[int, ...]
     task: Any = "classification"
+    tiny_side: int = 32
 
     def build(self, tiny: bool) -> tuple[nn.Module, Tensor]:
         """The model and one example, in PyTorch's default layout."""
         if not self.channels:
             return self.make().eval(), torch.randint(1000, 2000, (1, 8 if tiny else self.size[0]))
-        shape = (self.channels, *[min(side, 32) if tiny else side for side in self.size])
+        shape = (self.channels, *[min(side, self.tiny_side) if tiny else side for side in self.size])
         return networks.settle(self.make(), torch.randn(4, *shape)), torch.randn(1, *shape)
 
 
@@ -53,9 +54,7 @@ def _resnet18() -> nn.Module:
 
 
 def _vit() -> nn.Module:
-    return importlib.import_module("timm").create_model(
-        "vit_small_patch16_224", proj_drop_rate=0.1, dynamic_img_size=True
-    )
+    return importlib.import_module("timm").create_model("vit_small_patch16_224", proj_drop_rate=0.1)
 
 
 def _segformer() -> nn.Module:
@@ -82,7 +81,7 @@ FIELD = {
 }
 ATTENTION_AND_BILINEAR = {
     "segformer_b0": Entry(_segformer, 3, (256, 256), "segmentation"),
-    "vit_small": Entry(_vit, 3, _PHOTO),
+    "vit_small": Entry(_vit, 3, _PHOTO, tiny_side=224),
     "distilbert": Entry(lambda: _HuggingFace("DistilBert", "SequenceClassification", attention_dropout=0.0), 0, (64,)),
     "deeplabv3plus": Entry(lambda: _smp("DeepLabV3Plus", "resnet18"), 3, _PHOTO, "segmentation"),
 }

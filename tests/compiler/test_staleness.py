@@ -319,7 +319,8 @@ def test_packed_sequences_of_other_lengths(masked_first):
     assert ("opaque:" in mc.explain(x, lengths)) == masked_first
 
 
-def test_the_cache_is_bounded_and_keeps_what_is_in_use(recordings):
+def test_the_cache_is_bounded_and_keeps_what_is_in_use(recordings, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_SIGNATURES", 16)
     mc = sd.MonteCarlo(Base(), 2, seed=0)
     for rows in range(2, 40):
         mc(torch.randn(1, 8)), mc(torch.randn(rows, 8))
