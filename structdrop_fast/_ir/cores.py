@@ -165,6 +165,7 @@ class Attention:
     safe: bool = False  # a query that sees no key gives 0, and not NaN
     mask: Mask | None = None  # of (keys, queries, heads) if it has a pitch, and else of (heads, queries, keys)
     key_span: bool = False
+    bias_dtype: torch.dtype | None = None  # if it is not the op's
 
 
 Core = Conv | WeightGradient | MatMul | Pool | Mean | Attention

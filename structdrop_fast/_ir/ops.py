@@ -155,7 +155,8 @@ class FusedOp:
             case Attention() as core:
                 for x in filter(None, (core.keys, core.values, core.bias)):
                     rows = (self.samples if x.sampled else 1) * (self.examples if x.by_example else 1)
-                    found.append(Argument((rows, x.floats), self.dtype, x.sampled, x.by_example))
+                    dtype = (x is core.bias and core.bias_dtype) or self.dtype
+                    found.append(Argument((rows, x.floats), dtype, x.sampled, x.by_example))
                 found += [span] * core.key_span
         return *found, *read_by(self.epilogue, self.out_size, self.out_channels), *[span] * self.span
 

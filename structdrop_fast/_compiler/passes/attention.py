@@ -1,6 +1,8 @@
 """Finds attention: `scaled_dot_product_attention`, or its products, softmax and dropout written out."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -38,12 +40,15 @@ def attention(b: Builder, node: Node) -> Candidate:
 
 def _written_out(b: Builder, node: Node) -> Candidate:
     """Walks back from the product with V: through the dropout, the softmax, biases and scales, to that of Q and K."""
-    softmax, site, shape = _before_dropout(b, _maker(b, node.args[0]))
+    dtype = node.outputs[0].type.dtype
+    reals = {dtype, torch.promote_types(dtype, torch.float32)}  # a half type's scores may be float32, as a kernel's are
+    maker = functools.partial(_maker, b, reals)
+    softmax, site, shape = _before_dropout(maker, maker(node.args[0]))
     require(softmax.op in _SOFTMAXES and given_axes(softmax) == [len(softmax.outputs[0].shape) - 1])
     require(len(shape) > 2 and shape[-2:] == node.args[0].shape[1:] and shape[-1] == softmax.outputs[0].shape[-1])
     shape = (shape[0], math.prod(shape[1:-2]), *shape[-2:])
 
-    last, scale, bias, fills, by_head = _maker(b, softmax.args[0]), 1.0, None, False, None
+    last, scale, bias, fills, by_head = maker(softmax.args[0]), 1.0, None, False, None
     while last.op is not aten.bmm.default:
         require(last.inputs)
         (scores, *others), result, unscaled = last.inputs, last.outputs[0], scale == 1 and by_head is None
@@ -69,8 +74,8 @@ def _written_out(b: Builder, node: Node) -> Candidate:
                 require(last.op is aten.add.Tensor and not fills)
                 scores, other = (other, scores) if other in b.sampled or scores.shape != result.shape else last.inputs
                 bias = _with_bias(b, last, bias, other, shape)
-        require(scores.type[::2] == result.type[::2])
-        last = _maker(b, scores)
+        require(scores.shape == result.shape and {scores.type.dtype, result.type.dtype} <= reals)
+        last = maker(scores)
     require(last.outputs[0].shape == node.args[0].shape)
     (q, k), v = last.inputs[-2:], node.args[1]
     queries = (*shape[:3], q.shape[-1])
@@ -85,26 +90,32 @@ def _written_out(b: Builder, node: Node) -> Candidate:
     return _op(b, node, operands, shape, bias, scale, fills=fills, safe=safe, mask=mask)
 
 
-def _maker(b: Builder, value: Value) -> Node:
-    """The node that makes a value which nothing else reads, past any reshapes."""
+def _maker(b: Builder, reals: set[torch.dtype], value: Value) -> Node:
+    """The node that makes a value which nothing else reads, past any reshapes, and casts among `reals`."""
     maker = b.graph.makers.get(value)
     if maker is None or len(b.graph.readers[value]) != 1:
         raise NoMatch
     of_einsum = maker.op is aten.permute.default and maker.args[1] == [0, 1, 2, 4, 3] and value.shape[4] == 1
-    return _maker(b, maker.inputs[0]) if of_einsum or trait_of(maker.op).axes is Axes.RESHAPED else maker
+    passes = of_einsum or _casts(maker, reals) or trait_of(maker.op).axes is Axes.RESHAPED
+    return _maker(b, reals, maker.inputs[0]) if passes else maker
 
 
-def _before_dropout(b: Builder, last: Node) -> tuple[Node, Node | None, tuple[int, ...]]:
+def _casts(node: Node, dtypes: set[torch.dtype]) -> bool:
+    types = [x.type for x in (*node.inputs, *node.outputs)]
+    return node.op is aten._to_copy.default and all(x.dtype in dtypes and x.device == types[0].device for x in types)
+
+
+def _before_dropout(maker: Callable[[Value], Node], last: Node) -> tuple[Node, Node | None, tuple[int, ...]]:
     """If `last` ends a dropout of attention's weights: the node before it, its mask's node, and the weights' shape."""
     if last.op is aten.permute.default:  # attention's own stream counts over (examples, keys, queries, heads)
-        order, site = [axis % len(last.args[1]) for axis in last.args[1]], _maker(b, last.args[0])
+        order, site = [axis % len(last.args[1]) for axis in last.args[1]], maker(last.args[0])
         require(isinstance(site.op, Site) and site.op.spec.kind == "attention")
-        first = _maker(b, site.args[0])
+        first = maker(site.args[0])
         require(first.op is aten.permute.default and order == first.args[1] == [0, *range(len(order) - 1, 0, -1)])
-        return _maker(b, first.args[0]), site, first.inputs[0].shape
+        return maker(first.args[0]), site, first.inputs[0].shape
     if isinstance(last.op, Site):
         require(last.op.spec.kind == "element" and len(last.outputs[0].shape) == 4 and not last.op.spec.count_kept)
-        return _maker(b, last.args[0]), last, last.outputs[0].shape
+        return maker(last.args[0]), last, last.outputs[0].shape
     return last, None, last.outputs[0].shape
 
 
@@ -122,9 +133,9 @@ def _op(
     if bias is not None:
         require(bias not in b.sampled)
         operands = [*operands, _operand(b, node, b.emit(node, aten.expand.default, (bias,), shape), shape)]
-        options["bias"] = operands[3].heads
+        options |= {"bias": operands[3].heads, "bias_dtype": operands[3].value.type.dtype}
         require(operands[3].heads.number == shape[1])
-    require(all(x.value.type[2:] == like[2:] for x in operands))
+    require(all(x.value.type[2:] == like[2:] for x in (q, k, v)) and operands[-1].value.type.device == like.device)
     core = Attention(q.heads, k.heads, v.heads, keys, scale * q.scale * k.scale, **options)
     source = Input(q.heads.floats // queries, like.dtype, q.heads.sampled)
     op = FusedOp((source,), (queries,), examples, like.device, (), core, (Store(like.dtype),))
@@ -141,7 +152,8 @@ def _factor(node: Node) -> float | None:
 
 def _with_bias(b: Builder, at: Node, bias: Value | None, more: Value, shape: tuple[int, ...]) -> Value:
     """`bias + more`, to broadcast over (examples, heads, queries, keys). `more` does so over the result of `at`."""
-    require(more not in b.sampled and more.type.dtype == at.outputs[0].type.dtype)
+    require(more not in b.sampled and more.type.dtype.is_floating_point)
+    require(bias is None or bias.type.dtype == more.type.dtype == at.outputs[0].type.dtype)
     if at.outputs[0].shape != shape:
         more = b.emit(at, aten.view.default, (b.emit(at, aten.expand.default, (more,), at.outputs[0].shape),), shape)
     if bias is None:
@@ -155,7 +167,7 @@ def _operand(
 ) -> _Operand:  # fmt: skip
     """A value as (examples, heads, tokens, width), or those last two `transposed`: where it lies, or else a copy."""
     order = [0, 1, 3, 2] if transposed else [0, 1, 2, 3]
-    source, scale = _source(b, value, scaled)
+    source, scale = _source(b, value, scaled, at.outputs[0].type.dtype)
     view, sizes = source.reshaped(shape), [shape[axis] for axis in order]
     heads = view and _heads(view.permuted(order), sizes)
     if not heads or (whole_tokens and (heads.floats % sizes[2] or heads.number != sizes[1] or not heads.by_example)):
@@ -169,14 +181,16 @@ def _operand(
     return _Operand(heads._replace(sampled=sampled), root, scale)
 
 
-def _source(b: Builder, value: Value, scaled: bool) -> tuple[Strided, float]:
-    """Back through views and, if `scaled`, through products with numbers, which the op's scale can take over."""
+def _source(b: Builder, value: Value, scaled: bool, dtype: torch.dtype) -> tuple[Strided, float]:
+    """Back through views, casts up from `dtype` and, if `scaled`, products with numbers, which the op's scale takes."""
     maker = b.makers.get(value)
+    if maker and value.type.dtype.itemsize > dtype.itemsize and _casts(maker, {dtype, torch.float32}):
+        return _source(b, maker.inputs[0], scaled, dtype)
     if maker and scaled and (factor := _factor(maker)) and maker.inputs[0].type.dtype == value.type.dtype:
-        view, scale = _source(b, maker.inputs[0], scaled)
+        view, scale = _source(b, maker.inputs[0], scaled, dtype)
         return view, scale * factor
     if maker and maker.inputs and trait_of(maker.op).free:
-        view, scale = _source(b, maker.inputs[0], scaled)
+        view, scale = _source(b, maker.inputs[0], scaled, dtype)
         if (own := view.through(maker, value)) is not None:
             return own, scale
     return b.views.get(value) or Strided.of(value), 1.0
