@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import structdrop_fast as sd
 from structdrop_fast._compiler.capture.sandbox import ModelInfo
 from structdrop_fast._compiler.capture.trace import record
+from structdrop_fast._compiler.narrow_plan import narrowed
 from structdrop_fast._compiler.passes import fold_norms
 from structdrop_fast._compiler.plan import Plan
 from structdrop_fast._kernels import checks, select, self_check
@@ -192,7 +193,7 @@ class Recorded:
         return Plan(self.info, trace, self.key)
 
     @torch.no_grad()
-    def replay(self, log, warm=True):
+    def replay(self, log, warm=True, fast=False):
         """With all the samples in one chunk. Unless `warm`, all that came before counts as inside."""
         inside = []
 
@@ -208,6 +209,7 @@ class Recorded:
             return predictions(chunks, self.settings, lambda chunk: [moments.Moments(chunk, "softmax")])
 
         plan, inputs = self.plan(), [on_gpu(value.type) for value in self.trace.inputs]
+        plan = narrowed(plan, {}, self.settings.samples, 1 << 40) if fast else plan
         sizes, recorder = [self.settings.samples], mock.Mock(record=capture)
         call = graphs.WholeCall(plan, inputs, self.key, Workspace(), reduce, sizes, recorder)
         call(inputs, self.key)

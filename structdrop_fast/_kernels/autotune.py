@@ -35,12 +35,13 @@ _choices: dict[Kind, tuple[str, str]] = {}  # a schedule's name, and the reason 
 def flags(device: torch.device) -> tuple[bool, ...]:
     """The settings of PyTorch that a choice depends on."""
     cudnn = torch.backends.cudnn
-    return _deterministic(), hardware.allows_tf32(device), bool(cudnn.enabled), bool(cudnn.benchmark)
+    tf32 = hardware.allows_tf32(device), hardware.allows_matmul_tf32(device)
+    return _deterministic(), *tf32, bool(cudnn.enabled), bool(cudnn.benchmark)
 
 
 def choose(first: Schedule, *rivals: Schedule) -> Schedule:
     """The one that autotuning has chosen. Until it has, the first, which then lists its rivals."""
-    if not rivals:
+    if all(_name(rival) == _name(first) for rival in rivals):
         return first
     first = first._replace(rivals=rivals)
     if _deterministic() or _when() == "never":

@@ -11,12 +11,13 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from .._ir.cores import Conv, TensorType, WeightGradient
+from .._ir.cores import Conv, MatMul, TensorType
+from .._ir.formats import EXACT
 from .._ir.ops import FusedOp, Pipeline
 from .._ir.steps import Multiply, operand_of
 from .._warn import is_out_of_memory, is_strict, last_words
 from ..reference import _masks
-from .gpu import hardware, recorder
+from .gpu import costs, hardware, recorder
 from .target import Context, Kernel
 from .workspace import Workspace
 
@@ -27,12 +28,8 @@ Run = Callable[[], list[Tensor]]
 
 
 def estimate(op: FusedOp) -> float:
-    """Its seconds by count, on a GPU that does 5e13 multiply-adds or moves 1e12 bytes in one, and launches in 5e-6."""
-    conv = op.core.conv if isinstance(op.core, WeightGradient) else op.core
-    products = op.rows * math.prod((*conv.window.out_size, *conv.weight.shape)) if isinstance(conv, Conv) else 0
-    moved = sum(math.prod(a.shape) * a.dtype.itemsize for a in op.arguments)
-    moved += sum(math.prod(op.result_shape) * dtype.itemsize for dtype in op.results)
-    return max(products / 5e13, moved / 1e12, 5e-6)
+    """Its seconds by count, whatever its number format."""
+    return max(costs.products(op) / costs.TF32, costs.moved_bytes(op) / costs.BYTES, costs.LAUNCH)
 
 
 def empty(of: TensorType) -> Tensor:
@@ -49,8 +46,8 @@ def random_inputs(pipeline: Pipeline) -> list[Tensor]:
     tensors = [empty(of).normal_(generator=generator) for of in pipeline.inputs]
     readers = [*op.inputs, *filter(operand_of, op.prologue), *filter(None, [op.core]), *filter(operand_of, op.epilogue)]
     for at, reader in zip(numbers, readers, strict=True):
-        if isinstance(reader, Conv):
-            tensors[at] /= math.sqrt(tensors[at].numel() / reader.out_channels)
+        if isinstance(reader, Conv | MatMul):
+            tensors[at] /= math.sqrt(tensors[at].numel() / op.out_channels)
         elif isinstance(reader, Multiply):
             tensors[at].sigmoid_().add_(0.5)
     return tensors
@@ -61,7 +58,8 @@ def measure(pipeline: Pipeline, kernels: dict[str, Kernel]) -> tuple[dict[str, f
     (op,), tensors = pipeline.ops, random_inputs(pipeline)
     state, expected = _state(op), None
     live = slice(None) if op.live is None else ~_masks.dropped_cells(op.live, state).flatten()
-    bound, clock_of = max(tolerance(dtype, op.device) for dtype in (op.dtype, *op.results)), _clocks(op)
+    dtypes = op.dtype if op.compute == EXACT else torch.bfloat16, *op.results
+    bound, clock_of = max(tolerance(dtype, op.device) for dtype in dtypes), _clocks(op)
     clocks, seconds, faults = {}, {}, {}
     for name, kernel in kernels.items():
 
@@ -118,7 +116,8 @@ def _clocks(op: FusedOp) -> Callable[[Run], Callable[[], float]]:
     """From a call to a function that measures the device's seconds for it, by events around the replay of a graph."""
     if op.device.type != "cuda":
         return lambda run: functools.partial(_host_seconds, run)
-    graphs, calls = recorder.Recorder(op.device, uses_cublas=False), max(1, min(8, int(1e-3 / estimate(op))))
+    graphs = recorder.Recorder(op.device, uses_cublas=isinstance(op.core, MatMul))
+    calls = max(1, min(8, int(1e-3 / estimate(op))))
 
     def clock(replay: Callable[[], None]) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -153,7 +153,7 @@ def bind(schedule: Schedule) -> Kernel:
     kernel, (op, *_) = bind_unchecked(schedule), schedule.pipeline.ops
     if load(schedule.target).autotunes:
         slower = schedule._replace(target="reference")
-        if schedule.algorithm == FUSED and op.core is not None:
+        if schedule.algorithm == FUSED and isinstance(op.core, (Conv, WeightGradient)):
             slower = unfused.plan(load(schedule.target), schedule.pipeline, "")
         kernel = with_fallback(kernel, lambda: bind(slower))
     return checks.checked(schedule.pipeline, kernel)

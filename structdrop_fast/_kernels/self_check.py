@@ -7,7 +7,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from .._ir.cores import TensorType
+from .._ir.cores import Attention, Heads, TensorType
 from .._ir.ops import FusedOp, Input, Pipeline
 from .._ir.steps import Activate, Add, Drop, Multiply, Normalise, Operand, Store
 from .._keys import Mask, MaskSpec
@@ -27,13 +27,17 @@ MASK_CASES = (  # the last field says whether the case is channels-last
 
 
 @functools.cache
-def failure(target: Target, device: torch.device, masks: bool = True) -> str | None:
+def failure(target: Target, device: torch.device, masks: bool = True, kernel: str | None = None) -> str | None:
     """How the backend fails on `device`, or None if it agrees with the reference. It warns of a failure, once.
 
-    Without `masks` it leaves out the mask kernels, each of which Triton would have to compile.
+    Without `masks` it leaves out the mask kernels, each of which Triton would have to compile. With a `kernel`,
+    "token" or "attention", it checks that one alone.
     """
     state = torch.tensor([-0x0123456789ABCDEF, 3, 5], device="cpu")
     try:
+        if kernel:
+            _compare_op(target, {"token": _token_op, "attention": _attention_op}[kernel](device), state)
+            return None
         for case in MASK_CASES * masks:
             _compare_mask(target, device, state, *case)
         _compare_steps(target, device, state)
@@ -42,7 +46,8 @@ def failure(target: Target, device: torch.device, masks: bool = True) -> str | N
     except Exception as error:
         if is_strict():
             raise
-        reason = f"the {target.name} backend failed its self-check on {device}: {last_words(error)}"
+        part = f"{kernel} kernel" if kernel else f"{target.name} backend"
+        reason = f"the {part} failed its self-check on {device}: {last_words(error)}"
         warnings.warn(f"{reason}; structdrop_fast will not use it there", stacklevel=2)
         return reason
     return None
@@ -84,6 +89,33 @@ def _compare_steps(target: Target, device: torch.device, state: Tensor) -> None:
     actual = target.bind(target.plan(Pipeline.of(op)))(given, context)
     for ours, exact in zip(actual, evaluate(op, tensors, state), strict=True):
         torch.testing.assert_close(ours.cpu(), exact, rtol=max(1e-4, 2 * torch.finfo(exact.dtype).eps), atol=1e-4)
+
+
+def _token_op(device: torch.device) -> FusedOp:
+    """The end of a transformer's branch: a mask, the residual and a LayerNorm."""
+    half, mask = torch.bfloat16, Mask.of(MaskSpec("element"), 0.3, (3, 37, 72), SAMPLES, 0x80070001)
+    steps = Drop(mask, True), Add(Operand(half, True, True, True)), Store(half), Normalise(None, 1e-5), Store(half)
+    return FusedOp((Input(72, half),), (37,), 3, device, (), None, steps, SAMPLES)
+
+
+def _attention_op(device: torch.device) -> FusedOp:
+    """Two heads of 64, over several tiles of queries and of keys."""
+    half, tokens = torch.bfloat16, 70
+    heads = Heads(tokens * 128, 0, 2, 64, 128, 64, True)
+    mask = Mask.of(MaskSpec("attention"), 0.3, (1, tokens, tokens, 2), SAMPLES, 0x80070001)
+    core = Attention(heads, heads, heads, tokens, 0.125, safe=True, mask=mask)
+    return FusedOp((Input(128, half),), (tokens,), 1, device, (), core, (Store(half),), SAMPLES)
+
+
+def _compare_op(target: Target, op: FusedOp, state: Tensor) -> None:
+    """To two roundings of the largest value."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = [torch.randn(a.shape, generator=generator, dtype=a.dtype, device="cpu") for a in op.arguments]
+    context = Context(Workspace(), state.to(op.device))
+    actual = target.bind(target.plan(Pipeline.of(op)))([x.to(op.device) for x in tensors], context)
+    for ours, exact in zip(actual, evaluate(op, tensors, state), strict=True):
+        bound = 2 * torch.finfo(exact.dtype).eps * float(exact.abs().max())
+        torch.testing.assert_close(ours.cpu(), exact, rtol=0, atol=bound)
 
 
 def pattern(shape: tuple[int, ...], period: int, dtype: torch.dtype) -> Tensor:

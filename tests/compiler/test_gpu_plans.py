@@ -11,6 +11,7 @@ from torch import nn
 import structdrop_fast as sd
 from structdrop_fast._compiler.explain import _rows
 from structdrop_fast._compiler.traits import trait_of
+from structdrop_fast._kernels.gpu import costs
 from structdrop_fast._kernels.target import ALGORITHMS, Schedule
 from structdrop_fast._keys import Mask
 
@@ -189,4 +190,60 @@ def test_torchvisions_blocks(name):
     else:
         block = models.efficientnet.MBConv(models.efficientnet.MBConvConfig(2, 3, 1, 8, 8, 1), 0.3, nn.BatchNorm2d)
     steps = sampled_steps(nn.Sequential(nn.Dropout2d(0.2), varied(block)), torch.randn(2, 8, 5, 5), "fused")
-    assert {step for step in steps if "torch" in step} <= {"torch mean", "torch addmm", "torch gelu"}, steps
+    assert {step for step in steps if "torch" in step} <= {"torch mean"}, steps
+
+
+class Attends(nn.Module):
+    """Attention as Hugging Face's eager code writes it, with the softmax in float32."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.drop = nn.Linear(16, 48), nn.Dropout(0.2)
+        self.register_buffer("bias", torch.randn(2, 5, 5))
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        weights = (q @ k.mT / 3 + self.bias).softmax(-1, dtype=torch.float32).to(q.dtype)
+        return (self.drop(weights) @ v).transpose(1, 2).flatten(2)
+
+
+def encoder():
+    layer = nn.TransformerEncoderLayer(16, 2, 40, activation="gelu", batch_first=True)
+    return varied(nn.Sequential(nn.Dropout(0.1), Attends(), layer))
+
+
+def test_an_encoder_leaves_pytorch_only_its_matrix_products():
+    steps = sampled_steps(encoder(), torch.randn(2, 5, 16))
+    assert "torch" not in str(steps)
+    assert sum("attention + " in step for step in steps) == 2, steps
+    assert sum(step.endswith("addmm + element mask (p=0.1) + add + native_layer_norm") for step in steps) == 2, steps
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_attention_in_a_half_type_is_fused_past_its_casts(autocast):
+    model, x = encoder().eval().to(DEVICE), torch.randn(1, 5, 16, device=DEVICE)
+    exact = plain_pass(model, x, sample=0)
+    model, x = (model, x) if autocast else (model.bfloat16(), x.bfloat16())
+    mc = sd.MonteCarlo(model, 1, seed=0, task="regression")
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+        assert relative_error(mc.sample(x)[0], exact) <= 2 * relative_error(plain_pass(model, x, sample=0), exact)
+        assert mc.explain(x).count("[triton attention kernel]") == 2
+
+
+@pytest.mark.parametrize("algorithm", [*ALGORITHMS, "autotuned"])
+def test_fast_multiplies_in_bf16(algorithm, monkeypatch, tmp_path):
+    monkeypatch.setattr(costs, "FLOAT32", 1e6)  # or no layer this small would gain
+    monkeypatch.setenv("STRUCTDROP_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv(
+        *(("STRUCTDROP_ROUTE", algorithm) if algorithm in ALGORITHMS else ("STRUCTDROP_AUTOTUNE", "now"))
+    )
+    layers = nn.Dropout(0.3), nn.Conv1d(16, 64, 3), nn.ReLU(), nn.Flatten(), nn.Linear(64, 64)
+    model, x = nn.Sequential(*layers).eval().to(DEVICE), torch.randn(2, 16, 3, device=DEVICE)
+    fast, exact = (sd.MonteCarlo(model, 8, seed=0, task="regression", precision=name) for name in ("fast", "exact"))
+    with sd.use_backend("reference"):
+        expected = exact.sample(x)
+    for _ in range(1 if algorithm in ALGORITHMS else 2):
+        assert 1e-4 < relative_error(fast.sample(x), expected) < 2e-2
+    plan = fast.explain(x)
+    assert "precision: fast, 2 layers in bf16" in plan
+    assert [plan.count(text) for text in ("convolution in bf16", "product in bf16", "long enough")] == [1, 1, 0]

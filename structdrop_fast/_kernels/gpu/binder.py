@@ -35,6 +35,8 @@ class Binder:
         for step in op.epilogue:
             if isinstance(step, Drop):
                 arguments += [0.0 if step.mask == self._drawn else words_of(step.mask, context), float(step.mask.scale)]
+            elif isinstance(step, Normalise) and step.groups is None:
+                arguments.append(float(step.eps))
             elif isinstance(step, Normalise):
                 from .triton.pointwise.norms import scale_and_shift
 

@@ -23,3 +23,7 @@ def allows_tf32(device: torch.device) -> bool:
     """Whether PyTorch's own float32 convolutions may use TF32. Without cuDNN they are matrix products."""
     flags = torch.backends.cudnn.conv if torch.backends.cudnn.enabled else torch.backends.cuda.matmul  # type: ignore[attr-defined]
     return device.type != "cpu" and flags.fp32_precision == "tf32"
+
+
+def allows_matmul_tf32(device: torch.device) -> bool:
+    return device.type != "cpu" and torch.backends.cuda.matmul.fp32_precision == "tf32"

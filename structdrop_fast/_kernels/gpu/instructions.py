@@ -25,6 +25,7 @@ class Op(IntEnum):
     DROP = 4  # where a bit of its words is set; without the axis of the channels, where the one word is not 0
     DRAW = 5  # and drop, by the one mask that the kernel draws itself
     STORE = 6
+    NORMALISE = 7  # over the channels, with this eps; only in Triton's token kernel
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ CodeKernel = Callable[[Arguments, Tensor | None], None]  # takes the state too
 
 
 def assemble(op: FusedOp, drawn: Mask | None = None) -> Code:
-    """It starts by loading the input. A mask's scale, and a norm's scale and shift, are instructions of their own."""
+    """It starts by loading the input. A mask's scale, and a group norm's scale and shift, are instructions too."""
     code = [Instruction.of(Op.LOAD, Operand(op.dtype, op.inputs[0].sampled, True, True))]
     for step in op.epilogue:
         match step:
@@ -66,8 +67,10 @@ def assemble(op: FusedOp, drawn: Mask | None = None) -> Code:
                 code += [Instruction.of(Op.ACTIVATE, slope, name)]
             case Drop(mask):
                 code += [Instruction.of(Op.DRAW) if mask == drawn else drop_by(mask), Instruction.of(Op.MULTIPLY)]
-            case Normalise(groups):
-                statistic = Operand(torch.float32, True, True, groups is None, groups is not None)
+            case Normalise(None):
+                code += [Instruction.of(Op.NORMALISE)]
+            case Normalise():
+                statistic = Operand(torch.float32, True, True)
                 code += [Instruction.of(kind, statistic) for kind in (Op.MULTIPLY, Op.ADD)]
             case Store(dtype):
                 code += [Instruction.of(Op.STORE, Operand(dtype, True, True, True))]
@@ -88,3 +91,12 @@ def words_of(mask: Mask, context: Context) -> Tensor:
 
 def norm_of(op: FusedOp) -> Normalise | None:
     return next((step for step in op.epilogue if isinstance(step, Normalise)), None)
+
+
+def transposed_masks(op: FusedOp) -> list[Mask]:
+    return [step.mask for step in op.epilogue if isinstance(step, Drop) and step.transposed]
+
+
+def by_token(op: FusedOp) -> bool:
+    """Whether its epilogue needs the token kernel, for a LayerNorm or for a transposed mask."""
+    return bool(transposed_masks(op)) or any(isinstance(s, Normalise) and s.groups is None for s in op.epilogue)

@@ -95,6 +95,56 @@ def test_sm_75_is_offered_no_convolution_that_needs_tensor_cores(dtype, convolut
     assert not any("tf32=True" in launch.variant() for launch in inside if launch.variant)
 
 
+def vit():
+    return pytest.importorskip("timm").create_model("vit_small_patch16_224", proj_drop_rate=0.1)
+
+
+def bert():
+    transformers = pytest.importorskip("transformers")
+
+    class Encoder(transformers.BertModel):
+        def forward(self, x):
+            return super().forward(inputs_embeds=x).pooler_output
+
+    return Encoder(transformers.BertConfig(num_hidden_layers=4))
+
+
+def convnext():
+    return pytest.importorskip("torchvision.models").convnext_tiny(stochastic_depth_prob=0.1)
+
+
+@pytest.mark.parametrize(
+    ("make", "shape", "most", "expected"),
+    [
+        (vit, (8, 3, 224, 224), 104, {"_scaled_dot_product_flash_attention": 12, "addmm": 49, "token_kernel": 37}),
+        (bert, (8, 128, 768), 54, {"attention_kernel": 4, "addmm": 25, "token_kernel": 10}),
+        (convnext, (8, 3, 224, 224), 124, {"addmm": 37, "token_kernel": 23}),
+    ],
+)
+def test_a_linear_layer_is_cublas_and_at_most_one_kernel(make, shape, most, expected, monkeypatch):
+    def flash(q, k, v, *args, **options):  # which PyTorch picks only on a real device
+        return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]
+
+    if make is vit:
+        monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", flash)
+    inside = Counter(names(replay_of(make, shape, "unfused", last=len(shape) == 4).inside))
+    assert inside.total() <= most, dict(inside)
+    assert {name: inside[name] for name in expected} == expected
+    assert not {"native_layer_norm", "gelu", "drop_kernel", "bmm", "_softmax", "_safe_softmax"} & set(inside)
+
+
+@pytest.mark.parametrize(("algorithm", "convolution"), [("unfused", "convolution"), ("fused", "boxed_conv_kernel")])
+def test_a_replay_of_a_fast_plan_multiplies_in_bf16(algorithm, convolution):
+    def make():
+        return nn.Sequential(nn.Dropout2d(), nn.Conv2d(256, 256, 3), nn.ReLU(), nn.Flatten(), nn.Linear(256 * 36, 1024))
+
+    recorded = Recorded(make, (64, 256, 8, 8), torch.float32)
+    with pretending() as log, sd.use_route(algorithm), sd.use_backend("triton"):
+        inside = {launch.name: launch.tensors for launch in recorded.replay(log, fast=True).inside}
+    assert [x.dtype for x in inside[convolution][:2]] == [torch.bfloat16] * 2
+    assert [x.dtype for x in inside["mm"]] == [torch.bfloat16, torch.bfloat16, torch.float32]
+
+
 def test_chunks_keep_attention_within_a_grid():
     class Attends(nn.Dropout):
         def forward(self, x):
@@ -183,6 +233,16 @@ def test_no_compiled_wgmma_in_flight_reads_registers(kernels):
     for name in PRODUCTS:
         assert {source for source, _ in kernels["90", name]["wgmmas"]} == {"shared"}, name
     assert kernels["90", "first"]["wgmmas"] == [["registers", "awaited"]]
+
+
+def test_compiled_attention_and_token_kernels(compile_with):
+    for kernel in compile_with("triton_token_compile.py", SHARED_BYTES):
+        capability, attends = kernel["capability"], kernel["name"] == "attention_kernel"
+        assert (kernel["spilled"], kernel["stores"]) == (0, [128]), kernel
+        assert kernel["shared"] <= SHARED_BYTES[capability], kernel
+        assert (kernel["tensor_cores"], kernel["pipelined"]) == ([TENSOR_CORES[capability]] * attends, attends), kernel
+        assert ["registers", "in flight"] not in kernel["wgmmas"], kernel
+        assert kernel["words"] <= 4, kernel  # 512 lanes on 128 threads: no word is drawn twice
 
 
 def test_autotuning_compiles_in_threads_and_launches_nothing(compile_with):

@@ -72,7 +72,7 @@ VARIANTS = {
     "first": ("preact", "fused", "conv_kernel", 0),
     "pointwise": ("preact", "unfused", "pointwise_kernel", 2),
     "group-norm": ("grouped", "unfused", "group_norm_kernel", 0),
-    "pixel-norm": ("convnext", "unfused", "pixel_norm_kernel", 0),
+    "layer-norm": ("convnext", "unfused", "token_kernel", 0),
     "3x3x3-summing": ("grouped", "fused", "gathered_conv_kernel", 0),
     "join": ("grouped", "fused", "join_kernel", 0),
     "weights": ("default-layout", "fused", "weights_kernel", 0),

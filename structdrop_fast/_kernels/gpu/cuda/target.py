@@ -33,8 +33,8 @@ class Cuda(Gpu):
     def runs_on(self, device: torch.device) -> bool:
         return _runs_on(device)
 
-    def rejects(self, op: FusedOp) -> str | None:
-        return super().rejects(op) or _lacks_triton(op.device)
+    def lacks_triton(self, device: torch.device) -> str | None:
+        return _lacks_triton(device)
 
     def bind_code(self, op: FusedOp, code: Code, drawn: Mask | None) -> CodeKernel:
         return pointwise.prepare(op, code, drawn)

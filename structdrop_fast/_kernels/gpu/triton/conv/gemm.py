@@ -113,12 +113,12 @@ def accumulate(
     else:
         total = tl.dot(a, b, total, input_precision="ieee")
     if IN_REGISTERS and not INTERPRETED:
-        total = _await_wgmma(total)
+        total = await_wgmma(total)
     return total
 
 
 @triton.jit
-def _await_wgmma(total: tl.tensor) -> tl.tensor:
+def await_wgmma(total: tl.tensor) -> tl.tensor:
     """On sm_90, end the product within its step: ptxas before 13.3 lets the next step overwrite its registers.
 
     Triton waits for a product whose result the loop uses, and this use has no instruction. Loads still run ahead.

@@ -10,7 +10,7 @@ import triton.language as tl
 from ...instructions import Op
 from ..values import activate, narrow, widen
 
-LOAD, MULTIPLY, ADD, ACTIVATE, DROP, DRAW, STORE = (tl.constexpr(int(op)) for op in Op)
+LOAD, MULTIPLY, ADD, ACTIVATE, DROP, DRAW, STORE, NORMALISE = (tl.constexpr(int(op)) for op in Op)
 
 
 @triton.jit
@@ -46,6 +46,10 @@ def _run(
         y *= _value(argument, place, channel, DO, channels)
     elif DO.op == ADD:
         y += _value(argument, place, channel, DO, channels)
+    elif DO.op == NORMALISE:  # the tile has all the channels
+        inside = (channel < channels)[None, :]
+        y = tl.where(inside, y - (tl.sum(tl.where(inside, y, 0.0), 1) / channels)[:, None], 0.0)
+        y *= tl.rsqrt(tl.sum(y * y, 1) / channels + argument)[:, None]
     elif ACTIVATION == "prelu":
         y = tl.where(y > 0, y, y * _value(argument, place, channel, DO, channels))
     else:
@@ -94,8 +98,12 @@ def _value(
 def _dropped(
     words: tl.tensor, line: tl.tensor, first: tl.tensor, DO: tl.constexpr, channels: tl.tensor, LANES: tl.constexpr
 ) -> tl.tensor:
-    if DO.channels:
-        groups = (channels + 31) // 32
+    groups = (channels + 31) // 32
+    if DO.channels and LANES > 128:
+        group = tl.minimum(first // 32 + tl.arange(0, LANES // 32), groups - 1)
+        bits = tl.load(words + line[:, None] * groups + group[None, :])[:, :, None] & (1 << tl.arange(0, 32))
+        dropped = tl.reshape(bits, (line.shape[0], LANES)) != 0
+    elif DO.channels:
         lane = tl.arange(0, LANES)[None, :]
         for index in tl.static_range((LANES + 31) // 32):
             word = tl.load(words + line * groups + tl.minimum(first // 32 + index, groups - 1))[:, None]

@@ -48,33 +48,6 @@ def _joined(count: tl.tensor, mean: tl.tensor, squares: tl.tensor, total: tl.ten
     return whole, tl.sum(squares + count * apart * apart, AXIS)
 
 
-@triton.jit(do_not_specialize=["samples", "examples", "cells", "channels"])
-def pixel_norm_kernel(
-    arguments: tl.tuple, scale: tl.tensor, shift: tl.tensor, eps: tl.float32, samples: tl.int64, examples: tl.int64,
-    cells: tl.int64, channels: tl.int32, CODE: tl.constexpr, VECTOR: tl.constexpr, TILES: tl.constexpr,
-) -> None:  # fmt: skip
-    """Over the channels of each pixel, which are a multiple of VECTOR."""
-    cells, channels = tl.cast(cells, tl.int64), channels // VECTOR * VECTOR
-    wanted = tl.program_id(0).to(tl.int64) * TILES.m + tl.arange(0, TILES.m)
-    exists = wanted < samples * examples * cells
-    line = tl.where(exists, wanted, 0)
-    sample, pixel = line // (examples * cells), line % (examples * cells)
-    place = (sample, pixel // cells, pixel % cells, pixel, exists, examples, cells)
-    count = tl.full((1, TILES.n), 0, tl.float32)
-    mean = tl.full((TILES.m, TILES.n), 0, tl.float32)
-    squares = mean
-    tile = 0
-    while tile * TILES.n < channels:
-        y = run_code(mean, arguments, place, tile * TILES.n, None, CODE, channels)
-        inside = (tile * TILES.n + tl.arange(0, TILES.n) < channels)[None, :]
-        count, mean, squares = _welford(count, mean, squares, y, inside)
-        tile += 1
-    centre, spread = _joined(count, mean, squares, channels, 1)
-    factor = tl.rsqrt(spread / channels + eps)
-    tl.store(scale + wanted, factor, exists)
-    tl.store(shift + wanted, -centre * factor, exists)
-
-
 @triton.jit(do_not_specialize=["arrivals", "examples", "cells", "span", "spans"])
 def group_norm_kernel(
     arguments: tl.tuple, parts: tl.tensor, arrivals: tl.tensor, scale: tl.tensor, shift: tl.tensor, eps: tl.float32,

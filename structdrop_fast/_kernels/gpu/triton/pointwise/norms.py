@@ -15,7 +15,7 @@ from ....target import Context
 from ...instructions import Arguments, Code
 from ..conv.masked_plan import Tiles, count
 from ..jit import launch
-from .norm_kernels import fold_kernel, group_norm_kernel, join_kernel, pixel_norm_kernel
+from .norm_kernels import fold_kernel, group_norm_kernel, join_kernel
 
 MOST_FOLDED = 120  # a kernel has 4096 bytes of arguments, and each norm four addresses
 FOLD_BLOCK = 256
@@ -59,18 +59,14 @@ class Band:
 def scale_and_shift(
     op: FusedOp, norm: Normalise, code: Code, arguments: Arguments, context: Context
 ) -> tuple[Tensor, Tensor]:
-    """For the values that `code` computes."""
+    """Of a norm with groups, for the values that `code` computes."""
+    assert norm.groups is not None
     rows, channels, cells, examples = op.rows, op.channels, math.prod(op.size), op.examples
-    size = rows * (cells if norm.groups is None else channels)
+    size = rows * channels
     scale, shift = (torch.empty(size, dtype=torch.float32, device=op.device) for _ in range(2))
     n = min(64, next_power_of_2(channels))
     tiles = Tiles((1024 if channels % 8 else 2048) // n, n, 0, 4, 1)
     options = {"CODE": code, "TILES": tiles, "num_warps": tiles.warps, "maxnreg": tiles.registers}
-    if norm.groups is None:
-        grid, sizes = (count(size, tiles.m),), (op.samples, examples, cells, channels)
-        options["VECTOR"] = math.gcd(channels, 8)
-        launch(pixel_norm_kernel, grid, scale, tuple(arguments), scale, shift, norm.eps, *sizes, **options)
-        return scale, shift
     band = Band.of(channels, channels // norm.groups, n)
     programs = rows * count(channels, band.channels)
     span = max(LEAST_TILES, count(cells, tiles.m * count(ENOUGH_PROGRAMS, programs))) * tiles.m
