@@ -9,7 +9,7 @@ SHELL := bash
 export OUT ?= build
 GPU_JOBS ?= 6
 GPU_FIRST := tests/gpu/test_gpu_monte_carlo.py tests/gpu/test_gpu_layers.py tests/gpu/test_gpu_kernels.py \
-	tests/kernels/cuda/test_cuda_on_gpu.py tests/gpu/test_gpu_study.py
+	tests/gpu/test_gpu_transformers.py tests/kernels/cuda/test_cuda_on_gpu.py tests/gpu/test_gpu_study.py
 GPU_KERNELS := tests/compiler/test_gpu_plans.py tests/kernels/triton --ignore-glob='*_compiled.py' \
 	--ignore-glob='*/test_triton_plans.py' --ignore-glob='*_availability.py' \
 	--deselect tests/kernels/triton/test_triton_moments.py::test_it_compiles_once_and_without_spills
