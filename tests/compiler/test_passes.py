@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from support import assert_matches_plain_passes
 from torch import nn
+from transformers.activations import NewGELUActivation
 
 import structdrop_fast as sd
 from structdrop_fast._compiler import passes, plan
@@ -71,6 +73,19 @@ def test_canonicalize_tells_constants_apart():
 def test_reorder_convolves_before_it_upsamples():
     graph = after("reorder", lambda m, x: m.a(m.drop(F.interpolate(x, scale_factor=2, mode="bilinear"))))
     assert ops(graph) == ["mask", "convolution", "upsample_bilinear2d"]
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x: x * x.sigmoid(), ["silu"]),
+        (lambda x: x * x.cos().sigmoid(), ["cos", "sigmoid", "mul"]),
+        (NewGELUActivation().forward, ["gelu"]),
+    ],
+)
+def test_reorder_finds_activations_that_are_written_out(function, expected):
+    assert ops(after("reorder", lambda m, x: function(x))) == expected
+    assert_matches_plain_passes(Model(lambda m, x: function(m.a(m.drop(x)))), 3 * torch.randn(2, 8, 4, 4))
 
 
 def test_layout_leaves_no_view_between_fused_ops():

@@ -83,9 +83,8 @@ class _Fuser:
         joined = replace(op, size=size, epilogue=op.epilogue[: None if value in kept else -1] + tail.epilogue)
         if target.rejects(joined):
             return None
-        return _node(joined, (*node.args, *operands), (*kept, *reader.outputs), node, reader), self._places[
-            node if ready else reader
-        ]
+        place = self._places[node if ready else reader]
+        return _node(joined, (*node.args, *operands), (*kept, *reader.outputs), node, reader), place
 
     def _with_prologue(self, node: Node, at: int, maker: Node) -> Node | None:
         """`node` with the op that makes its input `at`. That op stays as well if another node reads its result."""
@@ -97,19 +96,12 @@ class _Fuser:
             if (value in self._sampled) != (node.outputs[0] in self._sampled):
                 return None
             # What a sum or PyTorch reads is in memory anyway.
-            repeats = all(
-                r and isinstance(r.op, FusedOp) and r.args[0] is value and not _adds_map(r.op)
-                for r in readers
-                if r is not node
-            )
+            repeats = all(r is node or (r and _reads_first(r, value) and not _adds_map(r.op)) for r in readers)
             if len(readers) > 1 and not (repeats and _is_cheap(maker.op)):
                 return None
         as_prologue = joined.op if node.op.core and self._readers[value] == [node] else None
-        return (
-            joined
-            if Placement.PROLOGUE in target.placement(maker.op, as_prologue) and not target.rejects(joined.op)
-            else None
-        )
+        wanted = Placement.PROLOGUE in target.placement(maker.op, as_prologue)
+        return joined if wanted and not target.rejects(joined.op) else None
 
     def _fans_out(self, node: Node | None) -> bool:
         """Whether cheap steps lead from this node to the first mask, which on a GPU takes them all."""
@@ -122,9 +114,7 @@ class _Fuser:
     def _as_prologue(self, node: Node) -> FusedOp | None:
         """What the only reader of a mask would become with it, if that reader has a core."""
         reader, *others = self._readers[node.outputs[0]] if node.op.masks else [None]
-        if others or not (
-            reader and isinstance(reader.op, FusedOp) and reader.op.core and reader.args[0] is node.outputs[0]
-        ):
+        if others or not (reader and _reads_first(reader, node.outputs[0]) and reader.op.core):
             return None
         return joined.op if (joined := _prepended(reader, 0, node)) else None
 
@@ -168,6 +158,10 @@ class _Fuser:
 
 def _is_pointwise(node: Node) -> bool:
     return isinstance(node.op, FusedOp) and node.op.core is None
+
+
+def _reads_first(node: Node, value: Value) -> bool:
+    return isinstance(node.op, FusedOp) and node.args[0] is value
 
 
 def _floats(node: Node) -> bool:
@@ -216,31 +210,21 @@ def _prepended(node: Node, at: int, maker: Node) -> Node | None:
     steps, outer = head.epilogue[:-1], op.inputs[at].resize
     if any(isinstance(step, Store) for step in steps) or {x.dtype for x in head.inputs} != {op.inputs[at].dtype}:
         return None
-    if (steps and not op.reads_plainly) or (
-        any(x.resize for x in head.inputs) and head.size != (outer.size if outer else op.size)
-    ):
+    resizes = [x.resize for x in head.inputs if x.resize]
+    if (steps and not op.reads_plainly) or (resizes and head.size != (outer.size if outer else op.size)):
         return None
-    if outer and any(x.resize and "linear" in (x.resize.mode, outer.mode) for x in head.inputs):
+    if outer and any("linear" in (inner.mode, outer.mode) for inner in resizes):  # only repeats of repeats are one
         return None
     inputs = (*op.inputs[:at], *[x._replace(resize=x.resize or outer) for x in head.inputs], *op.inputs[at + 1 :])
     if op.core is None:
         joined = replace(op, inputs=inputs, epilogue=(*steps, *op.epilogue))
     else:
         joined = replace(op, inputs=inputs, prologue=(*steps, *op.prologue))
-    others = len(op.inputs)
-    arguments = (
-        *node.args[:at],
-        *maker.args[:count],
-        *node.args[at + 1 : others],
-        *maker.args[count:],
-        *node.args[others:],
-    )
-    return _node(joined, arguments, node.outputs, maker, node)
+    maps = (*node.args[:at], *maker.args[:count], *node.args[at + 1 : len(op.inputs)])
+    return _node(joined, (*maps, *maker.args[count:], *node.args[len(op.inputs) :]), node.outputs, maker, node)
 
 
 def _node(op: FusedOp, arguments: tuple[Value, ...], outputs: tuple[Value, ...], first: Node, second: Node) -> Node:
     """It is named for its core's module, or else for its last step's."""
-    named = first if first.op.core else second
-    return Node(
-        op, arguments, {}, outputs, named.call, named.time, first.work + second.work, parts=first.parts + second.parts
-    )
+    named, parts = first if first.op.core else second, first.parts + second.parts
+    return Node(op, arguments, {}, outputs, named.call, named.time, first.work + second.work, parts=parts)

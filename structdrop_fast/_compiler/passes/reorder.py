@@ -1,11 +1,11 @@
-"""Swaps ops that commute: products move before upsamplings, and transpositions out of the way. A table of rewrites."""
+"""A table of rewrites: products move before upsamplings, transpositions out of the way, and activations are one op."""
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from ..graph import Graph, Node, Site, Value, needed
+from ..graph import Graph, Node, Site, Value, name_of, needed
 from ..traits import LINEAR, NEAREST, Axes, aten, trait_of, work_of
 
 _LEAST_SAVED = 64  # input channels for each part of a concatenation, to pay for adding the parts' products
@@ -24,7 +24,7 @@ class _Rewriter:
         self.readers = graph.readers  # of the values that the graph had before
         self.nodes: list[Node] = []
         self.same: dict[Value, Value] = {}
-        self._makers: dict[Value, Node] = {}
+        self.makers: dict[Value, Node] = {}
 
     def add(self, node: Node) -> None:
         node = node.reading(self.same)
@@ -34,7 +34,7 @@ class _Rewriter:
             self.same[node.outputs[0]] = y
         else:
             self.nodes.append(node)
-            self._makers.update(dict.fromkeys(node.outputs, node))
+            self.makers.update(dict.fromkeys(node.outputs, node))
 
     def emit(self, at: Node, op: object, args: Sequence[object], shape: Sequence[int]) -> Value:
         y = at.outputs[0].resized(shape)
@@ -46,12 +46,12 @@ class _Rewriter:
 
     def maker(self, value: object, *kinds: object) -> Node | None:
         """The node that makes a value, if its op or its `Axes` are among the kinds."""
-        node = self._makers.get(value) if isinstance(value, Value) else None
+        node = self.makers.get(value) if isinstance(value, Value) else None
         return node if node and (node.op in kinds or trait_of(node.op).axes in kinds) else None
 
     def upsampling(self, value: Value) -> tuple[Node | None, Node | None]:
         """The upsampling that makes a value, and any mask of whole channels after that."""
-        node = self._makers.get(value)
+        node = self.makers.get(value)
         mask = node if node and isinstance(node.op, Site) and node.op.spec.kind in ("channel", "layer") else None
         found = self.maker(mask.args[0] if mask else value, *LINEAR, *NEAREST)
         return found if found and found.inputs[0].numel < value.numel else None, mask
@@ -133,10 +133,41 @@ def _convolve_first(r: _Rewriter, node: Node) -> Value | None:
     return total
 
 
+# Activations that libraries write out as a product, by ATen's names. `...` is the input.
+_CUBIC = ("add", ..., ("mul", ("pow", ..., 3), 0.044715))
+_WRITTEN_OUT: dict[tuple, tuple[object, dict]] = {
+    ("mul", ..., ("sigmoid", ...)): (aten.silu.default, {}),
+    ("mul", ("mul", ..., 0.5), ("add", ("tanh", ("mul", _CUBIC, math.sqrt(2 / math.pi))), 1)): (
+        aten.gelu.default,
+        {"approximate": "tanh"},
+    ),
+}
+
+
+def _activation(r: _Rewriter, node: Node) -> Value | None:
+    def matches(pattern: object, given: object, inputs: set[object]) -> bool:
+        if not isinstance(pattern, tuple):
+            inputs.update([given] * (pattern is ...))
+            return pattern is ... or pattern == given
+        maker = node if given is node.outputs[0] else r.makers.get(given) if isinstance(given, Value) else None
+        if not maker or maker.kwargs or (name_of(maker.op), len(maker.args)) != (pattern[0], len(pattern) - 1):
+            return False
+        return all(matches(part, argument, inputs) for part, argument in zip(pattern[1:], maker.args, strict=True))
+
+    for pattern, (op, options) in _WRITTEN_OUT.items():
+        if matches(pattern, y := node.outputs[0], inputs := set[object]()) and len(inputs) == 1:
+            (x,) = inputs
+            if isinstance(x, Value) and x.type.dtype == y.type.dtype:
+                r.add(node.doing(op, x, **options))
+                return y
+    return None
+
+
 _RULES: dict[object, Callable[[_Rewriter, Node], Value | None]] = {
     aten.permute.default: _one_permutation,
     aten.mm.default: _examples_first,
     aten.addmm.default: _examples_first,
     aten.add.Tensor: _bias_first,
+    aten.mul.Tensor: _activation,
     aten.convolution.default: _convolve_first,
 }

@@ -45,10 +45,11 @@ def _limited(node: Node, wanted: set[Span], spans: "_Spans", targets: Targets) -
         keys = spans.shared(node, functions.visible_keys, arguments[3], core.bias, op.examples, op.size[0])
         op, arguments = dataclasses.replace(op, core=dataclasses.replace(core, key_span=True)), (*arguments, keys)
     if wanted and None not in wanted and len(op.size) == 1 and (op.is_cellwise or isinstance(core, Attention)):
-        span = spans.hull(node, wanted)
-        op, arguments = dataclasses.replace(op, span=True), (*arguments, span)
+        op = dataclasses.replace(op, span=True)
     if op is node.op or targets(op.device).rejects(op):
         return node, [None] * len(node.inputs)
+    if op.span:
+        arguments = (*arguments, span := spans.hull(node, wanted))
     own: list[Span] = [
         span if x.shape[:2] == (op.examples, *op.size) and a.by_example else None
         for x, a in zip(arguments, op.arguments, strict=True)

@@ -169,7 +169,5 @@ def _cycles(layer: Layer) -> float:
         cells = math.prod(layer.stride) if max(layer.taps) > 1 else 1
         return rows * (multiplying + cells * (4 * in_vectors + rounding)) + packing + centres
     parts = depth // (layer.taps[0] * layer.in_channels)
-    reading = (
-        products * in_vectors * (2.5 + 2 * parts) * 1.3 * layer.stride[0] + 100 + products * parts * 0.6 * rounding
-    )
+    reading = products * (in_vectors * (2.5 + 2 * parts) * 1.3 * layer.stride[0] + parts * 0.6 * rounding) + 100
     return rows * (1.1 * multiplying + reading + 3 * products * out_vectors) + packing
