@@ -24,7 +24,7 @@ def test_the_dry_run(tmp_path):
     assert any("test_a_convolution_gives_the_same_bits_100_times" in test for test in passed)  # on the fake GPU alone
 
     preact, unet, *kernels = [result for result in results if "time_over_ours" in result]
-    assert len(kernels) == 15
+    assert len(kernels) == 19
     assert all(len(row["time_over_ours"]) > 1 and "failed" not in str(row["notes"]) for row in kernels)
     for network in (preact, unet):
         assert {"ours, fused", "ours, unfused", "torch.compile, frozen, batched, CUDA graphs"} < set(network["seconds"])

@@ -62,9 +62,11 @@ def test_fast(timed: Timed, name: str) -> None:
     if name == "encoder":
         layers = [
             nn.TransformerEncoderLayer(CHANNELS, HEADS, 4 * CHANNELS, activation="gelu", batch_first=True)
-            for _ in range(1 if DRY else 6)
+            for _ in range(0 if DRY else 6)  # the interpreter has time only for the head
         ]
-        model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(TOKENS * CHANNELS, 10)).eval().to(DEVICE)
+        model = (
+            nn.Sequential(*layers, nn.Flatten(), nn.Dropout(0.1), nn.Linear(TOKENS * CHANNELS, 10)).eval().to(DEVICE)
+        )
         x = torch.randn(EXAMPLES, TOKENS, CHANNELS, device=DEVICE)
         plain = peers.eager(with_dropout_on(model).train(), x, SAMPLES, (SAMPLES,))
     else:

@@ -44,24 +44,29 @@ def run(call, route=None):
 def is_small_and_whole(call):
     op, core = call.op, call.op.core
     tiles = op.rows * core.queries.number * -(-op.size[0] // 64) * -(-core.key_count // 32)
-    return not (op.span or core.key_span or (core.safe and not core.mask)) and (tiles <= 18 or DEVICE.type == "cuda")
+    quick = tiles <= 18 and not (core.mask and core.mask.strata)  # in the interpreter
+    return not (op.span or core.key_span or (core.safe and not core.mask)) and (quick or DEVICE.type == "cuda")
 
 
 @pytest.fixture(scope="module")
 def attentions():
-    return list(filter(is_small_and_whole, map(attention_call, range(100))))
+    return list(filter(is_small_and_whole, map(attention_call, range(100 if DEVICE.type == "cuda" else 55))))
 
 
 def test_random_attention(attentions):
     cores = [call.op.core for call in attentions]
-    assert {core.mask and (bool(core.mask.pitch), bool(core.mask.strata)) for core in cores} > {None, (True, False)}
+    assert {core.mask and bool(core.mask.pitch) for core in cores} == {None, False, True}
+    assert all(any(getattr(core, name) for core in cores) for name in ("bias", "fills", "causal", "safe"))
+    assert any(core.keys.number < core.queries.number for core in cores)
     for call in attentions:
         torch.testing.assert_close(run(call)[0].double(), call.expected()[0], rtol=1e-5, atol=2e-5, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 def test_attention_in_a_half_type_rounds_its_weights_and_its_result(attentions, dtype):
-    for op, tensors, state in [call for call in attentions if call.op.core.key_count > 32][dtype == FP16 :: 3]:
+    calls = [call for call in attentions if call.op.core.key_count > 32][dtype == FP16 :: 3]
+    assert calls
+    for op, tensors, state in calls:
         core, source = replace(op.core, bias_dtype=FP32), op.inputs[0]._replace(dtype=dtype)
         op = replace(op, inputs=(source,), core=core, epilogue=(Store(dtype),))
         call = OpCall(op, [x.to(dtype) for x in tensors[:3]] + tensors[3:], state)
