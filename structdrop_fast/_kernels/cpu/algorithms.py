@@ -155,7 +155,7 @@ def _cycles(layer: Layer) -> float:
     in_vectors, out_vectors = (-(-channels // lanes) for channels in (layer.in_channels, layer.out_channels))
     form, narrow, mask = FORMATS[layer.compute], layer.compute != EXACT, layer.mask
     kept = 1 - mask.threshold / CERTAIN if mask and max(layer.taps) == 1 and skips_channels(layer) else 1
-    sums = narrow * (1 if layer.kind is Kind.DIRECT else 1.5 * layer.taps[0])  # that are scaled, for each output
+    sums = narrow * (1 if layer.kind is Kind.DIRECT else 3 * layer.taps[0])  # that are scaled, for each output
     multiplying = products * (depth * 0.55 * kept * (format_cost(layer.compute) or 4) + 2 + 3.5 * sums) * out_vectors
     multiplying *= 1.25 if out_vectors == 1 else 1
     packing = packed_floats(layer) * form.per_word / lanes * (9 if narrow else 4) / layer.rows
