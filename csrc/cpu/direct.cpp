@@ -347,6 +347,7 @@ void Direct::feed(const Group& group, const Stage& stage) const {
 }
 
 // `shift` plus the products that a list of kept channels leaves out: 0, or NaN where a weight is not finite.
+__attribute__((noinline))
 const float* Direct::with_skipped(const float* shift, const float* panels, int64_t columns, const int32_t* kept,
                                   int64_t count) const {
   thread_local std::vector<float> sums;
@@ -408,19 +409,20 @@ void Direct::multiply(const Cells& cells, const Phase& phase, const float* panel
 
 // What the epilogue does outside the registers, for `count` cells from `at` on, whose `channels` lie at `out_shift`.
 void Direct::finish(const Cells& cells, int64_t at, int64_t count, Span channels, int64_t out_shift) const {
-  const int64_t length = channels.last - channels.first;
-  if (!layer_.out_token_mask && Clamp::covers(epilogue_.activation)) return;
-  const Clamp clamp(epilogue_.activation);
-  float* outs[std::max(kTallRows, kKernelRows)];
-  for (int64_t i = 0; i < count; ++i) {
-    outs[i] = cells.out[at + i] + out_shift;
-    const float* const added = cells.residual.empty() ? nullptr : cells.residual[at + i] + out_shift;
-    for (int64_t c = 0; c < length && layer_.out_token_mask; c += kLanes) {
-      const Floats v = cells.bits[at + i].drop(load_some(outs[i] + c, length - c), channels.first + c);
-      store_some(outs[i] + c, clamp(added ? v + load_some(added + c, length - c) : v), length - c);
+  if (layer_.out_token_mask) {
+    const int64_t length = channels.last - channels.first;
+    const Clamp clamp(epilogue_.activation);
+    for (int64_t i = at; i < at + count; ++i) {
+      float* const out = cells.out[i] + out_shift;
+      const float* const added = cells.residual.empty() ? nullptr : cells.residual[i] + out_shift;
+      for (int64_t c = 0; c < length; c += kLanes) {
+        const Floats v = cells.bits[i].drop(load_some(out + c, length - c), channels.first + c);
+        store_some(out + c, clamp(added ? v + load_some(added + c, length - c) : v), length - c);
+      }
     }
   }
-  if (!Clamp::covers(epilogue_.activation)) epilogue_.activate(outs, count, channels.first, channels.last);
+  if (!Clamp::covers(epilogue_.activation))
+    epilogue_.activate(&cells.out[at], out_shift, count, channels.first, channels.last);
 }
 
 // `planes` is the transpose of the `stages` that the cells point into.
@@ -457,7 +459,7 @@ void Direct::multiply_planes(const Cells& cells, const float* stages, const floa
         at += count, in += count;
       }
     });
-  if (!Clamp::covers(epilogue_.activation)) epilogue_.activate(cells.out.data(), at, 0, out_);
+  if (!Clamp::covers(epilogue_.activation)) epilogue_.activate(cells.out.data(), 0, at, 0, out_);
 }
 
 std::unique_ptr<Kernel> make_direct(const Layer& layer, const Pipeline& pipeline) {

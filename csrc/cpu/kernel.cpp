@@ -110,8 +110,8 @@ void FoldedSteps::activate(float* cells, int64_t pitch, int64_t count, int64_t f
   activate_cells(*this, [=](int64_t i) SD_LAMBDA { return cells + i * pitch; }, count, first, last);
 }
 
-void FoldedSteps::activate(float* const* cells, int64_t count, int64_t first, int64_t last) const {
-  activate_cells(*this, [=](int64_t i) SD_LAMBDA { return cells[i]; }, count, first, last);
+void FoldedSteps::activate(float* const* cells, int64_t shift, int64_t count, int64_t first, int64_t last) const {
+  activate_cells(*this, [=](int64_t i) SD_LAMBDA { return cells[i] + shift; }, count, first, last);
 }
 
 Kernel::Kernel(const Layer& layer, const Pipeline& pipeline)

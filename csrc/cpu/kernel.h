@@ -84,7 +84,7 @@ struct FoldedSteps {
 
   // An activation that is no clamp, in place, on the channels from `first` to `last`. `cells` points at the first.
   void activate(float* cells, int64_t pitch, int64_t count, int64_t first, int64_t last) const;
-  void activate(float* const* cells, int64_t count, int64_t first, int64_t last) const;
+  void activate(float* const* cells, int64_t shift, int64_t count, int64_t first, int64_t last) const;
 };
 
 // A box of a layer's input in scratch memory, as (*extent, pitch). Neighbouring cells lie `step` apart in the input.

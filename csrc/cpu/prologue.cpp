@@ -246,7 +246,10 @@ void Kernel::apply(const Group& group, const Stage& stage, const Box& part, bool
       const float* const map = row_of(source.place, group, row, cells_of(source.size) * own);
       const bool whole_lines = source.mode == Input::kNearest && source.size[2] == l.in[2];
       if (high - low == channels && whole_lines && !l.layer_norm) {
-        const int64_t line = in_z / (l.in[0] / source.size[0]) * source.size[1] + in_y / (l.in[1] / source.size[1]);
+        const auto own_line = [&](int a, int64_t at) {
+          return source.size[a] == l.in[a] ? at : at * source.size[a] / l.in[a];
+        };
+        const int64_t line = own_line(0, in_z) * source.size[1] + own_line(1, in_y);
         from = map + (line * l.in[2] + window.start[2]) * own + low - offset, from_pitch = step * own;
         break;
       }

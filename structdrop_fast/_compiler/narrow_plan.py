@@ -31,9 +31,9 @@ _PLAIN_PASS = 1.5  # its cost in samples. With few rows it waits for its weights
 def narrowed(plan: Plan, least_bits: Mapping[Layer, int], samples: int, budget: int) -> Plan:
     """The fastest form of a plan in which each layer keeps so many bits, for calls of `samples` in `budget` bytes."""
     costs: dict[Layer, dict[str, float]] = defaultdict(dict)
-    total = 0.0
+    total, chunk = 0.0, min(samples, max(1, budget // plan.sample_bytes))
     for node in [node for node in plan.sampled if isinstance(node.op, FusedOp)]:
-        own = select.target_of(node.op.device).costs(node.op.resized(samples, node.op.examples))
+        own = select.target_of(node.op.device).costs(node.op.resized(chunk, node.op.examples))
         total += own.get(EXACT, 0)
         if (layer := layer_of(node)) and own:
             known = costs[layer] or dict.fromkeys(own, 0.0)
