@@ -33,7 +33,7 @@ def narrowed(plan: Plan, least_bits: Mapping[Layer, int], samples: int, budget: 
     costs: dict[Layer, dict[str, float]] = defaultdict(dict)
     total, chunk = 0.0, min(samples, max(1, budget // plan.sample_bytes))
     for node in [node for node in plan.sampled if isinstance(node.op, FusedOp)]:
-        own = select.target_of(node.op.device).costs(node.op.resized(chunk, node.op.examples))
+        own = select.costs(node.op.resized(chunk, node.op.examples))
         total += own.get(EXACT, 0)
         if (layer := layer_of(node)) and own:
             known = costs[layer] or dict.fromkeys(own, 0.0)

@@ -6,14 +6,14 @@ import functools
 import importlib
 import os
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import TypeVar, cast
 
 import torch
 
 from .._cache import LRUCache
 from .._ir.cores import Conv, TensorType, WeightGradient
-from .._ir.ops import Pipeline
+from .._ir.ops import FusedOp, Pipeline
 from .._keys import Mask, check_choice
 from . import autotune, checks, self_check, unfused
 from .fallback import with_fallback
@@ -127,6 +127,12 @@ def modes(device: torch.device) -> tuple[Hashable, ...]:
 def joins_ops(device: torch.device) -> bool:
     """Whether `plan` takes several ops at once."""
     return target_of(device).joins_ops and forced_algorithm() != UNFUSED
+
+
+def costs(op: FusedOp) -> Mapping[str, float]:
+    """`Target.costs` under the `modes` that hold now. On the CPU, only our own kernels have narrow formats."""
+    target = target_of(op.device)
+    return {} if forced_algorithm() == UNFUSED and not target.autotunes else target.costs(op)
 
 
 def plan(pipeline: Pipeline, alone: bool = False) -> Schedule:

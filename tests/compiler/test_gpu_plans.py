@@ -246,4 +246,5 @@ def test_fast_multiplies_in_bf16(algorithm, monkeypatch, tmp_path):
         assert 1e-4 < relative_error(fast.sample(x), expected) < 2e-2
     plan = fast.explain(x)
     assert "precision: fast, 2 layers in bf16" in plan
-    assert [plan.count(text) for text in ("convolution in bf16", "product in bf16", "long enough")] == [1, 1, 0]
+    steps = plan.partition("computed for each sample")[2]  # the lines above name whatever took long
+    assert [steps.count(text) for text in ("convolution in bf16", "product in bf16", "long enough")] == [1, 1, 0]

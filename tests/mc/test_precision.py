@@ -176,6 +176,13 @@ def test_a_large_batch_takes_a_few_examples_at_a_time(options):
     assert_same(actual.samples, expected.samples)
 
 
+@pytest.mark.parametrize("context", [lambda: sd.use_route("unfused"), lambda: sd.use_backend("reference")])
+def test_without_our_convolutions_the_samples_are_exact(context):
+    model, x = nn.Sequential(nn.Dropout(0.1), nn.Conv2d(256, 256, 1)), torch.randn(1, 256, 8, 8)
+    with context():
+        assert_same(fast(model).sample(x), sd.MonteCarlo(model, seed=0).sample(x))
+
+
 def test_hooks_see_no_extra_pass():
     model, x, seen = mlp(), tokens(), []
     model[4].register_forward_hook(lambda *_: seen.append(1))

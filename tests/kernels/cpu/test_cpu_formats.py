@@ -5,7 +5,7 @@ import torch
 from format_cases import NARROW, check_format, exact_result, narrow_call, rms, run_by
 from support import assert_same
 
-from structdrop_fast._kernels.cpu import algorithms, library
+from structdrop_fast._kernels.cpu import TARGET, algorithms, library
 from structdrop_fast._kernels.cpu.layer import Kind
 
 formats = pytest.mark.parametrize("name", NARROW)
@@ -60,4 +60,4 @@ def test_an_outlier_does_not_flatten_its_neighbours(name):
 @formats
 def test_channels_that_fill_no_word_are_refused(name):
     call = narrow_call(name, torch.randn(2, 5, 6), torch.randn(8, 6, 1))
-    assert "channels in fours" in call.schedule().notes[0]
+    assert "channels in fours" in TARGET.rejects(call.op)
