@@ -18,7 +18,13 @@ COSTS = {"exact": 1, "int16": 0.5, "int8": 0.25}
 
 @pytest.fixture(autouse=True)
 def _any_processor(monkeypatch):
-    """Portable dots stand in for those that this one lacks."""
+    """Portable dots stand in for those that this one lacks, and only products cost time, whatever its vectors."""
+
+    def cost(layer):
+        depth = 0 if layer.weight is None else layer.in_channels
+        return layer.rows * layer.row_floats * depth * algorithms.format_cost(layer.compute)
+
+    monkeypatch.setattr(algorithms, "cost", cost)
     monkeypatch.setattr(algorithms, "format_cost", lambda name: COSTS.get(name, 0))
 
 

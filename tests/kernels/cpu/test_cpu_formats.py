@@ -61,3 +61,10 @@ def test_an_outlier_does_not_flatten_its_neighbours(name):
 def test_channels_that_fill_no_word_are_refused(name):
     call = narrow_call(name, torch.randn(2, 5, 6), torch.randn(8, 6, 1))
     assert "channels in fours" in TARGET.rejects(call.op)
+
+
+def test_costs_favour_a_narrow_format_only_where_products_take_the_time(instruction_set, monkeypatch):
+    monkeypatch.setattr(algorithms, "format_cost", lambda name: {"exact": 1, "int8": 0.3}.get(name, 0))
+    wide, thin = (narrow_call("exact", torch.randn(2, 200, n), torch.randn(n, n, 1)).op for n in (512, 4))
+    assert TARGET.costs(wide)["int8"] < 0.7 * TARGET.costs(wide)["exact"]
+    assert TARGET.costs(thin)["int8"] > TARGET.costs(thin)["exact"]
