@@ -160,6 +160,11 @@ class FusedOp:
                 found += [span] * core.key_span
         return *found, *read_by(self.epilogue, self.out_size, self.out_channels), *[span] * self.span
 
+    @property
+    def weight_at(self) -> int:
+        """The place of the core's weight among the `arguments`."""
+        return len(self.inputs) + sum(operand_of(step) is not None for step in self.prologue)
+
     def tail(self) -> "FusedOp":
         """Its epilogue as an op of its own, on the core's result."""
         product = Input(self.out_channels, self.dtype)
@@ -258,9 +263,8 @@ class Pipeline:
         """One op, by default on contiguous maps and the weight that its core names."""
         if inputs is None:
             weight = getattr(op.core, "weight", None)
-            at = len(op.inputs) + sum(operand_of(step) is not None for step in op.prologue)
             dense = [TensorType((), (), a.dtype, op.device).resized(a.shape) for a in op.arguments]
-            inputs = tuple(weight if weight and n == at else x for n, x in enumerate(dense))
+            inputs = tuple(weight if weight and n == op.weight_at else x for n, x in enumerate(dense))
         count = len(inputs)
         return Pipeline(inputs, (op,), (tuple(range(count)),), tuple(range(count, count + len(op.results))))
 

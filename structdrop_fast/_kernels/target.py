@@ -15,6 +15,7 @@ from ..reference.fused import evaluate
 from .workspace import PackedWeights, Workspace
 
 FUSED, UNFUSED = ALGORITHMS = ("fused", "unfused")
+USUAL_SAMPLES = 30  # for what a pass decides before the size of a chunk is known
 
 
 @dataclasses.dataclass

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._ir.cores import Conv, MatMul, WeightGradient
 from .._ir.formats import EXACT
 from .._ir.ops import FusedOp, Input, Pipeline
-from .._ir.steps import Add, Drop, Operand, Store, operand_of
+from .._ir.steps import Add, Drop, Operand, Store
 from ..reference.fused import convolve
 from .checks import mask_launch
 from .target import UNFUSED, Context, Kernel, Schedule, Target
@@ -53,7 +53,7 @@ def plan(target: Target, pipeline: Pipeline, reason: str, alone: bool = False) -
 def bind_operands(target: Target, op: FusedOp, parts: Parts) -> Kernel:
     """From the op's tensors to the core's input and weight, as it multiplies them, and the epilogue's operands."""
     before, dtype = parts.before and _bind_steps(target, parts.before, parts.keeps_layout), _operand_dtype(op)
-    first = len(op.inputs) + sum(operand_of(step) is not None for step in op.prologue)
+    first = op.weight_at
 
     def kernel(tensors: Sequence[Tensor], context: Context) -> list[Tensor]:
         operands = before(tensors[:first], context)[0] if before else tensors[0], tensors[first]

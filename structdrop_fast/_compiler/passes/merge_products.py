@@ -6,11 +6,10 @@ from dataclasses import replace
 from ..._ir.cores import MatMul
 from ..._ir.ops import FusedOp
 from ..._ir.steps import Add, Operand, Store
+from ..._kernels.target import USUAL_SAMPLES
 from .. import functions
 from ..graph import Graph, Node
 from .layout import Targets
-
-_USUAL_SAMPLES = 30
 
 
 def merge_products(graph: Graph, targets: Targets) -> Graph:
@@ -20,7 +19,7 @@ def merge_products(graph: Graph, targets: Targets) -> Graph:
         first = graph.makers.get(node.args[0]) if _is_linear(node) and node.args[0] in graph.sampled else None
         if first and first not in changed and _is_linear(first) and graph.readers[node.args[0]] == [node]:
             a, b, c = first.op.channels, node.op.channels, node.op.out_channels
-            cells = _USUAL_SAMPLES * node.op.examples * math.prod(node.op.size)
+            cells = USUAL_SAMPLES * node.op.examples * math.prod(node.op.size)
             weight, bias = node.args[1].resized((a, c)), node.args[1].resized((c,))
             steps = Add(Operand(node.op.dtype)), Store(node.op.dtype)
             op = replace(node.op, inputs=first.op.inputs, core=MatMul(weight.type), epilogue=steps)

@@ -27,7 +27,7 @@ def narrow(graph: Graph, formats: Mapping[Layer, str]) -> Graph:
             node = replace(node, op=node.op.resized(1, node.outputs[0].shape[0]))
         centre = plain.add(node, FORMATS[name].centred)
         if name != EXACT:
-            at = _weight_at(node.op) + 1
+            at = node.op.weight_at + 1
             node = replace(node, op=replace(node.op, compute=name), args=(*node.args[:at], *centre, *node.args[at:]))
         nodes.append(node)
     return graph.with_nodes([*plain.nodes, *nodes])
@@ -50,7 +50,7 @@ class _PlainPass:
             outputs = self._fused(node, _without_masks(node.op), node.inputs[: len(node.inputs) - node.op.span])
         else:
             op, arguments = _without_masks(node.op), node.inputs[: len(node.inputs) - node.op.span]
-            at, store = _weight_at(op), (Store(op.dtype),)
+            at, store = op.weight_at, (Store(op.dtype),)
             (x,) = self._fused(node, replace(op, prologue=(), core=None, epilogue=op.prologue + store), arguments[:at])
             inputs = (op.inputs[0]._replace(channels=op.channels, resize=None),)
             (y,) = self._fused(node, replace(op, inputs=inputs, prologue=(), epilogue=store), [x, arguments[at]])
@@ -65,10 +65,6 @@ class _PlainPass:
         outputs = [Value(like._replace(dtype=dtype)) for dtype in op.results]
         self.nodes.append(replace(at, op=op, args=tuple(arguments), outputs=tuple(outputs)))
         return outputs
-
-
-def _weight_at(op: FusedOp) -> int:
-    return len(op.inputs) + sum(operand_of(step) is not None for step in op.prologue)
 
 
 def _without_masks(op: FusedOp) -> FusedOp:

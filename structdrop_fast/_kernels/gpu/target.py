@@ -20,7 +20,7 @@ from ..._ir.steps import Drop, Normalise, Store
 from ..._keys import Mask
 from .. import self_check, unfused
 from ..fallback import with_fallback
-from ..target import Context, Kernel, Placement, Schedule, Target, capturing
+from ..target import USUAL_SAMPLES, Context, Kernel, Placement, Schedule, Target, capturing
 from . import costs, hardware
 from .binder import Binder, Statistics
 from .instructions import MOST_STEPS, Code, CodeKernel, Op, by_token, norm_of, transposed_masks
@@ -28,7 +28,6 @@ from .triton.conv import kept_plan, masked_plan, plain_plan
 from .triton.mask.plan import draws_while_applying
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
-_USUAL_SAMPLES = 30
 _MOST_NORMALISED, _WIDEST_HEAD = 4096, 128  # a token's channels, and a head's vectors, are held in registers
 
 
@@ -58,7 +57,7 @@ class Gpu(Target, Protocol):
     def placement(self, op: FusedOp, as_prologue: FusedOp | None) -> Placement:
         if as_prologue is None or self.rejects(as_prologue) or self.lacks_convolution(as_prologue):
             return Placement.EPILOGUE
-        if as_prologue.masks[0].shared and kept_plan.pays(as_prologue.resized(_USUAL_SAMPLES, op.examples)):
+        if as_prologue.masks[0].shared and kept_plan.pays(as_prologue.resized(USUAL_SAMPLES, op.examples)):
             return Placement.PROLOGUE
         assert isinstance(as_prologue.core, Conv)
         reads_once = as_prologue.core.window.taps == (1, 1) or not op.inputs[0].sampled
@@ -109,7 +108,7 @@ class Gpu(Target, Protocol):
             return lambda tensors, context: inner(operands(tensors, context), context)
         if isinstance(op.core, WeightGradient) or masked_plan.is_input_gradient(op):
             return masked.weight_gradient(op) if op.prologue else masked.input_gradient(op)
-        first, norm = len(op.arguments) - len(op.tail().arguments) + 1, norm_of(op)
+        first, norm = op.weight_at + 1, norm_of(op)
         if by_token(op):  # whose tiles are not the convolution's
             product = self.bind(self.plan(Pipeline.of(replace(op, epilogue=(Store(op.dtype),)))))
             after = self._bind_pointwise(op.tail())
